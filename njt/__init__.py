@@ -1,0 +1,1 @@
+"""A jagged tensor for PyTorch: variable-length batches with no padding and no masks."""

@@ -1,0 +1,1 @@
+"""torch.library ops on plain tensors, each with a reference, a fake and a derivative."""
