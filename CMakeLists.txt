@@ -1,0 +1,42 @@
+cmake_minimum_required(VERSION 3.26)
+project(njt LANGUAGES CXX)
+
+if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
+  message(FATAL_ERROR "njt's kernels use the vector extensions of GCC and Clang")
+endif()
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+# The hot loops are vectorised and unrolled by hand; -O3 only makes them slower to build.
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+add_compile_options(-Wall -Wextra -Wno-psabi)
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.SABIModule)
+
+# A *_kernels.cpp file is compiled once per instruction set, and any other file once. See csrc/isa.h.
+file(GLOB sources CONFIGURE_DEPENDS csrc/*.cpp)
+file(GLOB kernel_sources CONFIGURE_DEPENDS csrc/*_kernels.cpp)
+list(FILTER sources EXCLUDE REGEX "_kernels\\.cpp$")
+
+python_add_library(_C MODULE USE_SABI 3.10 WITH_SOABI ${sources})
+
+function(add_instruction_set name)
+  if(kernel_sources)
+    add_library(${name} OBJECT ${kernel_sources})
+    target_compile_definitions(${name} PRIVATE NJT_ISA=${name})
+    target_compile_options(${name} PRIVATE -ffp-contract=fast -fno-math-errno ${ARGN})
+    target_link_libraries(_C PRIVATE ${name})
+  endif()
+endfunction()
+
+# Narrowest first: of several copies of an inline function, the linker keeps the first.
+add_instruction_set(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  target_compile_definitions(_C PRIVATE NJT_HAS_X86_SETS)
+  add_instruction_set(avx2 -mavx2 -mfma -mf16c)
+  add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+endif()
+
+install(TARGETS _C LIBRARY DESTINATION njt)

@@ -1,0 +1,40 @@
+// The choice of instruction set at run time.
+//
+// A family of kernels is three files, which the build finds by their names:
+//   NAME.h            declares each entry point:  NJT_PER_ISA(void scale(const Array& x));
+//   NAME_kernels.cpp  defines it in `namespace njt::NJT_ISA`, and is compiled once per set
+//   NAME.cpp          checks Python's arguments (binding.h) and calls NJT_CURRENT_ISA(scale)(x)
+//
+// In a *_kernels.cpp file, keep all code inside that namespace, define no global that needs a
+// constructor, and leave standard containers and algorithms alone: the linker keeps one copy of
+// a template, and an AVX copy would crash an older processor.
+#pragma once
+
+namespace njt {
+
+enum class Isa { kBaseline, kAvx2, kAvx512 };  // Baseline is SSE2 on x86 and NEON on Arm.
+
+Isa current_isa();
+
+#define NJT_PER_ISA(...) \
+  namespace baseline {   \
+  __VA_ARGS__;           \
+  }                      \
+  namespace avx2 {       \
+  __VA_ARGS__;           \
+  }                      \
+  namespace avx512 {     \
+  __VA_ARGS__;           \
+  }                      \
+  static_assert(true)
+
+#ifdef NJT_HAS_X86_SETS
+#define NJT_CURRENT_ISA(name)                   \
+  (current_isa() == Isa::kAvx512 ? avx512::name \
+   : current_isa() == Isa::kAvx2 ? avx2::name   \
+                                 : baseline::name)
+#else
+#define NJT_CURRENT_ISA(name) baseline::name
+#endif
+
+}  // namespace njt
