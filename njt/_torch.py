@@ -1,6 +1,7 @@
 """Every private PyTorch name that njt uses. tests/test_private_torch.py pins each one."""
 
 import ctypes
+from collections.abc import Callable
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
@@ -12,6 +13,29 @@ functorch_is_active = torch._C._are_functorch_transforms_active
 def is_traced(tensor: torch.Tensor) -> bool:
     """Whether `tensor` is a compiler's stand-in, which has sizes but no data."""
     return type(tensor) is not torch.Tensor and isinstance(tensor, (FakeTensor, FunctionalTensor))
+
+
+def forward_ad_is_active() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def reaches_kernel_unchanged(tensors: tuple[torch.Tensor, ...]) -> bool:
+    """Whether nothing in the dispatcher but autograd would act on an op on these tensors."""
+    if torch._C._has_torch_function(tensors) or torch._C._len_torch_dispatch_stack():
+        return False
+    for tensor in tensors:
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_meta:
+            return False
+        if not torch._C._has_storage(tensor) or tensor.is_neg() or tensor._is_zerotensor():
+            return False
+    return not torch._C._is_tracing()
+
+
+def check_size(condition: bool | torch.SymBool, message: Callable[[], str]) -> None:
+    """Raise a RuntimeError unless `condition` holds, in the graph if it depends on data."""
+    if condition is False:
+        raise RuntimeError(message())
+    torch._check(condition, message)
 
 
 def parallel_for_address() -> int:
