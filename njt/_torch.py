@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.utils import _pytree
 
 functorch_is_active = torch._C._are_functorch_transforms_active
 
@@ -42,3 +43,15 @@ def parallel_for_address() -> int:
     """The address of `torch_parallel_for`, the C entry to PyTorch's thread pool."""
     function = ctypes.CDLL(torch._C.__file__).torch_parallel_for
     return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+# For attention.
+tree_leaves, tree_map = _pytree.tree_leaves, _pytree.tree_map
+is_vmapped = torch._C._functorch.is_batchedtensor
+sdpa_priority_order = torch._C._get_sdp_priority_order
+flash_attention_forward = torch.ops.aten._flash_attention_forward.default
+flash_attention_backward = torch.ops.aten._flash_attention_backward.default
+efficient_attention_forward = torch.ops.aten._efficient_attention_forward.default
+efficient_attention_backward = torch.ops.aten._efficient_attention_backward.default
+cudnn_attention_forward = torch.ops.aten._cudnn_attention_forward.default
+cudnn_attention_backward = torch.ops.aten._cudnn_attention_backward.default

@@ -1,0 +1,1 @@
+"""Attention on jagged batches: the public functions, the choice of backend, and the backends."""

@@ -1,0 +1,42 @@
+"""cuDNN's varlen attention, for those who ask for it."""
+
+from collections.abc import Iterator
+
+from njt.attention.backends import _cuda
+from njt.attention.call import Call, Results
+from njt.attention.facts import CUDNN_FLAG, Environment, Problem
+
+
+def objections(problem: Problem, environment: Environment) -> Iterator[str]:
+    if not environment.cudnn_requested:
+        yield f"{CUDNN_FLAG} is not 1"
+        return
+    yield from _cuda.objections(problem, environment, (9, 0), (10, 9))
+    if problem.dtype not in _cuda.HALF:
+        yield f"it takes float16 and bfloat16, not {problem.dtype}"
+    if (size := _cuda.head_size("cudnn", problem)) > 128:
+        yield f"it takes heads of at most 128, not {size}"
+    if problem.trains and environment.torch_version < (2, 14, 1):
+        yield "its backward overruns a buffer before torch 2.14.1"
+    if problem.trains and environment.deterministic:
+        yield "its backward is not deterministic"
+    if problem.windowed or not problem.fits_top_left:
+        yield "its only mask is the top-left causal one"
+    if problem.dropout:
+        yield "it rounds dropout_p to sixteenths"
+    if problem.grouped:
+        yield "it is not known to handle grouped-query heads"
+    if problem.may_have_empty:
+        yield "it is not known to handle empty sequences, which this batch may have"
+    if problem.lse:
+        yield "the base of its lse is not documented"
+    if problem.too_many_elements:
+        yield "it takes fewer than 2^31 elements"
+
+
+def reads_gaps(call: Call) -> bool:
+    return False
+
+
+def run(call: Call) -> Results:
+    return _cuda.run("cudnn", call)

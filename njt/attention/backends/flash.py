@@ -1,0 +1,41 @@
+"""PyTorch's varlen FlashAttention."""
+
+from collections.abc import Iterator
+
+from njt.attention.backends import _cuda
+from njt.attention.call import Call, Results
+from njt.attention.facts import Environment, Problem
+
+_LITTLE_SHARED_MEMORY = {(8, 6), (8, 7), (8, 9), (12, 0), (12, 1)}
+
+
+def objections(problem: Problem, environment: Environment) -> Iterator[str]:
+    yield from _cuda.objections(problem, environment, (8, 0), (12, 1))
+    if problem.dtype not in _cuda.HALF:
+        yield f"it takes float16 and bfloat16, not {problem.dtype}"
+    size = _cuda.head_size("flash", problem)
+    if size > 256:
+        yield f"it takes heads of at most 256, not {size}"
+    elif (
+        problem.trains
+        and environment.capability in _LITTLE_SHARED_MEMORY
+        and size > 192
+        and (size <= 224 or problem.dropout)
+    ):
+        yield f"on this GPU it cannot train heads of {size}"
+    if not problem.fits_bottom_right:
+        yield "it aligns masks bottom-right, and queries and keys may differ in length"
+    replacement = environment.flash_implementation
+    if replacement is not None and problem.dropout:
+        yield f"{replacement} has no dropout"
+    early_fa4 = replacement == "FA4" and environment.torch_version < (2, 12)
+    if early_fa4 and problem.windowed and problem.trains:
+        yield "in this version of torch, FA4 has no backward for a window"
+
+
+def reads_gaps(call: Call) -> bool:
+    return _cuda.reads_gaps("flash", call)
+
+
+def run(call: Call) -> Results:
+    return _cuda.run("flash", call)

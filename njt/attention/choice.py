@@ -1,0 +1,103 @@
+"""Which backend runs a call, and why: a pure function of the call's sizes and the machine."""
+
+import functools
+import warnings
+from dataclasses import dataclass
+from types import ModuleType
+
+from njt.attention.backends import cudnn, efficient, flash, math, native, tiled
+from njt.attention.call import Call, Results
+from njt.attention.facts import Environment, Problem, current_environment, describe
+
+BACKENDS: dict[str, ModuleType] = {
+    "native": native,
+    "flash": flash,
+    "efficient": efficient,
+    "cudnn": cudnn,
+    "tiled": tiled,
+    "math": math,
+}
+
+_DEFAULT_ORDER = ("flash", "efficient", "math", "cudnn")
+_GPU_KERNELS = ("flash", "efficient", "cudnn")
+
+_warned: set["Choice"] = set()
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The backend that runs a call, or None, and why each one before it was passed over."""
+
+    backend: str | None
+    declined: tuple[tuple[str, str], ...]
+
+    def __str__(self) -> str:
+        head = f"the {self.backend} backend" if self.backend else "no backend"
+        reasons = (f"\n  not {name}: {reason}" for name, reason in self.declined)
+        return f"Attention runs on {head}" + "".join(reasons)
+
+
+def _candidates(environment: Environment) -> list[str]:
+    """The backends that `sdpa_kernel` allows, in the order to try them."""
+    enabled = environment.enabled
+    if not enabled:
+        return []
+    if enabled[0] == "math":
+        return ["math"]
+    if environment.capability is None:
+        # sdpa_kernel has no names for these, so any fused kernel stands for them.
+        return (
+            ["native", "tiled", "math"] if environment.device_type == "cpu" else ["tiled", "math"]
+        )
+    kernels = [name for name in enabled if name != "math"]
+    if enabled == _DEFAULT_ORDER and environment.cudnn_requested:
+        kernels.insert(0, kernels.pop())
+    # The tiled reference does math's job of being the last resort, in far less memory.
+    return [*kernels, "tiled", "math"] if "math" in enabled else kernels
+
+
+@functools.lru_cache(maxsize=1024)
+def choose(problem: Problem, environment: Environment) -> Choice:
+    candidates = _candidates(environment)
+    kernels: tuple[str, ...] = _GPU_KERNELS if environment.capability is not None else ()
+    if environment.capability is None and environment.device_type == "cpu":
+        kernels = ("native",)
+    declined = [(name, "sdpa_kernel rules it out") for name in kernels if name not in candidates]
+    for name in candidates:
+        reasons = "; ".join(BACKENDS[name].objections(problem, environment))
+        if not reasons:
+            return Choice(name, tuple(declined))
+        declined.append((name, reasons))
+    return Choice(None, tuple(declined))
+
+
+def _simplified(call: Call) -> Call:
+    """A lone query at the bottom right sees every key, and more kernels can do without a mask."""
+    options = call.options
+    if options.bottom_right and options.right >= 0 and options.left < 0:
+        longest = call.rows.max_length_bound
+        if type(longest) is int and longest <= 1:
+            return call._replace(options=options._replace(right=-1))
+    return call
+
+
+def explain(call: Call) -> Choice:
+    environment = current_environment(call.q.device)
+    return choose(describe(_simplified(call), environment), environment)
+
+
+def attend(call: Call) -> Results:
+    """Run `call` on the best backend that can give its meaning."""
+    call = _simplified(call)
+    environment = current_environment(call.q.device)
+    choice = choose(describe(call, environment), environment)
+    if choice.backend is None:
+        raise RuntimeError(f"{choice}\nAllow SDPBackend.MATH in sdpa_kernel to have a fallback.")
+    slow = choice.backend == "tiled" and environment.capability is not None
+    if slow and choice not in _warned:
+        _warned.add(choice)
+        warnings.warn(f"{choice}\nThat is much slower than a fused kernel.", stacklevel=2)
+    backend = BACKENDS[choice.backend]
+    if call.key_starts is not None and not backend.reads_gaps(call):
+        call = call.without_gaps()
+    return backend.run(call)
