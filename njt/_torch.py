@@ -1,11 +1,14 @@
 """Every private PyTorch name that njt uses. tests/test_private_torch.py pins each one."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
+from torch._functorch.utils import enable_single_level_autograd_function
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
 from torch.utils import _pytree
 
 functorch_is_active = torch._C._are_functorch_transforms_active
@@ -17,12 +20,14 @@ def is_traced(tensor: torch.Tensor) -> bool:
 
 
 def forward_ad_is_active() -> bool:
-    return torch.autograd.forward_ad._current_level >= 0
+    return forward_ad._current_level >= 0
 
 
 def reaches_kernel_unchanged(tensors: tuple[torch.Tensor, ...]) -> bool:
     """Whether nothing in the dispatcher but autograd would act on an op on these tensors."""
     if torch._C._has_torch_function(tensors) or torch._C._len_torch_dispatch_stack():
+        return False
+    if functorch_is_active() or forward_ad_is_active():
         return False
     for tensor in tensors:
         if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_meta:
@@ -30,6 +35,42 @@ def reaches_kernel_unchanged(tensors: tuple[torch.Tensor, ...]) -> bool:
         if not torch._C._has_storage(tensor) or tensor.is_neg() or tensor._is_zerotensor():
             return False
     return not torch._C._is_tracing()
+
+
+def autograd_kernel(op: Any, save: Callable, backward: Callable) -> Callable[..., torch.Tensor]:
+    """The Autograd kernel, taking a keyset, of an op with one result.
+
+    Unlike that of `torch.library.register_autograd`, it serves each level of `torch.func`, in a
+    compiled graph too, and refuses forward-mode tangents rather than dropping them.
+    """
+
+    def below_autograd(keyset: Any, args: Sequence[Any]) -> torch.Tensor:
+        with torch._C._AutoDispatchBelowAutograd():
+            return op.redispatch(keyset & torch._C._after_autograd_keyset, *args)
+
+    def forward(ctx: Any, *args: Any) -> torch.Tensor:
+        keyset, grad_mode = args[-1]
+        # A Function turns both modes off, but the outer levels of torch.func still need them.
+        with torch.set_grad_enabled(grad_mode), forward_ad._set_fwd_grad_enabled(True):
+            result = below_autograd(keyset, args[:-1])
+        save(ctx, args[:-1], result)
+        return result
+
+    members = {
+        "forward": staticmethod(forward),
+        "backward": staticmethod(lambda ctx, grad: (*backward(ctx, grad), None)),
+    }
+    name = op.name().partition("::")[2].title().replace("_", "")
+    function: Any = type(name, (torch.autograd.function._SingleLevelFunction,), members)
+
+    def kernel(keyset: Any, *args: Any) -> torch.Tensor:
+        grad_mode = torch.is_grad_enabled()
+        if (grad_mode and torch._C._any_requires_grad(*args)) or forward_ad_is_active():
+            with enable_single_level_autograd_function():
+                return function.apply(*args, (keyset, grad_mode))
+        return below_autograd(keyset, args)
+
+    return kernel
 
 
 def check_size(condition: bool | torch.SymBool, message: Callable[[], str]) -> None:

@@ -6,12 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from njt._torch import (
-    check_size,
-    forward_ad_is_active,
-    functorch_is_active,
-    reaches_kernel_unchanged,
-)
+from njt._torch import autograd_kernel, check_size, reaches_kernel_unchanged
 from njt.kernels.native import available as native_is_available
 
 Size = int | torch.SymInt
@@ -71,35 +66,24 @@ def define_op(
                 return result
         return plain(*args)
 
-    def batched_op(info: Any, dims: tuple[int | None, ...], *args: Any) -> tuple[Tensor, int]:
+    def batched(info: Any, dims: tuple[int | None, ...], *args: Any) -> tuple[Tensor, int]:
         return vmap(op, info.batch_size, dims, *args)
-
-    def batched_call(info: Any, dims: tuple[int | None, ...], *args: Any) -> tuple[Tensor, int]:
-        return vmap(call, info.batch_size, dims, *args)
 
     _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     _library.impl(name, run, "CompositeExplicitAutograd")
     op = getattr(torch.ops.njt, name).default
     torch.library.register_fake(op, fake, lib=_library)
-    torch.library.register_vmap(op, batched_op, lib=_library)
+    torch.library.register_vmap(op, batched, lib=_library)
     REFERENCES[name] = plain
 
-    transformable = recorded = op
+    recorded = op
     if save is not None and backward is not None:
-        torch.library.register_autograd(op, backward, setup_context=save, lib=_library)
-        transformable = _transformable_function(name, op, save, backward, batched_call).apply
+        _library.impl(name, autograd_kernel(op, save, backward), "Autograd", with_keyset=True)
         recorded = _eager_function(name, run, save, backward).apply
 
     def call(*args: Any) -> Tensor:
-        if functorch_is_active():
-            return transformable(*args)
-        if torch.compiler.is_compiling():
-            return op(*args)
-        if forward_ad_is_active():
-            # A registered op would drop tangents silently; a Function refuses them.
-            return transformable(*args)
         tensors = args[:tensor_count]
-        if not reaches_kernel_unchanged(tensors):
+        if torch.compiler.is_compiling() or not reaches_kernel_unchanged(tensors):
             return op(*args)
         # The dispatcher would only add time: more than the kernel takes on a small batch.
         if torch.is_grad_enabled():
@@ -111,33 +95,17 @@ def define_op(
     return call
 
 
-def _transformable_function(
-    name: str, forward: Callable, save: Callable, backward: Callable, vmap: Callable
-) -> type[torch.autograd.Function]:
-    """An `autograd.Function` of the form that `torch.func` accepts."""
-
-    def run(*args: Any) -> Tensor:
-        return forward(*args)
-
-    methods = {"forward": run, "setup_context": save, "backward": backward, "vmap": vmap}
-    return _function(name, methods)
-
-
 def _eager_function(
     name: str, run: Callable[..., Tensor], save: Callable[..., None], backward: Callable
 ) -> type[torch.autograd.Function]:
-    """The same without `setup_context`, which makes `apply` inspect a signature on each call."""
+    """It has no `setup_context`, which would make `apply` inspect a signature on each call."""
 
     def forward(ctx: Any, *args: Any) -> Tensor:
         result = run(*args)
         save(ctx, args, result)
         return result
 
-    return _function(name, {"forward": forward, "backward": backward})
-
-
-def _function(name: str, methods: dict[str, Any]) -> type[torch.autograd.Function]:
-    members = {key: staticmethod(method) for key, method in methods.items()}
+    members = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     return type(name.title().replace("_", ""), (torch.autograd.Function,), members)
 
 
