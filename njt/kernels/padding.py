@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from njt.kernels import _segment_native as native
 from njt.kernels._define import (
     Layout,
     define_op,
@@ -56,6 +57,7 @@ _to_padded = define_op(
     "to_padded(Tensor values, Tensor offsets, SymInt length, Scalar fill) -> Tensor",
     layout=_to_padded_layout,
     reference=_to_padded_reference,
+    native=native.to_padded,
     vmap=vmap_as_feature,
     save=_to_padded_save,
     backward=_to_padded_backward,
@@ -93,6 +95,7 @@ _from_padded = define_op(
     "from_padded(Tensor padded, Tensor offsets, SymInt total) -> Tensor",
     layout=_from_padded_layout,
     reference=_from_padded_reference,
+    native=native.from_padded,
     vmap=vmap_as_feature,
     save=_from_padded_save,
     backward=_from_padded_backward,

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from njt.kernels import _product_references as references
+from njt.kernels import _segment_native as native
 from njt.kernels._define import (
     Layout,
     define_op,
@@ -118,6 +119,7 @@ _matmul = define_op(
     "segment_matmul(Tensor x, Tensor w, Tensor offsets) -> Tensor",
     layout=_matmul_layout,
     reference=references.matmul,
+    native=native.product("segment_matmul", 1),
     vmap=_vmap_as_groups(1, 1, 1),
     save=_save_operands,
     backward=_matmul_backward,
@@ -141,6 +143,7 @@ _contract = define_op(
     "segment_contract(Tensor a, Tensor b, Tensor offsets) -> Tensor",
     layout=_contract_layout,
     reference=references.contract,
+    native=native.product("segment_contract", 1),
     vmap=_vmap_as_groups(1, 1, 1),
     save=_save_operands,
     backward=_contract_backward,
@@ -167,6 +170,7 @@ _pair_product = define_op(
     " -> Tensor",
     layout=_pair_product_layout,
     reference=references.pair_product,
+    native=native.product("pair_product", 2),
     vmap=_vmap_as_groups(1, 1, 0),
     save=_save_operands,
     backward=_pair_product_backward,
@@ -198,6 +202,7 @@ _pair_apply = define_op(
     " bool transpose) -> Tensor",
     layout=_pair_apply_layout,
     reference=references.pair_apply,
+    native=native.product("pair_apply", 2, flags=1),
     vmap=_vmap_as_groups(0, 1, 1),
     save=_save_operands,
     backward=_pair_apply_backward,

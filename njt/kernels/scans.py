@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from njt.kernels import _scan_references as references
+from njt.kernels import _segment_native as native
 from njt.kernels._define import (
     Layout,
     check_alike,
@@ -95,6 +96,7 @@ _scan = define_op(
     "segment_scan(Tensor values, Tensor offsets, str how, bool reverse) -> Tensor",
     layout=_scan_layout,
     reference=references.scan,
+    native=native.scan,
     vmap=vmap_as_feature,
     save=_scan_save,
     backward=_scan_backward,
@@ -160,5 +162,6 @@ _argsort = define_op(
     "segment_argsort(Tensor values, Tensor offsets, bool descending) -> Tensor",
     layout=_argsort_layout,
     reference=references.argsort,
+    native=native.argsort,
     vmap=vmap_as_feature,
 )

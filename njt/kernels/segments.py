@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from njt._torch import is_traced
+from njt.kernels import _segment_native as native
 from njt.kernels import _segment_references as references
 from njt.kernels._define import (
     Layout,
@@ -110,6 +111,7 @@ _reduce = define_op(
     "segment_reduce(Tensor values, Tensor offsets, str how) -> Tensor",
     layout=_reduce_layout,
     reference=references.reduce,
+    native=native.reduce,
     vmap=vmap_as_feature,
     save=_reduce_save,
     backward=_reduce_backward,
@@ -125,6 +127,7 @@ _argreduce = define_op(
     "segment_argreduce(Tensor values, Tensor offsets, str how) -> Tensor",
     layout=_argreduce_layout,
     reference=references.argreduce,
+    native=native.argreduce,
     vmap=vmap_as_feature,
 )
 
@@ -158,6 +161,7 @@ _extremum_backward = define_op(
     " -> Tensor",
     layout=_extremum_layout,
     reference=references.extremum_backward,
+    native=native.extremum_backward,
     vmap=vmap_as_feature,
     save=_extremum_save,
     backward=_extremum_double_backward,
@@ -188,6 +192,7 @@ _broadcast = define_op(
     "segment_broadcast(Tensor rows, Tensor offsets, SymInt total) -> Tensor",
     layout=_broadcast_layout,
     reference=references.broadcast,
+    native=native.broadcast,
     vmap=vmap_as_feature,
     save=_broadcast_save,
     backward=_broadcast_backward,
@@ -229,6 +234,7 @@ _softmax = define_op(
     "segment_softmax(Tensor values, Tensor offsets, bool log) -> Tensor",
     layout=_softmax_layout,
     reference=references.softmax,
+    native=native.softmax,
     vmap=vmap_as_feature,
     save=_softmax_save,
     backward=_softmax_derivative,
@@ -267,6 +273,7 @@ _softmax_backward = define_op(
     "segment_softmax_backward(Tensor grad, Tensor result, Tensor offsets, bool log) -> Tensor",
     layout=_softmax_backward_layout,
     reference=references.softmax_backward,
+    native=native.softmax_backward,
     vmap=vmap_as_feature,
     save=_softmax_backward_save,
     backward=_softmax_double_backward,

@@ -1,0 +1,300 @@
+// The loop that all reductions, softmax and cumsum share.
+//
+// A strip is some columns of some rows of one sequence, few enough that one running result per
+// vector (a "slot") stays in registers. An op says what to do with a strip:
+//
+//   Summary                                   what it must know about a column, such as its sum
+//   summarize(strip) -> Slots<Summary>        reads the strip
+//   merge(earlier, later) -> Summary          joins two pieces of a split sequence
+//   finish(strip, summaries)                  writes the result
+//
+// and run_strips() cuts the batch into strips and deals them to threads.
+#pragma once
+
+#include "parallel.h"
+#include "segment_lanes.h"
+#include "segment_plan.h"
+
+namespace njt::NJT_ISA {
+
+template <class Stored>
+struct Matrix {
+  Stored* data;
+  int64_t stride;
+
+  NJT_INLINE explicit Matrix(const Array& array)
+      : data(static_cast<Stored*>(array.data)), stride(array.stride[0]) {}
+  NJT_INLINE Stored* at(int64_t row, int64_t column) const { return data + row * stride + column; }
+};
+
+template <class Value, int Count>
+struct Slots {
+  Value values[Count];
+
+  NJT_INLINE Value& operator[](int slot) { return values[slot]; }
+  NJT_INLINE const Value& operator[](int slot) const { return values[slot]; }
+};
+
+#define NJT_FOR_SLOTS(slot, Strip) NJT_UNROLL for (int slot = 0; slot < Strip::kSlots; ++slot)
+
+// Where one vector lies in every packed matrix. If `Partial`, it has only `lanes` real lanes.
+template <bool Partial>
+struct Place {
+  int64_t row, column, lanes;
+
+  template <class Stored>
+  NJT_INLINE auto load(Matrix<Stored> from) const {
+    return Partial ? load_first(from.at(row, column), lanes) : load_all(from.at(row, column));
+  }
+  template <class Stored>
+  NJT_INLINE void store(Matrix<Stored> to, Vec<Number<Stored>> vector) const {
+    if (Partial) return store_first(to.at(row, column), vector, lanes);
+    store_all(to.at(row, column), vector);
+  }
+  // `vector`, with `fill` in the lanes that are not real.
+  template <class V>
+  NJT_INLINE V or_else(V vector, Lane<V> fill) const {
+    return Partial ? (first_lanes<Lane<V>>(lanes) ? vector : broadcast(fill)) : vector;
+  }
+};
+
+// Rows [begin, end) of a sequence that has `length` rows from `start`.
+struct Span {
+  int64_t sequence, start, length, begin, end;
+};
+
+// Lanes are columns, and each step is one row. Lanes never meet.
+template <class T, int Vectors, bool Partial>
+struct ColumnStrip : Span {
+  static constexpr int kSlots = Vectors;
+  int64_t column, lanes;
+
+  NJT_INLINE int64_t steps() const { return end - begin; }
+  NJT_INLINE Place<Partial> place(int64_t row, int slot) const {
+    return {row, column + slot * kLanes<T>, lanes};
+  }
+  // Calls visit(slot, place) for each vector of the steps [from, to).
+  template <class Visit>
+  NJT_INLINE void walk(int64_t from, int64_t to, Visit visit) const {
+    for (int64_t row = begin + from; row < begin + to; ++row) {
+      NJT_FOR_SLOTS(slot, ColumnStrip) visit(slot, place(row, slot));
+    }
+  }
+  // Each lane's position in its sequence.
+  NJT_INLINE Vec<IntLike<T>> positions(Place<Partial> at) const {
+    return broadcast(static_cast<IntLike<T>>(at.row - start));
+  }
+  // Gives each lane the combination of all the lanes that hold its column.
+  template <class V, class Combine>
+  NJT_INLINE V across_rows(V vector, Combine) const {
+    return vector;
+  }
+  // These two access a matrix that has one row for each sequence.
+  template <class Stored>
+  NJT_INLINE Vec<T> load_own(Matrix<Stored> from, int slot) const {
+    return place(sequence, slot).load(from);
+  }
+  template <class Stored>
+  NJT_INLINE void store_own(Matrix<Stored> to, int slot, Vec<T> vector) const {
+    place(sequence, slot).store(to, vector);
+  }
+};
+
+// The same for contiguous rows so narrow that a vector holds several. The width is a power of two,
+// so a lane always holds the same column.
+template <class T>
+struct FlatStrip : Span {
+  static constexpr int kSlots = 1;
+  static constexpr int64_t column = 0;
+  int64_t lanes;  // The width.
+
+  NJT_INLINE int64_t steps() const { return divide_up((end - begin) * lanes, kLanes<T>); }
+  template <class Visit>
+  NJT_INLINE void walk(int64_t from, int64_t to, Visit visit) const {
+    const int64_t stop = smaller(end * lanes, begin * lanes + to * kLanes<T>);
+    int64_t element = begin * lanes + from * kLanes<T>;
+    for (; element + kLanes<T> < stop; element += kLanes<T>) visit(0, Place<false>{0, element, 0});
+    visit(0, Place<true>{0, element, stop - element});
+  }
+  template <bool Partial>
+  NJT_INLINE Vec<IntLike<T>> positions(Place<Partial> at) const {
+    const int shift = __builtin_ctzll(lanes);
+    return (lane_indices<IntLike<T>>() >> shift) +
+           static_cast<IntLike<T>>((at.column >> shift) - start);
+  }
+  template <class V, class Combine>
+  NJT_INLINE V across_rows(V vector, Combine combine) const {
+    NJT_UNROLL for (int distance = kLanes<T> / 2; distance > 0; distance /= 2) {
+      if (distance >= lanes) vector = combine(vector, exchange_lanes(vector, distance));
+    }
+    return vector;
+  }
+  template <class Stored>
+  NJT_INLINE Vec<T> load_own(Matrix<Stored> from, int) const {
+    using Bits = Vec<IntLike<T>>;
+    const Bits once = bit_cast<Bits>(load_first(from.at(sequence, 0), lanes));
+    return bit_cast<Vec<T>>(across_rows(once, [](Bits a, Bits b) { return a | b; }));
+  }
+  template <class Stored>
+  NJT_INLINE void store_own(Matrix<Stored> to, int, Vec<T> vector) const {
+    store_first(to.at(sequence, 0), vector, lanes);
+  }
+};
+
+template <class Strip, class Visit>
+NJT_INLINE void walk(const Strip& strip, Visit visit) {
+  strip.walk(0, strip.steps(), visit);
+}
+
+// Each column's term(slot, place), combined in any order.
+template <class T, class Strip, class Combine, class Term>
+NJT_INLINE auto fold(const Strip& strip, T identity, Combine combine, Term term) {
+  Slots<Vec<T>, Strip::kSlots> results;
+  NJT_FOR_SLOTS(slot, Strip) results[slot] = broadcast(identity);
+  walk(strip, [&](int slot, auto at) NJT_INLINE_LAMBDA {
+    results[slot] = combine(results[slot], at.or_else(term(slot, at), identity));
+  });
+  NJT_FOR_SLOTS(slot, Strip) results[slot] = strip.across_rows(results[slot], combine);
+  return results;
+}
+
+// Each column's sum of term(slot, place). Short runs are added plainly, and the rounding error of
+// joining them is kept and added back, so the error does not grow with the length.
+template <class T, class Strip, class Term>
+NJT_INLINE auto sum(const Strip& strip, Term term) {
+  constexpr int64_t kRun = 48;
+  using Sums = Slots<Vec<T>, Strip::kSlots>;
+  const auto add = [](Vec<T> a, Vec<T> b) NJT_INLINE_LAMBDA { return a + b; };
+  if constexpr (std::is_integral_v<T>) {
+    return fold(strip, T{0}, add, term);
+  } else {
+    const int64_t steps = strip.steps();
+    Sums sums{}, errors{};
+    for (int64_t step = 0; step < steps; step += kRun) {
+      Sums run{};
+      strip.walk(step, smaller(step + kRun, steps), [&](int slot, auto at) NJT_INLINE_LAMBDA {
+        run[slot] += at.or_else(term(slot, at), 0);
+      });
+      if (step == 0) {
+        sums = run;
+        continue;
+      }
+      NJT_FOR_SLOTS(slot, Strip) {
+        const Vec<T> joined = sums[slot] + run[slot], taken = joined - sums[slot];
+        errors[slot] += (sums[slot] - (joined - taken)) + (run[slot] - taken);
+        sums[slot] = joined;
+      }
+    }
+    NJT_FOR_SLOTS(slot, Strip) {
+      // An infinite sum makes its error NaN.
+      if (steps > kRun) sums[slot] += errors[slot] == errors[slot] ? errors[slot] : Vec<T>{};
+      sums[slot] = strip.across_rows(sums[slot], add);
+    }
+    return sums;
+  }
+}
+
+// What an op's finish() is told about its sequence, and where it writes.
+enum class Kind {
+  kReduction,  // Is told about all the rows, and writes one row.
+  kRowwise,    // Is told about all the rows, and writes each.
+  kScan,       // Is told about the rows that come before the strip, and writes each.
+};
+
+// Calls visit(strip) for the columns [from, to) of `span`.
+template <class T, bool Flat, class Visit>
+NJT_INLINE void for_each_strip(Span span, int64_t from, int64_t to, Visit visit) {
+  constexpr int kVectors = 4;
+  if constexpr (Flat) {
+    visit(FlatStrip<T>{span, to});
+  } else {
+    for (; from + kVectors * kLanes<T> <= to; from += kVectors * kLanes<T>) {
+      visit(ColumnStrip<T, kVectors, false>{span, from, kLanes<T>});
+    }
+    for (; from < to; from += kLanes<T>) {
+      visit(ColumnStrip<T, 1, true>{span, from, smaller(kLanes<T>, to - from)});
+    }
+  }
+}
+
+// The summaries of tasks [first, last), which lie `stride` apart. Halving keeps sums accurate.
+template <class Op, class Summary>
+Summary merge_pieces(const Op& op, const Summary* summaries, int64_t stride, int64_t first,
+                     int64_t last) {
+  if (last - first <= 1) return first == last ? Summary{} : summaries[first * stride];
+  const int64_t middle = (first + last) / 2;
+  return op.merge(merge_pieces(op, summaries, stride, first, middle),
+                  merge_pieces(op, summaries, stride, middle, last));
+}
+
+// One task's columns [from, to). Whole sequences are done at once. A piece leaves its summaries
+// in `table` on the first pass, and is finished on the second.
+template <bool Flat, class Op>
+void run_task(const Op op, const Plan& plan, int64_t index, int64_t from, int64_t to,
+              typename Op::Summary* table, bool second_pass) {
+  using T = typename Op::T;
+  const Task task = plan.tasks[index];
+  const int64_t* offsets = plan.sequences.offsets;
+  const int64_t stride = divide_up(plan.width, kLanes<T>);
+  if (second_pass && Op::kKind == Kind::kReduction && index != task.first_piece) return;
+
+  for (int64_t sequence = task.first; sequence < task.last; ++sequence) {
+    const int64_t start = offsets[sequence], stop = offsets[sequence + 1];
+    const Span span{sequence, start, stop - start, larger(start, task.begin),
+                    smaller(stop, task.end)};
+    for_each_strip<T, Flat>(span, from, to, [&](auto strip) NJT_INLINE_LAMBDA {
+      using Strip = decltype(strip);
+      const int64_t vector = strip.column / kLanes<T>;
+      Slots<typename Op::Summary, Strip::kSlots> summaries{};
+      if (second_pass) {
+        int64_t first = task.first_piece, last = task.last_piece;
+        if constexpr (Op::kKind == Kind::kScan) op.reverse ? first = index + 1 : last = index;
+        NJT_FOR_SLOTS(slot, Strip) {
+          summaries[slot] = merge_pieces(op, table + vector + slot, stride, first, last);
+        }
+      } else if (task.is_piece() || Op::kKind != Kind::kScan) {
+        summaries = op.summarize(strip);
+      }
+      if (task.is_piece() && !second_pass) {
+        NJT_FOR_SLOTS(slot, Strip) table[index * stride + vector + slot] = summaries[slot];
+      } else {
+        op.finish(strip, summaries);
+      }
+    });
+  }
+}
+
+// `contiguous` says that no packed matrix of the op has gaps between its rows.
+template <class Op>
+void run_strips(const Op& op, const Plan& plan, bool contiguous) {
+  using Summary = typename Op::Summary;
+  constexpr int64_t kCount = kLanes<typename Op::T>;
+  auto run = run_task<false, Op>;
+  if constexpr (Op::kKind != Kind::kScan) {
+    if (contiguous && 0 < plan.width && plan.width < kCount && kCount % plan.width == 0) {
+      run = run_task<true, Op>;
+    }
+  }
+  const int64_t table_rows = plan.has_pieces ? plan.task_count : 0;
+  const Buffer table(table_rows * divide_up(plan.width, kCount), sizeof(Summary));
+  for (int pass = 0; pass < 1 + plan.has_pieces; ++pass) {
+    parallel_for(plan.task_count * plan.block_count, [&](int64_t item) {
+      const int64_t index = item / plan.block_count;
+      const int64_t from = item % plan.block_count * plan.block_width;
+      if (pass == 1 && !plan.tasks[index].is_piece()) return;
+      run(op, plan, index, from, smaller(from + plan.block_width, plan.width), table.as<Summary>(),
+          pass == 1);
+    });
+  }
+}
+
+NJT_INLINE bool has_no_gaps(const Array& matrix) { return matrix.stride[0] == matrix.size[1]; }
+
+// As with_floating_type, and int64 too, which it presents as `Integer`.
+template <class Integer, class Function>
+void with_number_type(DType dtype, Function function) {
+  if (dtype == DType::kInt64) return function(Integer{});
+  with_floating_type(dtype, function);
+}
+
+}  // namespace njt::NJT_ISA

@@ -1,0 +1,40 @@
+// Kernels along the ragged dim. Each array is a matrix with contiguous rows: one for each packed
+// row, or one for each sequence. njt/kernels/segments.py and scans.py say what they compute.
+#pragma once
+
+#include "isa.h"
+#include "segment_plan.h"
+
+namespace njt {
+
+// In segment_reduce_kernels.cpp.
+NJT_PER_ISA(void segment_sum(const Plan& plan, const Array& values, const Array& out, bool mean));
+NJT_PER_ISA(void segment_extremum(const Plan& plan, const Array& values, const Array& out,
+                                  bool largest));
+NJT_PER_ISA(void segment_arg_extremum(const Plan& plan, const Array& values, const Array& out,
+                                      bool largest));
+NJT_PER_ISA(void segment_extremum_backward(const Plan& plan, const Array& grad, const Array& values,
+                                           const Array& result, const Array& out));
+
+// In segment_rowwise_kernels.cpp.
+NJT_PER_ISA(void segment_softmax(const Plan& plan, const Array& values, const Array& out,
+                                 bool log));
+NJT_PER_ISA(void segment_softmax_backward(const Plan& plan, const Array& grad, const Array& result,
+                                          const Array& out, bool log));
+NJT_PER_ISA(void segment_cumsum(const Plan& plan, const Array& values, const Array& out,
+                                bool reverse));
+
+// In segment_sort_kernels.cpp.
+NJT_PER_ISA(void segment_argsort(const Plan& plan, const Array& values, const Array& out,
+                                 bool descending));
+
+// In segment_copy_kernels.cpp. They move elements of `item_bytes` bytes, whatever their dtype.
+// `padded` is (sequences, length, width), and `fill` points to one element.
+NJT_PER_ISA(void segment_broadcast(const Plan& plan, const Array& rows, const Array& out,
+                                   int64_t item_bytes));
+NJT_PER_ISA(void from_padded(const Plan& plan, const Array& padded, const Array& out,
+                             int64_t item_bytes));
+NJT_PER_ISA(void to_padded(const Sequences& sequences, const Array& values, const void* fill,
+                           const Array& padded, int64_t item_bytes));
+
+}  // namespace njt
