@@ -6,6 +6,7 @@
 #include <type_traits>
 
 #define NJT_INLINE inline __attribute__((always_inline))
+#define NJT_NOINLINE __attribute__((noinline))
 #define NJT_INLINE_LAMBDA __attribute__((always_inline))
 
 namespace njt {

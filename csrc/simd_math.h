@@ -89,6 +89,24 @@ NJT_INLINE V tanh(V x) {
   return x < 0 ? result : -result;
 }
 
+// The logarithm of a softmax's total. Zero gives a finite number, and NaN stays NaN.
+template <class V>
+NJT_INLINE V log_at_least_one(V x) {
+  using T = Lane<V>;
+  using Bits = Vec<IntLike<T>>;
+  // x = 2^n * m with m within a factor of sqrt(2) of 1, and log(m) = 2 atanh((m - 1) / (m + 1)).
+  constexpr int kShift = ExpConstants<T>::kMantissaBits;
+  const V safe = max_or_second(x, broadcast(T(1)));
+  const Bits n = (bit_cast<Bits>(safe) - bit_cast<IntLike<T>>(T(0.7071067811865476))) >> kShift;
+  const V m = bit_cast<V>(bit_cast<Bits>(safe) - (n << kShift));
+  const V s = (m - 1) / (m + 1);
+  V series{};
+  NJT_UNROLL for (int odd = sizeof(T) == 8 ? 21 : 9; odd > 0; odd -= 2) {
+    series = series * (s * s) + T(2) / odd;
+  }
+  return x == x ? __builtin_convertvector(n, V) * ExpParts<V>::kLn2 + series * s : x;
+}
+
 NJT_INLINE float log(float x) { return __builtin_logf(x); }
 NJT_INLINE double log(double x) { return __builtin_log(x); }
 

@@ -33,8 +33,31 @@ def _empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype, fake: bool) -
     return native.empty(shape, dtype)
 
 
+def _native_operands(problem: Problem) -> tuple[Tensor | None, ...]:
+    q, k, v, q_offsets, k_offsets, k_lengths, slopes, bias = problem[:8]
+    if k_lengths is not None:
+        k_lengths = k_lengths.contiguous()
+    if slopes is not None:
+        slopes = slopes.to(problem.accumulator).expand(q_offsets.shape[0] - 1, q.shape[1])
+    if bias is not None:
+        bias = bias.to(problem.accumulator).expand(-1, q.shape[1])
+    return q, k, v, q_offsets.contiguous(), k_offsets.contiguous(), k_lengths, slopes, bias
+
+
 def _run(name: str, problem: Problem, *tensors: Tensor | None) -> None:
     """Runs the forward or backward kernel, which fills the last of `tensors`."""
+    if problem.q.is_cpu and native.available():
+        kernel = native.C.attention_forward if name == "forward" else native.C.attention_backward
+        operands = _native_operands(problem)
+        kernel(
+            *map(native.array, operands),
+            int(problem.seed) if problem.seed is not None and problem.dropout_p else 0,
+            problem.score_scale,
+            *problem[-5:],
+            *map(native.array, tensors),
+            torch.get_num_threads(),
+        )
+        return
     device = problem.q.device.type
     known = torch.amp.is_autocast_available(device)
     with torch.no_grad(), torch.autocast(device if known else "cpu", enabled=False):

@@ -129,7 +129,7 @@ class Problem(NamedTuple):
     def dropout_factors(self, rows: Tensor, heads: Tensor, columns: Tensor) -> Tensor:
         """0 or 1 / (1 - p) for each packed query row, head and key position, which broadcast.
 
-        It is a hash of the seed and those three, the same as that of csrc/attention_scores.h.
+        It is a hash of the seed and those three, the same as that of csrc/attention_tile.h.
         """
         assert self.seed is not None
         seed, counter = self.seed.reshape(()), rows * self.q.shape[1] + heads

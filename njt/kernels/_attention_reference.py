@@ -21,7 +21,7 @@ _TILE_ELEMENTS = 1 << 21
 class _Rows(NamedTuple):
     """Rows of a packed buffer as (sequences, length), and which of them are not padding."""
 
-    index: Tensor
+    packed: Tensor
     real: Tensor
 
     def take(self, values: Tensor, kv_heads: int, dtype: torch.dtype) -> Tensor:
@@ -33,7 +33,7 @@ class _Rows(NamedTuple):
         put_padded(out, *self, padded.flatten(1, 2).transpose(1, 2).to(out.dtype))
 
     def part(self, span: slice) -> "_Rows":
-        return _Rows(self.index[:, span], self.real[:, span])
+        return _Rows(self.packed[:, span], self.real[:, span])
 
 
 class _Batch:
@@ -55,10 +55,10 @@ class _Batch:
 
     def tiles(self) -> Iterator[tuple[slice, slice]]:
         """Spans of queries, each with the span of keys that it may see."""
-        problem, (count, keys) = self.problem, self.keys.index.shape
+        problem, (count, keys) = self.problem, self.keys.packed.shape
         height = max(1, min(256, _TILE_ELEMENTS // (count * problem.q.shape[1] * keys)))
         least, most = torch.stack(self.shift.aminmax()).tolist() if problem.bottom_right else (0, 0)
-        for first in range(0, self.queries.index.shape[1], height):
+        for first in range(0, self.queries.packed.shape[1], height):
             begin = 0 if problem.left < 0 else max(0, first + least - problem.left)
             end = keys if problem.right < 0 else min(keys, first + height + most + problem.right)
             if begin < end:
@@ -85,7 +85,7 @@ class _Batch:
             return 1.0
         heads = torch.arange(problem.q.shape[1], device=problem.q.device)
         return problem.dropout_factors(
-            self.queries.index[:, None, None, rows, None],
+            self.queries.packed[:, None, None, rows, None],
             heads.view(problem.k.shape[1], -1, 1, 1),
             _positions(self.keys, columns),
         )
@@ -192,4 +192,4 @@ def _rows(starts: Tensor, lengths: Tensor, longest: int) -> _Rows:
 
 
 def _positions(rows: _Rows, span: slice) -> Tensor:
-    return torch.arange(*span.indices(rows.index.shape[1]), device=rows.index.device)
+    return torch.arange(*span.indices(rows.packed.shape[1]), device=rows.packed.device)

@@ -114,10 +114,8 @@ def differentiable_attention(
         cells: Saves reading that sum back from the device, if the caller knows it.
     """
     seed = draw_seed(dropout_p, q.device)
-    problem = Problem(
-        *(q, k, v, q_offsets, k_offsets, k_lengths),
-        *(alibi_slopes, key_bias, seed, scale, *window, bottom_right, softcap, dropout_p),
-    )
+    options = alibi_slopes, key_bias, seed, scale, *window, bottom_right, softcap, dropout_p
+    problem = Problem(q, k, v, q_offsets, k_offsets, k_lengths, *options)
     problem.check()
     if pair_bias is not None:
         heads, shape = q.shape[1], pair_bias.shape

@@ -1,0 +1,115 @@
+#include "attention.h"
+
+#include <initializer_list>
+
+#include "binding.h"
+
+namespace njt {
+namespace {
+
+void check(const char* name, const Array& array, DType dtype,
+           std::initializer_list<int64_t> shape) {
+  bool fits = array.given && array.dtype == dtype && array.dims == static_cast<int>(shape.size());
+  int dim = 0;
+  for (const int64_t size : shape) fits = fits && array.size[dim++] == size;
+  require(fits, "attention: ", name, " has the wrong dtype or shape");
+}
+
+// For what the kernels write.
+void check_output(const char* name, const Array& array, DType dtype,
+                  std::initializer_list<int64_t> shape) {
+  check(name, array, dtype, shape);
+  bool is_empty = false;
+  for (const int64_t size : shape) is_empty = is_empty || size == 0;
+  require(is_empty || array.size[2] == 1 || array.stride[2] == 1, "attention: the features of ",
+          name, " must be adjacent");
+}
+
+DType accumulator_of(const Attention& attention) {
+  return attention.q.dtype == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
+}
+
+// Reads the fields of `Problem` in njt/kernels/_attention_problem.py.
+Attention read_attention(Arguments& args) {
+  Attention a;
+  a.q = args.array();
+  a.k = args.array();
+  a.v = args.array();
+  const Array q_offsets = args.array(), k_offsets = args.array(), k_lengths = args.array();
+  a.slopes = args.array();
+  a.key_bias = args.array();
+  a.seed = args.integer();
+  a.scale = args.real();
+  a.left = args.integer();
+  a.right = args.integer();
+  a.bottom_right = args.flag();
+  a.softcap = args.real();
+  a.dropout = args.real();
+
+  const int64_t query_rows = a.q.size[0], key_rows = a.k.size[0];
+  a.heads = a.q.size[1];
+  a.key_heads = a.k.size[1];
+  a.group = a.key_heads ? a.heads / a.key_heads : 0;
+  a.key_size = a.q.size[2];
+  a.value_size = a.v.size[2];
+  with_floating_type(a.q.dtype, [](auto) {});
+  require(a.heads <= INT32_MAX, "attention: too many heads");
+  require(0 <= a.dropout && a.dropout <= 1, "attention: dropout_p must be from 0 to 1");
+  check("q", a.q, a.q.dtype, {query_rows, a.key_heads * a.group, a.key_size});
+  check("k", a.k, a.q.dtype, {key_rows, a.key_heads, a.key_size});
+  check("v", a.v, a.q.dtype, {key_rows, a.key_heads, a.value_size});
+  a.queries = checked_packed_sequences("attention's queries", q_offsets, query_rows);
+  a.keys = checked_sequences("attention's keys", k_offsets, k_lengths, key_rows);
+  require(a.queries.count == a.keys.count, "attention: got ", a.queries.count,
+          " sequences of queries and ", a.keys.count, " of keys");
+  if (a.slopes.given) check("alibi_slopes", a.slopes, accumulator_of(a), {a.keys.count, a.heads});
+  if (a.key_bias.given) check("key_bias", a.key_bias, accumulator_of(a), {key_rows, a.heads});
+  return a;
+}
+
+void check_statistic(const char* name, const Array& array, const Attention& a) {
+  check(name, array, accumulator_of(a), {a.q.size[0], a.heads});
+}
+
+}  // namespace
+
+NJT_FUNCTION(attention_forward) {
+  const Attention a = read_attention(args);
+  const AttentionResults results{args.array(), args.array(), args.array()};
+  const int64_t threads = args.integer();
+  args.finish();
+  check_output("out", results.out, a.q.dtype, {a.q.size[0], a.heads, a.value_size});
+  if (results.lse.given) check_statistic("lse", results.lse, a);
+  if (results.max_scores.given) check_statistic("max_scores", results.max_scores, a);
+  without_gil([&] { run_attention_forward(a, results, threads); });
+  Py_RETURN_NONE;
+}
+
+NJT_FUNCTION(attention_backward) {
+  const Attention a = read_attention(args);
+  AttentionGradients grads;
+  grads.out = args.array();
+  grads.lse = args.array();
+  const AttentionResults results{args.array(), args.array(), Array{}};
+  grads.q = args.array();
+  grads.k = args.array();
+  grads.v = args.array();
+  grads.key_bias = args.array();
+  const int64_t threads = args.integer();
+  args.finish();
+  const int64_t query_rows = a.q.size[0], key_rows = a.k.size[0];
+  check("out", results.out, a.q.dtype, {query_rows, a.heads, a.value_size});
+  check("grad_out", grads.out, a.q.dtype, {query_rows, a.heads, a.value_size});
+  check_statistic("lse", results.lse, a);
+  if (grads.lse.given) check_statistic("grad_lse", grads.lse, a);
+  check_output("grad_q", grads.q, a.q.dtype, {query_rows, a.heads, a.key_size});
+  check_output("grad_k", grads.k, a.q.dtype, {key_rows, a.key_heads, a.key_size});
+  check_output("grad_v", grads.v, a.q.dtype, {key_rows, a.key_heads, a.value_size});
+  if (grads.key_bias.given) {
+    check("grad_bias", grads.key_bias, accumulator_of(a), {key_rows, a.heads});
+  }
+  without_gil([&] { run_attention_backward(a, results, grads, threads); });
+  Py_RETURN_NONE;
+}
+
+}  // namespace njt

@@ -1,0 +1,253 @@
+// Backward: a task keeps some keys and their gradients in scratch memory, and passes the queries by
+// them a block at a time. Each tile's weights are computed again, from the log-sum-exp:
+//
+//   weights      = e^(scores - lse)
+//   grad_weights = grad_out . v
+//   grad_scores  = weights * (grad_weights - mean),  where mean = grad_out . out - grad_lse
+//   grad_v += weights * grad_out,  grad_k += grad_scores * q,  grad_q += grad_scores * k
+
+#include "attention.h"
+#include "attention_products.h"
+#include "attention_scores.h"
+
+namespace njt::NJT_ISA {
+namespace {
+
+template <class Stored>
+class Backward {
+  using T = Accumulator<Stored>;
+  static constexpr int kRows = kBlockRows<T>;
+
+ public:
+  Backward(const Attention& a, const AttentionResults& results, const AttentionGradients& grads)
+      : a_(a), results_(results), grads_(grads) {
+    const int64_t keys = smaller(a.part_size(), a.keys.longest);
+    Arena::divide([&](Arena& arena) {
+      weights_ = arena.take<T>(kBlockKeys * kRows);
+      grad_scores_ = arena.take<T>(kBlockKeys * kRows);
+      cap_slopes_ = arena.take<T>(a.softcap > 0 ? kBlockKeys * kRows : 0);
+      queries_ = arena.take_rows<T>(kRows, a.key_size);
+      grad_queries_ = arena.take_rows<T>(kRows, a.key_size);
+      outputs_ = arena.take_rows<T>(kRows, a.value_size);
+      grad_outputs_ = arena.take_rows<T>(kRows, a.value_size);
+      query_columns_ = arena.take<T>(kRows * queries_.width);
+      grad_output_columns_ = arena.take<T>(kRows * outputs_.width);
+      keys_ = arena.take_rows<T>(keys, a.key_size);
+      values_ = arena.take_rows<T>(keys, a.value_size);
+      grad_keys_ = arena.take_rows<T>(keys, a.key_size);
+      grad_values_ = arena.take_rows<T>(keys, a.value_size);
+    });
+  }
+
+  void run(const AttentionTask& task) {
+    for (int64_t index = task.sequences.begin; index < task.sequences.end; ++index) {
+      const AttentionSequence sequence = a_.sequence(index);
+      const Range keys = task.part.within({0, sequence.keys});
+      if (grads_.key_bias.given) clear_bias_gradient(sequence, task.key_heads, keys);
+      if (a_.is_direct(sequence)) {
+        for_each_head_block<T>(sequence, task.key_heads,
+                               [&](Range heads) { direct(sequence, heads); });
+      } else {
+        for (int64_t head = task.key_heads.begin; head < task.key_heads.end; ++head) {
+          tiled(sequence, head, keys, task);
+        }
+      }
+    }
+  }
+
+ private:
+  void tiled(const AttentionSequence& sequence, int64_t head, Range part,
+             const AttentionTask& task) {
+    const int64_t first_key = sequence.first_key + part.begin;
+    read_keys<Stored>(keys_, a_.k, first_key, part.size(), head);
+    read_keys<Stored>(values_, a_.v, first_key, part.size(), head);
+    grad_keys_.clear(part.size());
+    grad_values_.clear(part.size());
+
+    // Last rows first: under a causal mask every part has those, so none waits long to start.
+    const Range rows = rows_for(sequence, part);
+    const int64_t earlier_parts_end = part.begin > 0 ? rows_for(sequence, {0, part.begin}).end : 0;
+    const int64_t later_parts_begin =
+        part.end < sequence.keys ? rows_for(sequence, {part.end, sequence.keys}).begin : rows.end;
+    for (int64_t row = rows.end - kRows; row >= rows.begin; row -= kRows) {
+      start(sequence, {head, head + 1}, {row, smaller(row + kRows, sequence.rows)});
+      transpose_block(query_columns_, queries_, block_.count);
+      transpose_block(grad_output_columns_, grad_outputs_, block_.count);
+      for_each_key_block(block_.keys().within(part), [&](Range keys) {
+        const Tile tile(block_, keys);
+        const int64_t key = keys.begin - part.begin;
+        pair_up(weights_, tile, keys_.from(key), query_columns_);
+        pair_up(grad_scores_, tile, values_.from(key), grad_output_columns_);
+        differentiate_softmax(sequence, tile);
+        sum_over_queries(grad_values_.from(key), weights_, tile, block_, grad_outputs_);
+        sum_over_queries(grad_keys_.from(key), grad_scores_, tile, block_, queries_);
+        sum_over_keys<false, T>(grad_queries_, nullptr, grad_scores_, tile, block_,
+                                keys_.from(key));
+      });
+      if (row < earlier_parts_end) {
+        wait_until_passed(*task.previous, row);
+        add_partial_query_gradient();
+      }
+      if (row < later_parts_begin) {
+        write_query_gradient<Stored>(grads_.q, a_.scale);
+      } else {
+        write_query_gradient<T>(grads_.partial_q, 1);
+        report_passed(*task.progress, row);
+      }
+    }
+    write_keys<Stored>(grad_keys_, grads_.k, first_key, part.size(), head);
+    write_keys<Stored>(grad_values_, grads_.v, first_key, part.size(), head);
+  }
+
+  void direct(const AttentionSequence& sequence, Range heads) {
+    const int64_t rows = sequence.rows;
+    const auto in = [&](const Array& array, Range keys) {
+      return DirectKeys<Stored>(array, sequence, keys, heads);
+    };
+    // A sum over no rows writes zeros.
+    const auto write_key_gradients = [&](Range keys, int64_t summed_rows) {
+      if (keys.empty()) return;
+      sum_over_queries_direct(in(grads_.v, keys), weights_, grad_outputs_, summed_rows);
+      sum_over_queries_direct(in(grads_.k, keys), grad_scores_, queries_, summed_rows);
+    };
+    start(sequence, heads, {0, rows});
+    write_key_gradients({0, block_.keys().begin}, 0);
+    for_each_key_block(block_.keys(), [&](Range keys) {
+      pair_up_direct(weights_, in(a_.k, keys), queries_, rows);
+      pair_up_direct(grad_scores_, in(a_.v, keys), grad_outputs_, rows);
+      differentiate_softmax(sequence, Tile(block_, keys));
+      write_key_gradients(keys, rows);
+      sum_over_keys_direct(grad_queries_, grad_scores_, in(a_.k, keys), rows);
+    });
+    write_key_gradients({block_.keys().end, sequence.keys}, 0);
+    write_query_gradient<Stored>(grads_.q, a_.scale);
+  }
+
+  // The rows, in whole blocks, that see some keys. Those that see no key at all need a gradient
+  // too, so they go with the first or the last keys.
+  Range rows_for(const AttentionSequence& sequence, Range keys) const {
+    const Range positions = sequence.queries_that_see(keys);
+    const int64_t begin = keys.begin == 0 ? 0 : positions.begin * a_.group;
+    const int64_t end = keys.end == sequence.keys ? sequence.rows : positions.end * a_.group;
+    return {begin / kRows * kRows, round_up(end, kRows)};
+  }
+
+  void start(const AttentionSequence& sequence, Range heads, Range rows) {
+    block_.reset(a_, sequence, heads, rows);
+    read_queries<Stored>(queries_, a_.q, block_, T(a_.scale));
+    read_queries<Stored>(grad_outputs_, grads_.out, block_, T(1));
+    read_queries<Stored>(outputs_, results_.out, block_, T(1));
+    grad_queries_.clear(block_.count);
+    store(lse_ + (block_.vectors - 1) * kLanes<T>, Vec<T>{});  // Spare lanes.
+    store(mean_ + (block_.vectors - 1) * kLanes<T>, Vec<T>{});
+    for (int64_t lane = 0; lane < block_.count; ++lane) {
+      Vec<T> sum{};
+      for (int64_t feature = 0; feature < outputs_.width; feature += kLanes<T>) {
+        sum += load(outputs_[lane] + feature) * load(grad_outputs_[lane] + feature);
+      }
+      lse_[lane] = *block_.template in<T>(results_.lse, lane);
+      mean_[lane] = sum_lanes(sum);
+      if (grads_.lse.given && lse_[lane] != -kInfinity<T>) {
+        mean_[lane] -= *block_.template in<T>(grads_.lse, lane);
+      }
+    }
+  }
+
+  // Turns the two tiles of products into the weights (after dropout) and the gradient of the
+  // scaled products.
+  NJT_NOINLINE void differentiate_softmax(const AttentionSequence& sequence, const Tile& tile) {
+    T *const weights = weights_, *const grad_scores = grad_scores_;
+    for (int64_t vector = 0; vector < tile.vectors; ++vector) {
+      const Column<T> column(a_, sequence, block_, tile, vector);
+      column.modify(weights, cap_slopes_);
+      const Vec<T> shift = softmax_shift(load(lse_ + column.lane));
+      const Vec<T> mean = load(mean_ + column.lane);
+      const auto differentiate = [&](int64_t key, auto dropout) NJT_INLINE_LAMBDA {
+        const Vec<T> weight = softmax_weight(load(column.at(weights, key)) - shift);
+        const Vec<T> grad_weight = load(column.at(grad_scores, key)) * dropout;
+        store(column.at(weights, key), weight * dropout);
+        store(column.at(grad_scores, key), weight * (grad_weight - mean));
+      };
+      if (a_.dropout > 0) {
+        column.for_each_dropout(differentiate);
+      } else {
+        for (int64_t key = column.keys.begin; key < column.keys.end; ++key)
+          differentiate(key, T(1));
+      }
+      if (grads_.key_bias.given) add_bias_gradient(column, sequence, tile);
+      if (a_.softcap > 0) {
+        for (int64_t key = column.keys.begin; key < column.keys.end; ++key) {
+          T* grad = column.at(grad_scores, key);
+          store(grad, load(grad) * load(column.at(cap_slopes_, key)));
+        }
+      }
+    }
+  }
+
+  void clear_bias_gradient(const AttentionSequence& sequence, Range key_heads, Range keys) {
+    for (int64_t key = keys.begin; key < keys.end; ++key) {
+      for (int64_t head = key_heads.begin * a_.group; head < key_heads.end * a_.group; ++head) {
+        *grads_.key_bias.at<T>(sequence.first_key + key, head) = 0;
+      }
+    }
+  }
+
+  void add_bias_gradient(const Column<T>& column, const AttentionSequence& sequence,
+                         const Tile& tile) {
+    const int64_t first_key = sequence.first_key + tile.first_key;
+    const bool is_one_head = a_.group == 1 && !a_.is_direct(sequence);
+    const int64_t lanes = smaller(kLanes<T>, block_.count - column.lane);
+    for (int64_t key = column.keys.begin; key < column.keys.end; ++key) {
+      const T* grads = column.at(grad_scores_, key);
+      const auto sum_for = [&](int64_t lane) -> T& {
+        return *grads_.key_bias.at<T>(first_key + key, block_.head[column.lane + lane]);
+      };
+      if (is_one_head) {
+        sum_for(0) += sum_lanes(first_lanes<T>(lanes) ? load(grads) : Vec<T>{});
+      } else {
+        for (int64_t lane = 0; lane < lanes; ++lane) sum_for(lane) += grads[lane];
+      }
+    }
+  }
+
+  void add_partial_query_gradient() {
+    for (int64_t lane = 0; lane < block_.count; ++lane) {
+      const T* partial = block_.template in<T>(grads_.partial_q, lane);
+      T* sums = grad_queries_[lane];
+      for_each_vector<T>(a_.key_size, [&](int64_t feature, int64_t lanes) NJT_INLINE_LAMBDA {
+        store(sums + feature, load(sums + feature) + load_some(partial + feature, lanes));
+      });
+    }
+  }
+
+  template <class Element>
+  void write_query_gradient(const Array array, T factor) {
+    write_rows(
+        grad_queries_, block_.count,
+        [&](int64_t lane) { return block_.template in<Element>(array, lane); },
+        [&](int64_t) { return factor; });
+  }
+
+  const Attention& a_;
+  const AttentionResults& results_;
+  const AttentionGradients& grads_;
+  // For one tile.
+  T *weights_, *grad_scores_, *cap_slopes_;
+  // For one block of queries, which are scaled.
+  QueryBlock<T> block_;
+  alignas(kVectorBytes) T lse_[kRows], mean_[kRows];
+  Rows<T> queries_, grad_queries_, outputs_, grad_outputs_;
+  T *query_columns_, *grad_output_columns_;
+  // For all the task's keys.
+  Rows<T> keys_, values_, grad_keys_, grad_values_;
+};
+
+}  // namespace
+
+void attention_backward(const Attention& a, const AttentionResults& results,
+                        const AttentionGradients& grads, const AttentionTask& task) {
+  with_floating_type(a.q.dtype,
+                     [&](auto stored) { Backward<decltype(stored)>(a, results, grads).run(task); });
+}
+
+}  // namespace njt::NJT_ISA

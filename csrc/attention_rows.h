@@ -1,0 +1,146 @@
+// Copies between tensors, which have any dtype and strides, and scratch memory, where rows have
+// the accumulator's type, lie side by side and are padded with zeros to whole vectors.
+#pragma once
+
+#include "attention_tile.h"
+#include "scratch.h"
+
+namespace njt::NJT_ISA {
+
+template <class T>
+struct Rows {
+  T* data;
+  int64_t size, width;  // Features, without and with the padding.
+
+  NJT_INLINE T* operator[](int64_t row) const { return data + row * width; }
+  NJT_INLINE Rows from(int64_t row) const { return {(*this)[row], size, width}; }
+
+  NJT_INLINE void clear(int64_t count) const {
+    __builtin_memset(data, 0, count * width * sizeof(T));
+  }
+};
+
+// Deals out the thread's scratch memory.
+class Arena {
+ public:
+  // Calls claim(arena) twice: to learn how much it takes, and then with that much memory.
+  template <class Claim>
+  static void divide(Claim claim) {
+    Arena measured;
+    claim(measured);
+    Arena real;
+    real.next_ = reinterpret_cast<uintptr_t>(thread_scratch(measured.next_));
+    claim(real);
+  }
+
+  template <class Element>
+  Element* take(int64_t count) {
+    const uintptr_t start = next_;
+    next_ += round_up(count * sizeof(Element), kCacheLine);
+    return reinterpret_cast<Element*>(start);
+  }
+
+  template <class T>
+  Rows<T> take_rows(int64_t count, int64_t size) {
+    const int64_t width = round_up(size, kLanes<T>);
+    return {take<T>(count * width), size, width};
+  }
+
+ private:
+  uintptr_t next_ = 0;
+};
+
+// Calls visit(feature, count) for each vector of a row. `count` is a constant for whole vectors.
+template <class T, class Visit>
+NJT_INLINE void for_each_vector(int64_t size, Visit visit) {
+  int64_t feature = 0;
+  for (; feature + kLanes<T> <= size; feature += kLanes<T>) visit(feature, kLanes<T>);
+  if (feature < size) visit(feature, size - feature);
+}
+
+template <class Stored, class T = Accumulator<Stored>>
+NJT_INLINE Vec<T> load_some(const Stored* from, int64_t count) {
+  return count == kLanes<T> ? load(from) : load_partial(from, count);
+}
+
+template <class Stored, class T = Accumulator<Stored>>
+NJT_INLINE void store_some(Stored* to, Vec<Accumulator<Stored>> vector, int64_t count) {
+  count == kLanes<T> ? store(to, vector) : store_partial(to, vector, count);
+}
+
+// to[row] = factor * source(row), whose features lie `stride` apart.
+template <class T, class Source>
+NJT_INLINE void read_rows(Rows<T> to, int64_t count, Source source, int64_t stride, T factor) {
+  if (stride != 1) {
+    to.clear(count);
+    for (int64_t row = 0; row < count; ++row) {
+      const auto* from = source(row);
+      for (int64_t i = 0; i < to.size; ++i) to[row][i] = load_one(from + i * stride) * factor;
+    }
+    return;
+  }
+  for (int64_t row = 0; row < count; ++row) {
+    const auto* from = source(row);
+    for_each_vector<T>(to.size, [&](int64_t feature, int64_t lanes) NJT_INLINE_LAMBDA {
+      store(to[row] + feature, load_some(from + feature, lanes) * factor);
+    });
+  }
+}
+
+// target(row) = factor(row) * from[row]
+template <class T, class Target, class Factor>
+NJT_INLINE void write_rows(Rows<T> from, int64_t count, Target target, Factor factor) {
+  for (int64_t row = 0; row < count; ++row) {
+    auto* to = target(row);
+    const T scale = factor(row);
+    for_each_vector<T>(from.size, [&](int64_t feature, int64_t lanes) NJT_INLINE_LAMBDA {
+      store_some(to + feature, load(from[row] + feature) * scale, lanes);
+    });
+  }
+}
+
+// Reads a block's rows of a (Tq, H, features) array.
+template <class Stored, class T>
+NJT_NOINLINE void read_queries(Rows<T> to, const Array array, const QueryBlock<T>& block,
+                               T factor) {
+  const auto source = [&](int64_t lane) { return block.template in<Stored>(array, lane); };
+  read_rows(to, block.count, source, array.stride[2], factor);
+}
+
+// Reads `count` rows of one head of a (Tk, Hkv, features) array.
+template <class Stored, class T>
+NJT_NOINLINE void read_keys(Rows<T> to, const Array& array, int64_t first, int64_t count,
+                            int64_t head) {
+  const Stored* start = array.at<Stored>(first, head);
+  const int64_t stride = array.stride[0];
+  read_rows(to, count, [&](int64_t row) { return start + row * stride; }, array.stride[2], T(1));
+}
+
+template <class Stored, class T>
+NJT_NOINLINE void write_keys(Rows<T> from, const Array& array, int64_t first, int64_t count,
+                             int64_t head) {
+  Stored* start = array.at<Stored>(first, head);
+  const int64_t stride = array.stride[0];
+  write_rows(
+      from, count, [&](int64_t row) { return start + row * stride; }, [](int64_t) { return T(1); });
+}
+
+// columns[feature][lane] = rows[lane][feature]. Spare lanes repeat the last row.
+template <class T>
+NJT_NOINLINE void transpose_block(T* columns, Rows<T> rows, int64_t count) {
+  for (int64_t lane = 0; lane < count; lane += kLanes<T>) {
+    for (int64_t feature = 0; feature < rows.width; feature += kLanes<T>) {
+      Vec<T> square[kLanes<T>];
+      const T *from = rows[lane] + feature, *last = rows[count - 1] + feature;
+      NJT_UNROLL for (int i = 0; i < kLanes<T>; ++i, from += rows.width) {
+        square[i] = load(from < last ? from : last);
+      }
+      transpose<T>(square);
+      NJT_UNROLL for (int i = 0; i < kLanes<T>; ++i) {
+        store(columns + (feature + i) * kBlockRows<T> + lane, square[i]);
+      }
+    }
+  }
+}
+
+}  // namespace njt::NJT_ISA
