@@ -1,0 +1,80 @@
+"""Write docs/ops.md from the database: `python -m opinfo.docs`."""
+
+from __future__ import annotations
+
+import textwrap
+from pathlib import Path
+
+from . import FAMILIES, OPS
+from .entry import Op
+from .operands import Pairs, find_nested
+
+PAGE = Path(__file__).parent.parent / "docs" / "ops.md"
+INTRODUCTION = """\
+# Supported ops
+
+<!-- Written by `python -m opinfo.docs`. Change the database in opinfo/, not this page. -->
+
+Each op here gives what dense PyTorch gives on each sequence alone, or raises. The op database in
+`opinfo/` checks values, dtypes and gradients on packed, transposed and gapped batches, and with
+empty sequences wherever the dense op takes them. A name stands for its function, method, in-place
+and aten forms. Aliases and operators are in brackets, and `*` marks an op that is also checked on a
+batch with two ragged dims, such as `q @ k.mT`. For any other op, use `njt.map`.
+"""
+COMMANDS = """\
+## Running the database
+
+| Command | What it runs |
+|---|---|
+| `pytest tests/ops -k softmax` | the entries or the family with that name, in every eager mode |
+| `python -m opinfo.run --op softmax -v` | the same, with a line for each failing sample |
+| `pytest tests/compile/test_database.py` | a seeded subset under `torch.compile` |
+| `pytest tests/compile/test_database.py --compile-all` | every sample on `aot_eager`; takes hours |
+
+A new rule needs an entry, usually one line in `opinfo/families/`. A test fails until it has one.
+"""
+
+
+def _public(name: str) -> str:
+    for namespace in ("special", "linalg", "fft"):
+        if name.startswith(f"{namespace}_"):
+            return name.replace("_", ".", 1)
+    return name
+
+
+def _spell(op: Op) -> str:
+    is_code = not op.title or any(sign in op.title for sign in ".[(")
+    words = f"`{_public(op.name)}`" if is_code else op.title
+    aliases = [] if op.title else op.names.split()[1:]
+    if any(find_nested(Pairs, sample.args) for sample in op.samples()):
+        words += "\\*"
+    return words + (f" ({', '.join(f'`{_public(name)}`' for name in aliases)})" if aliases else "")
+
+
+def _section(family: str) -> str:
+    ops = [op for op in OPS if op.family == family]
+    plain = sorted((op for op in ops if not op.title and not op.note), key=lambda op: op.name)
+    listing = ", ".join(map(_spell, plain))
+    blocks = [f"## {FAMILIES[family]}", textwrap.fill(listing, 100, break_on_hyphens=False)]
+    others = [op for op in ops if op not in plain]
+    blocks.append("\n".join(f"- {_spell(op)}{': ' * bool(op.note)}{op.note}" for op in others))
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _limits() -> str:
+    reasons: dict[str, list[str]] = {}
+    for op in OPS:
+        for mark in op.marks:
+            reasons.setdefault(mark.reason, []).append(f"`{_public(op.name)}`")
+    rows = [f"| {', '.join(dict.fromkeys(ops))} | {reason} |" for reason, ops in reasons.items()]
+    header = ["## Samples that are skipped or expected to fail", "", "| Ops | Why |", "|---|---|"]
+    return "\n".join([*header, *rows, ""]) if rows else ""
+
+
+def render() -> str:
+    return "\n".join(filter(None, [INTRODUCTION, *map(_section, FAMILIES), _limits(), COMMANDS]))
+
+
+if __name__ == "__main__":
+    PAGE.parent.mkdir(exist_ok=True)
+    PAGE.write_text(render())

@@ -1,0 +1,1 @@
+"""One table of entries for each family of ops."""

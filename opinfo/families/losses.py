@@ -1,0 +1,116 @@
+"""Losses: per element with `reduction="none"`, and over the real elements otherwise."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from ..batches import FEATURES_LAST, MISMATCH, STORAGES, Batch
+from ..entry import FLOATS, WIDE_FLOATS, Generator, Op
+from ..operands import B, J
+from ..references import real_elements
+from ..sample import Sample, call
+
+Operands = Callable[[Batch], tuple[Any, ...]]
+
+
+def in_each_reduction(*args: Any, **kwargs: Any) -> Iterator[Sample]:
+    yield call(*args, **kwargs, reduction="none")
+    yield call(*args, **kwargs, reduction="sum").using(real_elements)
+    yield call(*args, **kwargs).using(real_elements)
+
+
+def loss(operands: Operands, *choices: Callable[[Batch], dict[str, Any]]) -> Generator:
+    def generate(b: Batch) -> Iterator[Sample]:
+        yield from in_each_reduction(*operands(b))
+        for choice in choices * b.thorough:
+            yield from in_each_reduction(*operands(b), **choice(b))
+        if b.plain:
+            _, *rest = operands(b)
+            yield call(b.mismatched(), *rest).raises(MISMATCH)
+
+    return generate
+
+
+def regression(b: Batch) -> tuple[Any, ...]:
+    return b.jagged(), b.other()
+
+
+def probabilities(b: Batch) -> tuple[Any, ...]:
+    return b.jagged(low=0.05, high=0.95), b.other(low=0.05, high=0.95)
+
+
+def signs(b: Batch, shape: Any = None) -> Any:
+    return b.other(shape, grad=False, edit=torch.sign)
+
+
+def signed(b: Batch) -> tuple[Any, ...]:
+    return b.jagged(), signs(b)
+
+
+def element_weights(b: Batch) -> dict[str, Any]:
+    return {"weight": b.jagged(low=0.5, high=2, grad=False)}
+
+
+def classification(soft_targets: bool) -> Generator:
+    def generate(b: Batch) -> Iterator[Sample]:
+        scores = (B, 5, J)
+        yield from in_each_reduction(b.jagged(scores), b.other((B, J), torch.int64, 0, 5))
+        if b.thorough:
+            weight = b.dense((5,), low=0.5, high=2, grad=False)
+            labels = b.ids(5, (B, J))
+            yield from in_each_reduction(b.jagged(scores), labels, weight, ignore_index=2)
+            if soft_targets or b.plain:  # dense nll_loss cannot differentiate a strided 4-D input
+                yield from in_each_reduction(b.jagged((B, 5, J, 2)), b.ids(5, (B, J, 2)))
+            if soft_targets:
+                yield from in_each_reduction(b.jagged(scores), labels, label_smoothing=0.1)
+                yield from in_each_reduction(b.jagged(scores), b.other(scores, low=0, high=1))
+        if b.plain:
+            yield call(b.jagged(scores), b.mismatched((B, J), torch.int64, 0, 5)).raises(MISMATCH)
+            # Dim 1 holds the classes, as in a dense batch: (B, j, C) with (B, j) labels is wrong.
+            yield call(b.jagged((B, J, 5)), b.ids(5, (B, J))).raises()
+
+    return generate
+
+
+def kl_div(b: Batch) -> Iterator[Sample]:
+    yield from loss(probabilities, lambda b: {"log_target": True})(b)
+
+    def batch_mean(x: Any, target: Any, reduction: str) -> Any:
+        return torch.nn.functional.kl_div(x.joined(), target.joined(), reduction="sum") / len(x)
+
+    if b.size:
+        yield call(*probabilities(b), reduction="batchmean").gives(batch_mean)
+
+
+def op(names: str, generate: Generator, **fields: Any) -> Op:
+    return Op(names, generate, **{"dtypes": WIDE_FLOATS, **fields})
+
+
+OPS = [
+    op("mse_loss", loss(regression), dtypes=FLOATS),
+    op("l1_loss", loss(regression)),
+    op("smooth_l1_loss", loss(regression, lambda b: {"beta": 0.5})),
+    op("huber_loss", loss(regression, lambda b: {"delta": 0.5})),
+    op("binary_cross_entropy", loss(probabilities, element_weights)),
+    op(
+        "binary_cross_entropy_with_logits",
+        loss(
+            probabilities,
+            element_weights,
+            lambda b: {"pos_weight": b.dense(b.broadcast_shapes()[0][1:], grad=False)},
+        ),
+    ),
+    op("kl_div", kl_div),
+    op("poisson_nll_loss", loss(probabilities, lambda b: {"log_input": False, "full": True})),
+    op("gaussian_nll_loss", loss(lambda b: (*regression(b), b.jagged(low=0.5, high=2)))),
+    op("soft_margin_loss", loss(signed)),
+    op("hinge_embedding_loss", loss(signed, lambda b: {"margin": 0.5})),
+    op("margin_ranking_loss", loss(lambda b: (*regression(b), signs(b)))),
+    op("triplet_margin_loss", loss(lambda b: (*regression(b), b.jagged())), layouts=FEATURES_LAST),
+    op("pairwise_distance", lambda b: [call(*regression(b))], layouts=FEATURES_LAST),
+    op("cross_entropy", classification(soft_targets=True), dtypes=FLOATS[:3], layouts=STORAGES),
+    op("nll_loss nll_loss_nd", classification(soft_targets=False), layouts=STORAGES),
+]

@@ -1,0 +1,47 @@
+"""The op database under `torch.compile(fullgraph=True)`, forward and backward.
+
+By default a seeded subset runs. `--compile-all` runs every sample on aot_eager.
+"""
+
+import random
+
+import pytest
+
+from opinfo import FAMILIES, OPS
+from opinfo.modes import devices, failure_report, run_op, run_some
+
+OPS_PER_FAMILY = 4
+ON_INDUCTOR = ("mul", "mean", "layer_norm")
+
+
+def subset():
+    for family in FAMILIES:
+        ops = [op for op in OPS if op.family == family]
+        # Each op draws its own lot, so a new entry displaces at most one other.
+        yield from sorted(ops, key=lambda op: random.Random(op.seed).random())[:OPS_PER_FAMILY]
+
+
+def pytest_generate_tests(metafunc):
+    if metafunc.function is test_inductor:
+        ops = [op for op in OPS if op.name in ON_INDUCTOR]
+    else:
+        ops = OPS if metafunc.config.getoption("--compile-all") else list(subset())
+    metafunc.parametrize("op", ops, ids=[f"{op.family}-{op.name}" for op in ops])
+    metafunc.parametrize("device", devices())
+
+
+def check(outcomes):
+    outcomes = list(outcomes)
+    if report := failure_report(outcomes):
+        pytest.fail(report, pytrace=False)
+    if all(outcome.status == "skipped" for outcome in outcomes):
+        pytest.skip(outcomes[0].message)
+
+
+def test_aot_eager(op, device, request):
+    everything = request.config.getoption("--compile-all")
+    check(run_op(op, "compile", device) if everything else run_some(op, "compile", 1, device))
+
+
+def test_inductor(op, device):
+    check(run_some(op, "inductor", 1, device))

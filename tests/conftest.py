@@ -1,0 +1,6 @@
+def pytest_addoption(parser):
+    parser.addoption(
+        "--compile-all",
+        action="store_true",
+        help="compile every sample of the op database, not a seeded subset",
+    )

@@ -1,0 +1,48 @@
+"""Every entry of the op database, in every eager mode, against dense PyTorch."""
+
+import pytest
+
+from opinfo import OPS
+from opinfo.modes import devices, failure_report, modes_of, run_op
+
+
+def entries(mode):
+    return pytest.mark.parametrize(
+        ("op", "device"),
+        [
+            pytest.param(op, device, id=f"{op.family}-{op.name}-{device}")
+            for op in OPS
+            if mode in modes_of(op)
+            for device in devices()
+        ],
+    )
+
+
+def check(op, mode, device):
+    outcomes = list(run_op(op, mode, device))
+    if report := failure_report(outcomes):
+        pytest.fail(report, pytrace=False)
+    return outcomes
+
+
+@entries("forward")
+def test_forward(op, device):
+    assert any(outcome.status == "passed" for outcome in check(op, "forward", device))
+    check(op, "errors", device)
+
+
+@entries("backward")
+def test_backward(op, device):
+    assert check(op, "backward", device), "a differentiable op needs backward samples"
+
+
+@entries("double_backward")
+def test_double_backward(op, device):
+    if not check(op, "double_backward", device):
+        pytest.skip("dense PyTorch has no second derivative for this op")
+
+
+@entries("dispatch")
+def test_dispatch(op, device):
+    if not check(op, "dispatch", device):
+        pytest.skip("no sample fits the aten signature")

@@ -1,0 +1,135 @@
+"""The database is complete, and its checks fail when they should."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+import njt
+from opinfo import OPS, docs
+from opinfo.batches import GAPPED, PACKED, Batch
+from opinfo.entry import ExpectedFailure, Op, Skip
+from opinfo.modes import covered_names, run_op
+from opinfo.operands import Binding
+from opinfo.sample import call
+
+
+def test_every_rule_has_an_entry():
+    from njt.core.rules import rule_names
+
+    wanted = set(rule_names())
+    for op in OPS:
+        if any(variant.name in wanted for variant in op.variants):
+            wanted -= covered_names(op)
+    assert not wanted, f"add these to a table in opinfo/families/: {sorted(wanted)}"
+
+
+def test_the_ops_page_is_up_to_date():
+    assert docs.PAGE.read_text() == docs.render(), "run `python -m opinfo.docs`"
+
+
+def test_entries_have_distinct_names():
+    names = [op.name for op in OPS]
+    assert sorted(names) == sorted(set(names))
+
+
+def test_samples_are_seeded_and_leave_the_global_generator_alone():
+    op = next(op for op in OPS if op.name == "add")
+    state = torch.get_rng_state()
+    first, second = replace(op).samples(), replace(op).samples()
+    assert torch.equal(torch.get_rng_state(), state)
+    assert [sample.name for sample in first] == [sample.name for sample in second]
+    assert first[0] is not second[0]
+    assert torch.equal(first[0].args[0].rows, second[0].args[0].rows)
+
+
+@pytest.mark.parametrize("side", ["bind_dense", "bind_jagged"])
+def test_copies_of_a_sample_keep_requires_grad_and_share_nothing(side):
+    b = Batch(PACKED, torch.float64, (None, None))
+    sample = call(b.jagged(), b.dense((6,)), b.dense((6,), grad=False), b.ids(3))
+    first, second = (getattr(sample, side)(Binding(grad=True)).operands for _ in range(2))
+    for copy in (first, second):
+        assert [bound.leaves[0].requires_grad for bound in copy] == [True, True, False, False]
+        assert all(bound.leaves[0].is_leaf for bound in copy)
+    assert all(x.leaves[0].data_ptr() != y.leaves[0].data_ptr() for x, y in zip(first, second))
+    first[1].value.sum().backward()
+    assert first[1].leaves[0].grad is not None
+    assert second[1].leaves[0].grad is None
+
+
+def entry(dense, jagged, **fields):
+    """An op that does one thing to plain tensors, and another to jagged ones."""
+
+    def op(x):
+        return jagged(x) if isinstance(x, njt.JaggedTensor) else dense(x)
+
+    fields = {"title": "probe", "dtypes": [torch.float64], "layouts": [GAPPED], **fields}
+    return Op("", lambda b: [call(b.jagged())], call=op, **fields)
+
+
+def statuses(op, mode="forward"):
+    return [outcome.status for outcome in run_op(op, mode)]
+
+
+def overwrite_gaps(x):
+    x.values().nan_to_num_()
+    return x.sin()
+
+
+class Leak(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return torch.zeros_like(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad
+
+
+@pytest.mark.parametrize(
+    ("mode", "fault"),
+    [
+        ("forward", lambda x: x.sin() + 1e-6),
+        ("forward", lambda x: x.sin().float()),
+        ("forward", lambda x: x.sin().transpose(1, 2)),
+        ("forward", lambda x: (x.sin(), x)),
+        ("forward", overwrite_gaps),
+        ("backward", lambda x: x.sin().detach()),
+        ("backward", lambda x: x.sin() + (x - x.detach()) * 1e-6),
+        ("backward", lambda x: x.sin() + Leak.apply(x.values()[0, 0])),  # row 0 is a gap
+        ("double_backward", lambda x: x.sin() + (x - x.detach()) ** 2),
+    ],
+)
+def test_a_faulty_op_is_judged_wrong(mode, fault):
+    assert statuses(entry(torch.sin, torch.sin), mode) == ["passed"]
+    assert statuses(entry(torch.sin, fault), mode) == ["wrong"]
+
+
+def test_a_sample_that_dense_pytorch_refuses_is_a_failure():
+    assert statuses(entry(lambda x: x.view(-1, 5, 11), torch.sin)) == ["bad sample"]
+
+
+def test_a_skipped_sample_does_not_run():
+    calls = []
+    op = entry(calls.append, calls.append, marks=[Skip("a reason", "gapped")])
+    assert statuses(op) == ["skipped"]
+    assert not calls
+
+
+def test_marks_apply_only_to_their_samples_and_modes():
+    marks = [Skip("a reason", r"\[packed\]", modes=("forward",))]
+    op = entry(torch.sin, torch.sin, layouts=[PACKED, GAPPED], marks=marks)
+    assert statuses(op) == ["skipped", "passed"]
+    assert statuses(op, "backward") == ["passed", "passed"]
+
+
+def test_an_expected_failure_that_passes_fails():
+    marks = [ExpectedFailure("a reason")]
+    assert statuses(entry(torch.sin, torch.cos, marks=marks)) == ["expected failure"]
+    (outcome,) = run_op(entry(torch.sin, torch.sin, marks=marks), "forward")
+    assert outcome.failed
+
+
+def test_a_mark_needs_a_reason():
+    with pytest.raises(ValueError, match="needs a reason"):
+        Skip("")
