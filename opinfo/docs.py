@@ -18,8 +18,8 @@ INTRODUCTION = """\
 Each op here gives what dense PyTorch gives on each sequence alone, or raises. The op database in
 `opinfo/` checks values, dtypes and gradients on packed, transposed and gapped batches, and with
 empty sequences wherever the dense op takes them. A name stands for its function, method, in-place
-and aten forms. Aliases and operators are in brackets, and `*` marks an op that is also checked on a
-batch with two ragged dims, such as `q @ k.mT`. For any other op, use `njt.map`.
+and aten forms. Aliases and operators are in brackets. Each section ends with the ops that are also
+checked on a batch with two ragged dims, such as `q @ k.mT`. For any other op, use `njt.map`.
 """
 COMMANDS = """\
 ## Running the database
@@ -46,18 +46,29 @@ def _spell(op: Op) -> str:
     is_code = not op.title or any(sign in op.title for sign in ".[(")
     words = f"`{_public(op.name)}`" if is_code else op.title
     aliases = [] if op.title else op.names.split()[1:]
-    if any(find_nested(Pairs, sample.args) for sample in op.samples()):
-        words += "\\*"
     return words + (f" ({', '.join(f'`{_public(name)}`' for name in aliases)})" if aliases else "")
+
+
+def _two_ragged_dims(ops: list[Op]) -> str:
+    take = [op for op in ops if any(find_nested(Pairs, sample.args) for sample in op.samples())]
+    most = 2 * len(take) > len(ops)
+    listed = [op for op in ops if (op in take) != most]
+    names = ", ".join(_spell(op).split(" (")[0] for op in listed)
+    return _fill(f"Two ragged dims: {'all but ' * most}{names}.") if take else ""
+
+
+def _fill(text: str) -> str:
+    return textwrap.fill(text, 100, break_on_hyphens=False)
 
 
 def _section(family: str) -> str:
     ops = [op for op in OPS if op.family == family]
     plain = sorted((op for op in ops if not op.title and not op.note), key=lambda op: op.name)
     listing = ", ".join(map(_spell, plain))
-    blocks = [f"## {FAMILIES[family]}", textwrap.fill(listing, 100, break_on_hyphens=False)]
+    blocks = [f"## {FAMILIES[family]}", _fill(listing)]
     others = [op for op in ops if op not in plain]
     blocks.append("\n".join(f"- {_spell(op)}{': ' * bool(op.note)}{op.note}" for op in others))
+    blocks.append(_two_ragged_dims(ops))
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
