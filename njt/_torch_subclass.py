@@ -1,0 +1,179 @@
+"""The private PyTorch names that a tensor subclass needs. tests/test_private_torch.py pins them."""
+
+import contextlib
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import SymInt, Tensor
+from torch._C import DispatchKey, DispatchKeySet
+from torch._subclasses.functional_tensor import mb_unwrap_functional_tensor
+from torch.nested._internal.nested_int import NestedIntNode
+from torch.utils._python_dispatch import _disable_current_modes
+
+__all__ = ["NestedIntNode"]
+
+# Dispatch
+
+make_wrapper: Callable[..., Any] = Tensor._make_wrapper_subclass
+without_torch_function = torch._C.DisableTorchFunctionSubclass
+OpOverload = torch._ops.OpOverload
+OpOverloadPacket = torch._ops.OpOverloadPacket
+HigherOrderOperator = torch._ops.HigherOrderOperator
+
+# With these keys autograd makes a missing gradient by zeros_like, not from the C++ sizes.
+NESTED_KEYS = DispatchKeySet(DispatchKey.NestedTensor).add(
+    DispatchKey.AutogradNestedTensor  # type: ignore[attr-defined]
+)
+
+
+@contextlib.contextmanager
+def as_if_called_from_python() -> Iterator[None]:
+    """Inside `__torch_dispatch__`: track views and versions again, and call torch functions."""
+    with (
+        torch._C._SetExcludeDispatchKeyGuard(DispatchKey.ADInplaceOrView, False),  # type: ignore[attr-defined]
+        torch._C._EnableTorchFunction(),
+        torch.no_grad(),
+    ):
+        yield
+
+
+def qualified_name(op: Any) -> str:
+    """The name of an overload or of its packet, such as "aten::add"."""
+    return getattr(op, "overloadpacket", op)._qualified_op_name
+
+
+def is_python_composite(op: Any) -> bool:
+    """Whether Python code, registered through `torch.library`, defines `op` by other ops."""
+    if isinstance(op, OpOverloadPacket):
+        return all(is_python_composite(getattr(op, name)) for name in op.overloads())
+    return f"{op.name().replace('::', '/')}/CompositeImplicitAutograd" in torch.library._impls
+
+
+def output_names(op: Any) -> list[str]:
+    """The names of the `out` arguments of an overload."""
+    return [argument.name for argument in op._schema.arguments if argument.is_out]
+
+
+@contextlib.contextmanager
+def outside_transforms() -> Iterator[None]:
+    """Make ordinary tensors, fit to be cached, whatever mode or transform the caller is in."""
+    with contextlib.ExitStack() as stack:
+        if torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(False))
+        if torch._C._len_torch_dispatch_stack():
+            stack.enter_context(_disable_current_modes())
+        if torch._C._are_functorch_transforms_active():
+            stack.enter_context(torch._C._DisableFuncTorch())
+        yield
+
+
+def without_functorch_wrappers(tensor: Tensor) -> Tensor:
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        if torch._C._functorch.is_batchedtensor(tensor):
+            raise RuntimeError("vmap cannot map over lengths or offsets")
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+# Autograd
+
+any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad  # type: ignore[attr-defined]
+# False inside the forward of an autograd.Function, and in inference mode.
+forward_grad_is_enabled = torch._C._is_fwd_grad_enabled
+
+
+raw_version: Callable[[Tensor], int] = operator.attrgetter("_version")
+
+
+def version(tensor: Tensor) -> int:
+    """How many times `tensor` has been changed in place. Inference tensors do not count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python preamble, which only serves `torch.func`."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def node_class(function: type[torch.autograd.Function]) -> type:
+    return function._backward_cls  # type: ignore[attr-defined]
+
+
+def in_custom_backward() -> bool:
+    node = torch._C._current_autograd_node()
+    return isinstance(node, torch.autograd.function.BackwardCFunction)
+
+
+# Sizes and checks under the compiler
+
+constant_bool_node = torch._C._get_constant_bool_symnode
+assert_on_device = torch._assert_async
+check = torch._check
+
+
+def is_compiling() -> bool:
+    # In torch 2.11 is_compiling() is False while Dynamo converts a frame's inputs.
+    return torch.compiler.is_compiling() or torch._guards.TracingContext.try_get() is not None
+
+
+def symbolic_nested_int(offsets: Tensor) -> SymInt:
+    """The symbol that stands for the lengths of traced offsets. Needs the fake mode active."""
+    return mb_unwrap_functional_tensor(offsets).get_nested_int()  # type: ignore[attr-defined]
+
+
+def bind_nested_int(offsets: Tensor, size: SymInt) -> None:
+    mb_unwrap_functional_tensor(offsets).nested_int_memo = size  # type: ignore[attr-defined]
+
+
+def trace_notes() -> dict[Any, Any]:
+    """A dict that lives as long as AOTAutograd's current pass over a graph."""
+    mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL)
+    return {} if mode is None else vars(mode).setdefault("_njt_notes", {})
+
+
+def allow_unused_symbol(size: SymInt) -> None:
+    """Dynamo otherwise demands that a size read from data appears bare in the op's result."""
+    size.node.shape_env.ignorable_fresh_unbacked_symbols.append(size.node.expr)
+
+
+DYNAMIC_DIMS_ATTRIBUTES = ("_dynamo_propagated_dynamic_indices", "_dynamo_weak_dynamic_indices")
+
+
+def skip_frames(codes: Iterable[CodeType]) -> None:
+    """Stop Dynamo from compiling these functions, and their callees, as frames of their own."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)  # type: ignore[call-arg]
+    for code in codes:
+        frames.set_code_exec_strategy(code, skip)
+
+
+def assume_constant_result(function: Callable[..., Any]) -> None:
+    """As `torch.compiler.assume_constant_result`, which would import Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def break_graph() -> None:
+    torch._dynamo.graph_break()
+
+
+# Other tensor classes
+
+
+def torch_nested_ragged_dim(nested: Tensor) -> int:
+    return nested._ragged_idx  # type: ignore[attr-defined]
+
+
+def is_parameter(tensor: Tensor) -> bool:
+    return getattr(tensor, "_is_param", False)
+
+
+def format_elements(tensor: Tensor) -> str:
+    """The bracketed elements of a dense tensor, as `torch.set_printoptions` has them."""
+    return torch._tensor_str._tensor_str(tensor, 0)

@@ -1,0 +1,396 @@
+"""The public constructors."""
+
+import functools
+import itertools
+from array import array
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from njt import _torch_subclass as private
+from njt._torch import is_traced
+from njt.core import rules, validation
+from njt.core.bridge import wrap
+from njt.core.layout import Gaps, Layout
+from njt.core.ragged import Ragged
+from njt.core.sizes import Size, known, read_size, wrap_dim
+from njt.core.tensor import JaggedTensor
+from njt.core.tracing import graph_op
+from njt.kernels import padding
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+def public(function: Callable[_P, _T]) -> Callable[_P, _T]:
+    """Make the errors of one of njt's own functions name the call, as those of rules do."""
+    name = f"njt.{function.__name__}"
+
+    @functools.wraps(function)
+    def explained(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        if torch.compiler.is_dynamo_compiling():
+            return function(*args, **kwargs)
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            rules.explain(error, name, args, kwargs)
+            raise
+
+    return explained
+
+
+@public
+def nested_tensor(
+    tensor_list: Sequence[Any],
+    *,
+    dtype: torch.dtype | None = None,
+    layout: torch.layout | None = None,
+    device: Any = None,
+    requires_grad: bool = False,
+    pin_memory: bool = False,
+) -> JaggedTensor:
+    """Copy tensors, arrays or lists into a new batch, with no autograd history.
+
+    They may differ in the size of one dim, which becomes the ragged one. If they all have one
+    shape, that is their first dim.
+    """
+    _check_layout(layout)
+    with torch.no_grad():
+        x: Any = _from_sequences(tensor_list, dtype, device)
+    if pin_memory:
+        x = x.pin_memory()
+    return x.requires_grad_() if requires_grad else x
+
+
+@public
+def as_nested_tensor(
+    ts: Any,
+    dtype: torch.dtype | None = None,
+    device: Any = None,
+    layout: torch.layout | None = None,
+) -> JaggedTensor:
+    """A batch that gradients flow through, from a list of tensors or a dense `(B, L, ...)` one."""
+    _check_layout(layout)
+    if not isinstance(ts, Tensor):
+        return _from_sequences(ts, dtype, device)
+    if ts.is_nested:
+        ts = from_torch(ts)
+    elif not isinstance(ts, JaggedTensor):
+        ts = _from_dense(ts)
+    return ts.to(device=device, dtype=dtype)
+
+
+@public
+def nested_tensor_from_jagged(
+    values: Any,
+    offsets: Any = None,
+    lengths: Any = None,
+    jagged_dim: int | None = None,
+    min_seqlen: int | None = None,
+    max_seqlen: int | None = None,
+) -> JaggedTensor:
+    """A batch that is a view of `values`, which holds the sequences end to end.
+
+    Args:
+        values: The packed sequences. They run along its dim `jagged_dim - 1`.
+        offsets: Where each sequence starts, and last an end. They are checked and copied.
+        lengths: Each sequence's length. Rows that no sequence covers are gaps.
+        jagged_dim: The place of the ragged dim in the result: 1 unless given.
+        min_seqlen, max_seqlen: Bounds on the lengths, which are checked. With `max_seqlen`,
+            offsets on a GPU are checked there, with no read-back, and must span `values`.
+    """
+    if torch.compiler.is_dynamo_compiling():
+        offsets, lengths = _optional_tensor(offsets), _optional_tensor(lengths)
+    if not isinstance(values, Tensor):
+        values = torch.as_tensor(values)
+    dim = 1 if jagged_dim is None else jagged_dim
+    return _from_jagged(values, offsets, lengths, dim, min_seqlen, max_seqlen)
+
+
+@public
+def narrow(
+    tensor: Tensor, dim: int, start: Any, length: Any, layout: torch.layout | None = None
+) -> JaggedTensor:
+    """From each row of a dense batch, the `length` elements along `dim` that begin at `start`.
+
+    `start` and `length` are ints or one int per row. The result is a view with gaps if the batch
+    dim and `dim` can merge without a copy, as they can for dim 1 of a contiguous tensor.
+    """
+    _check_layout(layout)
+    return _narrow(tensor, dim, _per_row(start, tensor), _per_row(length, tensor))
+
+
+@public
+def masked_select(tensor: Tensor, mask: Tensor) -> JaggedTensor:
+    """The elements of a dense tensor where `mask` is True: one sequence per row of its last dim."""
+    _check_dense("tensor", tensor)
+    if mask.dtype is not torch.bool:
+        raise TypeError(f"mask must be boolean, got {mask.dtype}")
+    if tensor.ndim == 0:
+        raise ValueError("tensor must have at least one dim")
+    rows = tensor.unsqueeze(0).flatten(0, -2)
+    return _from_mask(rows, mask.expand(tensor.shape).reshape(rows.shape), 1)
+
+
+@public
+def from_padded(
+    padded: Tensor, lengths: Any = None, mask: Tensor | None = None, *, jagged_dim: int = 1
+) -> JaggedTensor:
+    """Copy the real elements out of a padded batch. Gradients flow through.
+
+    Give either each sequence's length, or a `(B, L)` mask that is true or 1 on real elements. The
+    mask may have any pattern, such as that of left padding. `jagged_dim` is the padded dim.
+    """
+    _check_dense("padded", padded)
+    if (lengths is None) == (mask is None):
+        raise ValueError("give either lengths or mask")
+    if mask is not None:
+        return _from_mask(padded, _optional_tensor(mask), jagged_dim)
+    if torch.compiler.is_dynamo_compiling():
+        lengths = _optional_tensor(lengths)
+    return _from_lengths(padded, lengths, jagged_dim)
+
+
+@public
+def from_torch(nested: Tensor) -> JaggedTensor:
+    """The batch that a `torch.nested` tensor holds. With the jagged layout, a view of it."""
+    if not (isinstance(nested, Tensor) and nested.is_nested):
+        raise TypeError("expected a torch.nested tensor")
+    if nested.layout is not torch.jagged:
+        return _from_sequences(nested.unbind(), None, None)
+    source: Any = nested
+    dim = private.torch_nested_ragged_dim(nested)
+    return _from_jagged(source.values(), source.offsets(), source.lengths(), dim, None, None)
+
+
+def _check_layout(layout: torch.layout | None) -> None:
+    if layout is not None and layout is not torch.jagged:
+        raise ValueError(f"layout must be torch.jagged or None, got {layout}")
+
+
+def _check_dense(name: str, tensor: Any) -> None:
+    if not isinstance(tensor, Tensor) or isinstance(tensor, JaggedTensor) or tensor.is_nested:
+        raise TypeError(f"{name} must be a dense tensor")
+    if tensor.layout is not torch.strided:
+        raise TypeError(f"{name} must be a dense tensor, got the layout {tensor.layout}")
+
+
+def _optional_tensor(indices: Any) -> Any:
+    return indices if indices is None or isinstance(indices, Tensor) else torch.as_tensor(indices)
+
+
+def _per_row(indices: Any, tensor: Tensor) -> Tensor:
+    return indices if isinstance(indices, Tensor) else torch.tensor(indices)
+
+
+def _padded_dim(dim: int, tensor: Tensor) -> int:
+    if tensor.ndim < 2 or wrap_dim(dim, tensor.ndim) == 0:
+        raise ValueError("the sequences must run along a dim that follows the batch dim")
+    return wrap_dim(dim, tensor.ndim)
+
+
+def from_values(values: Tensor, layout: Layout) -> JaggedTensor:
+    """A view of `values`, which lack the batch dim, in a trusted layout."""
+    if torch.jit.is_tracing():
+        raise RuntimeError("torch.jit.trace would bake in the lengths; use torch.export")
+    return wrap((values if torch.is_grad_enabled() else values.detach()).unsqueeze(0), layout)
+
+
+def from_rows(rows: Tensor, ragged: Ragged, dim: int = 1) -> JaggedTensor:
+    """A batch ragged in `dim`, from `(total, ...)` rows such as kernels give."""
+    return wrap((rows if dim == 1 else rows.movedim(0, dim - 1)).unsqueeze(0), Layout(ragged, dim))
+
+
+# From a list
+
+
+def _from_sequences(sequences: Any, dtype: torch.dtype | None, device: Any) -> JaggedTensor:
+    if isinstance(sequences, Tensor):
+        raise TypeError("expected a list of sequences; for a tensor, use njt.as_nested_tensor")
+    sequences = list(sequences)
+    if not sequences or not isinstance(sequences[0], Tensor) or dtype or device is not None:
+        if all(isinstance(sequence, (list, tuple, range)) for sequence in sequences):
+            x = _from_python_lists(sequences, dtype, device)
+            if x is not None:
+                return x
+        sequences = [_as_tensor(sequence, dtype, device) for sequence in sequences]
+    return _from_tensors(sequences)
+
+
+def _as_tensor(sequence: Any, dtype: torch.dtype | None, device: Any) -> Tensor:
+    if isinstance(sequence, Tensor):
+        return sequence.to(device=device, dtype=dtype)
+    if hasattr(sequence, "strides"):
+        sequence = sequence.copy()  # NumPy's may be read-only or reversed, which PyTorch refuses
+    return torch.as_tensor(sequence, dtype=dtype, device=device)
+
+
+def _from_python_lists(lists: list[Any], dtype: torch.dtype | None, device: Any) -> Any:
+    """Converted together, so that an empty list takes the others' dtype and shape."""
+    try:
+        values = torch.tensor([*itertools.chain(*lists)], dtype=dtype, device=device)
+    except ValueError:
+        return None  # they differ in a later dim
+    offsets = torch.tensor([0, *itertools.accumulate(map(len, lists))])
+    return _from_jagged(values, offsets, None, 1, None, None)
+
+
+def _join_tensors(tensors: list[Tensor]) -> JaggedTensor:
+    x = _join_along_first_dim(tensors)
+    if x is not None:
+        return x
+    tensors = [_as_tensor(tensor, None, None) for tensor in tensors]
+    dim = _differing_dim(tensors)
+    values = torch.cat(tensors, dim)
+    lengths = [tensor.shape[dim] for tensor in tensors]
+    if is_traced(values):
+        vector = torch.stack([values.new_full((), n, dtype=torch.int64) for n in lengths])
+    else:
+        vector = torch.tensor(lengths, device="cpu")
+    ragged = Ragged.from_lengths(vector, values.shape[dim]).to(values.device)
+    return from_values(values, Layout(ragged, dim + 1))
+
+
+def _join_along_first_dim(tensors: list[Tensor]) -> JaggedTensor | None:
+    """The usual case, with no Python loop. None if anything is unusual."""
+    if type(tensors[0]) is not Tensor:
+        return None
+    try:
+        dtypes = set(map(attrgetter("dtype"), tensors))
+        values = torch.cat(tensors)
+        sizes = array("q", map(Tensor.numel, tensors))
+    except (AttributeError, RuntimeError, TypeError):
+        return None
+    width = values.shape[1:].numel() if type(values) is Tensor and not values.is_nested else 0
+    if len(dtypes) > 1 or not width:
+        return None
+    with private.outside_transforms():
+        offsets = F.pad(torch.frombuffer(sizes, dtype=torch.int64).cumsum(0), (1, 0))
+        ragged = Ragged(offsets if width == 1 else offsets // width, values.shape[0])
+    return from_values(values, Layout(ragged.to(values.device), 1))
+
+
+def _differing_dim(tensors: list[Tensor]) -> int:
+    first, found = tensors[0], None
+    for at, tensor in enumerate(tensors):
+        _check_dense(f"sequence {at}", tensor)
+        if tensor.ndim == 0:
+            raise ValueError(f"each sequence needs at least one dim, but sequence {at} has none")
+        for field in ("dtype", "device", "ndim"):
+            if getattr(tensor, field) != getattr(first, field):
+                raise ValueError(
+                    f"the sequences must have one {field}, but sequence 0 has "
+                    f"{getattr(first, field)} and sequence {at} has {getattr(tensor, field)}"
+                )
+        # The first dim is not compared in a graph, which would then depend on the lengths.
+        for dim in range(int(is_traced(tensor)), tensor.ndim):
+            if dim != found and known(tensor.shape[dim] != first.shape[dim]):
+                if found is not None:
+                    raise ValueError(
+                        f"the sequences may differ in one dim only, but they differ in dims "
+                        f"{found} and {dim}: sequence 0 has shape {list(first.shape)} and "
+                        f"sequence {at} has {list(tensor.shape)}"
+                    )
+                found = dim
+    return found or 0
+
+
+# From one dense tensor
+
+
+def _view_of_dense(dense: Tensor) -> JaggedTensor:
+    _check_dense("the batch", dense)
+    _padded_dim(1 if dense.ndim > 1 else 0, dense)
+    where = dense.device if is_traced(dense) else torch.device("cpu")
+    ragged = Ragged.uniform(dense.shape[0], dense.shape[1], where).to(dense.device)
+    return from_values(dense.flatten(0, 1), Layout(ragged, 1))
+
+
+def _view_of_values(
+    values: Tensor, offsets: Any, lengths: Any, dim: int, least: int | None, most: int | None
+) -> JaggedTensor:
+    _check_dense("values", values)
+    if values.ndim == 0 or wrap_dim(dim, values.ndim + 1) == 0:
+        raise ValueError(f"jagged_dim must be from 1 to values.ndim, {values.ndim}, got {dim}")
+    dim = wrap_dim(dim, values.ndim + 1)
+    rows = values.shape[dim - 1]
+    ragged, gaps = validation.structure(offsets, lengths, rows, values.device, least, most)
+    return from_values(values, Layout(ragged, dim, gaps))
+
+
+def _windows_of_dense(dense: Tensor, dim: int, start: Tensor, length: Tensor) -> JaggedTensor:
+    _check_dense("tensor", dense)
+    dim = _padded_dim(dim, dense)
+    count, room = dense.shape[0], dense.shape[dim]
+    start, length = (
+        _one_per_sequence(name, indices.expand(count) if indices.ndim == 0 else indices, count)
+        for name, indices in (("start", start), ("length", length))
+    )
+    length = length.to(start.device)
+    validation.check_lengths(length, room, "the rows")
+    first = torch.where(start < 0, start + room, start)
+    validation.require_each(
+        (first >= 0) & (first <= room - length),
+        "each window must lie within its row",
+        lambda at: f"row {at} of {room} has start {int(start[at])} and length {int(length[at])}",
+    )
+    offsets = torch.arange(count + 1, device=first.device) * room + F.pad(first, (0, 1))
+    ragged = Ragged.from_lengths(length).to(dense.device)
+    values = dense.movedim(dim, 1).flatten(0, 1).movedim(0, dim - 1)
+    return from_values(values, Layout(ragged, dim, Gaps(ragged, offsets=offsets.to(dense.device))))
+
+
+def _one_per_sequence(name: str, indices: Any, count: Size) -> Tensor:
+    indices = validation.as_indices(name, indices)
+    if known(indices.shape[0] != count):
+        raise ValueError(f"{name} must hold {count} values, one per sequence, got {len(indices)}")
+    return validation.readable(indices)
+
+
+def _copy_by_lengths(padded: Tensor, lengths: Any, dim: int) -> JaggedTensor:
+    dim = _padded_dim(dim, padded)
+    lengths = _one_per_sequence("lengths", lengths, padded.shape[0])
+    validation.check_lengths(lengths, padded.shape[dim], "the padded dim")
+    ragged = Ragged.from_lengths(lengths).to(padded.device)
+    rows = padding.from_padded(padded.movedim(dim, 1), ragged.offsets, ragged.total)
+    return from_rows(rows, ragged, dim)
+
+
+def _copy_by_mask(padded: Tensor, mask: Tensor, dim: int) -> JaggedTensor:
+    dim = _padded_dim(dim, padded)
+    if mask.is_floating_point():
+        raise TypeError(f"mask must be boolean or integer, got {mask.dtype}")
+    expected = (padded.shape[0], padded.shape[dim])
+    if mask.shape != expected:
+        raise ValueError(f"mask must have shape {list(expected)}, got {list(mask.shape)}")
+    mask = validation.readable(mask != 0)
+    lengths = mask.sum(1)
+    ragged = Ragged.from_lengths(lengths, read_size(lengths.sum())).to(padded.device)
+    # The rank of each real element finds it with no second size that depends on data.
+    ranks = mask.flatten().cumsum(0)
+    flat = torch.searchsorted(ranks, torch.arange(ragged.total, device=mask.device), right=True)
+    rows = padded.movedim(dim, 1).flatten(0, 1).index_select(0, flat.to(padded.device))
+    return from_rows(rows, ragged, dim)
+
+
+_from_tensors = graph_op("jagged_from_list(Tensor[] tensors) -> Tensor", _join_tensors)
+_from_dense = graph_op("jagged_from_dense(Tensor dense) -> Tensor", _view_of_dense)
+_from_jagged = graph_op(
+    "jagged_from_values(Tensor values, Tensor? offsets, Tensor? lengths, int dim, SymInt? least, "
+    "SymInt? most) -> Tensor",
+    _view_of_values,
+)
+_narrow = graph_op(
+    "jagged_from_windows(Tensor dense, int dim, Tensor start, Tensor length) -> Tensor",
+    _windows_of_dense,
+)
+_from_lengths = graph_op(
+    "jagged_from_lengths(Tensor padded, Tensor lengths, int dim) -> Tensor", _copy_by_lengths
+)
+_from_mask = graph_op(
+    "jagged_from_mask(Tensor padded, Tensor mask, int dim) -> Tensor", _copy_by_mask
+)

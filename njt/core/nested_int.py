@@ -1,0 +1,157 @@
+"""The size of a ragged dim: a SymInt that stands for all the lengths at once, shown as `j1`."""
+
+from __future__ import annotations
+
+import builtins
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+from torch import SymInt
+
+from njt import _torch_subclass as private
+from njt.core import rules
+
+if TYPE_CHECKING:
+    from njt.core.ragged import Ragged
+
+_FIRST_ID = 1 << 40  # clear of the ids of torch.nested, whose tensors may share a graph with ours
+
+
+def is_ragged_size(size: Any) -> bool:
+    return isinstance(size, SymInt) and size.node.is_nested_int()
+
+
+def ragged_of(size: SymInt) -> tuple[Ragged, Any] | None:
+    """The structure behind a ragged size, and the factor by which the size multiplies it."""
+    if isinstance(size.node, _Node):
+        return size.node.ragged, size.node.coeff
+    if not hasattr(size.node, "expr"):
+        return None
+    # AOTAutograd replays Dynamo's sizes, so a size's own structure may be of an earlier pass.
+    ragged = private.trace_notes().get(size.node.expr) or getattr(size, "ragged", None)
+    return None if ragged is None else (ragged, 1)
+
+
+def eager_size(ragged: Ragged) -> SymInt:
+    # The compiler takes a size as the hint of a symbol only if its type is exactly SymInt.
+    return (SymInt if private.is_compiling() else NestedInt)(_Node(ragged, 1))
+
+
+def traced_size(ragged: Ragged, symbol: SymInt) -> SymInt:
+    size: Any = SymInt(symbol.node)
+    size.ragged = ragged
+    size.__torch_function__ = NestedInt.__torch_function__
+    return size
+
+
+def _not_a_number(size: object, *_: object) -> NoReturn:
+    raise TypeError(
+        f"{size} is the size of a ragged dim, not a number: each sequence has its own length. "
+        "Use x.lengths() or x.max_length()"
+    )
+
+
+class _Unknown:
+    """Part of an index that cannot be known. Fit only to be printed."""
+
+    def __repr__(self) -> str:
+        return "?"
+
+    def __divmod__(self, size: Any) -> tuple[_Unknown, _Unknown]:
+        return self, self
+
+
+class NestedInt(SymInt):
+    """Equal to another when their lengths are. Multiples of it can be given to `view`."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, SymInt) and self.node.equals(other.node)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash((self.node.ragged.count, self.node.ragged.total))
+
+    def __mul__(self, factor: Any) -> Any:
+        if type(factor) is not int:
+            _not_a_number(self)
+        return NestedInt(_Node(self.node.ragged, self.node.coeff * factor))
+
+    __rmul__ = __mul__
+
+    # PyTorch asks whether sizes are negative. No other comparison holds for every length.
+    def __lt__(self, bound: Any) -> bool:
+        return False if type(bound) is int and bound <= 0 else _not_a_number(self)
+
+    def __ge__(self, bound: Any) -> bool:
+        return not self < bound
+
+    def __le__(self, bound: Any) -> bool:
+        return False if type(bound) is int and bound < 0 else _not_a_number(self)
+
+    def __gt__(self, bound: Any) -> bool:
+        return not self <= bound
+
+    def __rdivmod__(self, flat_index: Any) -> tuple[_Unknown, _Unknown]:
+        """`torch.testing.assert_close` does this to say where two tensors differ."""
+        return _Unknown(), _Unknown()
+
+    @classmethod
+    def __torch_function__(
+        cls, called: Any, types: tuple, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        """PyTorch looks for this inside lists of ints, which makes `torch.zeros(x.shape)` work."""
+        if torch.compiler.is_dynamo_compiling():
+            private.break_graph()  # this size crossed a graph break
+        if any(hasattr(kind, "_layout_for_rules") for kind in types):
+            return NotImplemented
+        entry = rules.RULES.get(called) or rules.find(called)
+        try:
+            if entry is None or rules.name_of(entry[1]) not in rules.SIZE_RULES:
+                _not_a_number("an argument")
+            return rules.run_with_keywords(called, *entry, args, kwargs or {})
+        except Exception as error:
+            rules.explain(error, called, args, kwargs)
+            raise
+
+
+for _name in ["bool", "int", "float", "index", "neg", "abs", "round", "trunc", "floor", "ceil", "add", "radd", "sub", "rsub", "truediv", "rtruediv", "floordiv", "rfloordiv", "mod", "rmod", "divmod", "pow", "rpow", "lshift", "rshift"]:
+    setattr(NestedInt, f"__{_name}__", _not_a_number)
+
+
+class _Node(private.NestedIntNode):
+    """What a SymInt asks of its node. Dynamo needs the base class when a size crosses a break."""
+
+    def __init__(self, ragged: Ragged, coeff: int) -> None:
+        self.ragged, self.coeff = ragged, coeff
+
+    @property
+    def t_id(self) -> int:  # type: ignore[override]
+        return _FIRST_ID + self.ragged.number
+
+    def equals(self, other: object) -> bool:
+        return (
+            isinstance(other, _Node)
+            and self.coeff == other.coeff
+            and self.ragged.equals(other.ragged)
+        )
+
+    def eq(self, other: Any) -> Any:
+        return private.constant_bool_node(self.equals(other))
+
+    def ne(self, other: Any) -> Any:
+        return private.constant_bool_node(not self.equals(other))
+
+    def mul(self, other: Any) -> _Node:
+        if not other.is_constant():
+            _not_a_number(self)
+        return _Node(self.ragged, self.coeff * other.constant_int())
+
+    def _str(self) -> builtins.str:
+        return f"{'' if self.coeff == 1 else f'{self.coeff}*'}j{self.ragged.number}"
+
+    def int_(self, *_: object) -> NoReturn:
+        _not_a_number(self)
+
+    guard_int = expect_size = int_

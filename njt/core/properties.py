@@ -1,0 +1,95 @@
+"""Rules for the questions that a jagged tensor answers about itself."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from njt import _torch_subclass as private
+from njt.core.rules import Op, rule
+from njt.core.sizes import Size, wrap_dim
+from njt.core.tensor import JaggedTensor
+
+_OF_THE_DATA = (
+    "is_cpu is_cuda is_meta is_mps is_xpu is_xla is_ipu is_maia is_mtia is_vulkan is_sparse "
+    "is_sparse_csr is_mkldnn is_quantized layout itemsize dtype device ndim"
+)
+
+
+@rule(
+    *(f"Tensor.{name}.__get__" for name in _OF_THE_DATA.split()),
+    "is_floating_point is_complex is_signed is_conj is_neg element_size get_device is_shared",
+    "Tensor.is_pinned aten.is_pinned dim ndimension dense_dim sparse_dim is_distributed",
+)
+def _of_the_data(op: Op, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
+    return op(x._data, *args, **kwargs)
+
+
+@rule("is_inference Tensor._is_view Tensor._is_zerotensor Tensor.__dir__ Tensor._cdata.__get__")
+def _of_the_jagged_tensor(op: Op, x: JaggedTensor) -> Any:
+    with private.without_torch_function():
+        return op(x)
+
+
+@rule("Tensor.size aten.size aten.sym_size Tensor.shape.__get__")
+def _size(op: Op, x: JaggedTensor, dim: int | None = None) -> Any:
+    return x.size(dim)
+
+
+@rule("__len__")
+def _count(op: Op, x: JaggedTensor) -> Size:
+    return x._layout.ragged.count
+
+
+@rule("numel nelement aten.sym_numel")
+def _real_elements(op: Op, x: JaggedTensor) -> Size:
+    elements = x._layout.total
+    for dim, size in enumerate(x._data.shape):
+        if dim != x._layout.dim:
+            elements = elements * size
+    return elements
+
+
+@rule("Tensor.nbytes.__get__")
+def _real_bytes(op: Op, x: JaggedTensor) -> Size:
+    return x.numel() * x._data.itemsize
+
+
+@rule("is_same_size")
+def _is_same_size(op: Op, x: Tensor, other: Tensor) -> bool:
+    return x.shape == other.shape
+
+
+@rule("is_contiguous aten.sym_is_contiguous")
+def _is_contiguous(op: Op, x: JaggedTensor, memory_format: Any = torch.contiguous_format) -> bool:
+    """True if `values()` is contiguous and has no gaps."""
+    layout = x._layout
+    in_order = layout.gaps is None and layout.dim == min(layout.dims)
+    return in_order and x._data.is_contiguous(memory_format=memory_format)
+
+
+@rule("Tensor.stride")
+def _stride(op: Op, x: JaggedTensor, dim: int | None = None) -> Any:
+    """The strides of `values()`, after a 0 for the batch dim, along which offsets step."""
+    # The compiler builds its own copy from these, and needs no more than the inner strides.
+    hidden = x._layout.ragged.traced or private.is_compiling()
+    strides = (0,) * x.ndim if hidden else (0, *x._data.stride()[1:])
+    return strides if dim is None else strides[wrap_dim(dim, x.ndim)]
+
+
+@rule("Tensor.storage_offset Tensor.data_ptr Tensor.untyped_storage Tensor._typed_storage")
+def _of_the_storage(op: Op, x: JaggedTensor) -> Any:
+    if x._layout.ragged.traced or private.is_compiling():
+        with private.without_torch_function():
+            return op(x)
+    return op(x._data)
+
+
+@rule("result_type torch._has_compatible_shallow_copy_type")
+def _of_the_dtypes(op: Op, first: Any, other: Any) -> Any:
+    return op(*(part._data if isinstance(part, JaggedTensor) else part for part in (first, other)))
+
+
+@rule("share_memory_ record_stream")
+def _on_the_storage(op: Op, x: JaggedTensor, *args: Any) -> JaggedTensor | None:
+    return None if op(x._data, *args) is None else x

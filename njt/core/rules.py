@@ -1,0 +1,162 @@
+"""The table that maps each PyTorch call to the rule that runs it on jagged tensors."""
+
+import re
+import reprlib
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from njt import _torch_subclass as private
+
+Op = Callable[..., Any]
+Rule = Callable[..., Any]
+_R = TypeVar("_R", bound=Rule)
+
+_NAMESPACES: dict[str, Any] = {"torch": torch, "Tensor": Tensor, "F": F}
+_SUBMODULES = {"special": torch.special, "linalg": torch.linalg, "fft": torch.fft}
+_KEYWORD_ALIASES = {"axis": "dim", "keepdims": "keepdim"}
+_ERRORS_TO_EXPLAIN = (RuntimeError, IndexError, ValueError, TypeError, NotImplementedError)
+
+# What was called -> its rule, and the op that the rule is given.
+RULES: dict[Any, tuple[Rule, Op]] = {}
+# Names of the rules that also serve a call whose only jagged argument is a size.
+SIZE_RULES: set[str] = set()
+
+_names: dict[Any, str] = {}
+_spellings: dict[Any, str] = {}
+_by_name: dict[str, Rule] = {}
+
+
+def rule(*names: str, takes_ragged_size: bool = False) -> Callable[[_R], _R]:
+    """Register `function(op, *args, **kwargs)` as the rule for each of the space-separated names.
+
+    A plain name such as "add" covers `torch.add`, `Tensor.add`, `F.add` and all overloads of
+    `aten.add`; "special_erf" covers `torch.special.erf`. A qualified name such as "F.embedding",
+    "aten.embedding" or "Tensor.grad.__get__" covers that form alone, and wins over a plain one.
+
+    `op` is what was called, or for an aten overload its packet. The first argument always arrives
+    by position, NumPy's keywords arrive in PyTorch's spelling, and `out=` never arrives.
+    """
+
+    def register(function: _R) -> _R:
+        for name in " ".join(names).split():
+            if name in _by_name:
+                raise ValueError(f"{name} has two rules")
+            _by_name[name] = function
+            if takes_ragged_size:
+                SIZE_RULES.add(_plain(name))
+            for spelling, op in _python_forms(name):
+                if spelling == name or spelling not in _by_name:
+                    RULES[op], _names[op] = (function, op), _plain(name)
+                    _spellings.setdefault(op, spelling)
+        return function
+
+    return register
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"\.__(get|set|delete)__$", "", name).rpartition(".")[2] if "." in name else name
+
+
+def _python_forms(name: str) -> list[tuple[str, Op]]:
+    prefix, _, rest = name.partition(".")
+    if rest:
+        return [(name, attrgetter(rest)(_NAMESPACES[prefix]))] if prefix in _NAMESPACES else []
+    prefix, _, rest = name.partition("_")
+    if prefix in _SUBMODULES and hasattr(_SUBMODULES[prefix], rest):
+        return [(f"torch.{prefix}.{rest}", getattr(_SUBMODULES[prefix], rest))]
+    # vars() because a failed getattr on `torch` is slow, and may import a submodule.
+    forms = (vars(torch).get(name), getattr(Tensor, name, None), vars(F).get(name))
+    return [
+        (f"{prefix}.{name}", op)
+        for prefix, op in zip(_NAMESPACES, forms)
+        if callable(op) and not isinstance(op, type)
+    ]
+
+
+def rule_names() -> set[str]:
+    """The plain name of every op that has a rule."""
+    return {_plain(name) for name in _by_name}
+
+
+def name_of(op: Op) -> str:
+    """The plain name under which the op given to a rule was registered."""
+    return _names[op]
+
+
+def find(called: Any) -> tuple[Rule, Op] | None:
+    """The rule for a call that is not in `RULES` yet. Looking up every aten op at import is slow."""
+    if not isinstance(called, (private.OpOverload, private.OpOverloadPacket)):
+        return None
+    namespace, _, name = private.qualified_name(called).partition("::")
+    function = _by_name.get(f"{namespace}.{name}")
+    if function is None and namespace == "aten":
+        function = _by_name.get(name)
+    if function is None:
+        return None
+    packet = getattr(called, "overloadpacket", called)
+    _names[packet] = name
+    RULES[called] = function, packet
+    return function, packet
+
+
+def run_method(name: str, *args: Any) -> Any:
+    """Run a method that `Tensor` lacks, through the rule that a higher layer gave it."""
+    return _by_name[f"JaggedTensor.{name}"](None, *args)
+
+
+def run_with_keywords(called: Any, function: Rule, op: Op, args: tuple, kwargs: dict) -> Any:
+    """Run a rule, after putting the keywords into the form that `rule` promises."""
+    kwargs = {_KEYWORD_ALIASES.get(key, key): value for key, value in kwargs.items()}
+    if not args:
+        for first in ("input", "self", "tensors", "condition", "tensor", "x", "query"):
+            if first in kwargs:
+                args = (kwargs.pop(first),)
+                break
+    out = kwargs.pop("out", None)
+    if out is None and isinstance(called, private.OpOverload):
+        out = tuple(kwargs.pop(name) for name in private.output_names(called)) or None
+    if out is None:
+        return function(op, *args, **kwargs)
+    return run_method("store", function(op, *args, **kwargs), out)
+
+
+# Errors
+
+
+def explain(error: Exception, called: Any, args: tuple, kwargs: dict | None) -> None:
+    """Put the user's call in front of an error's message. The outermost call has the last word."""
+    if type(error) in _ERRORS_TO_EXPLAIN and len(error.args) == 1:
+        reason = vars(error).setdefault("_njt_reason", error.args[0])
+        error.args = (f"{_describe_call(called, args, kwargs or {})}: {reason}",)
+
+
+def deny() -> NotImplementedError:
+    return NotImplementedError(
+        "njt has no rule for this call. To run it on each sequence, use njt.map(fn, x)"
+    )
+
+
+def _describe_call(called: Any, args: tuple, kwargs: dict) -> str:
+    parts = [*map(_describe, args), *(f"{key}={_describe(value)}" for key, value in kwargs.items())]
+    return f"{_spelling(called)}({', '.join(parts)})"
+
+
+def _spelling(called: Any) -> str:
+    if isinstance(called, (str, private.OpOverload, private.OpOverloadPacket)):
+        return str(called)
+    name = _spellings.get(called) or torch.overrides.resolve_name(called)
+    return name or getattr(called, "__name__", repr(called))
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return f"{'jagged' if hasattr(value, '_layout') else 'dense'}{list(value.shape)}"
+    if isinstance(value, (list, tuple)):
+        shown = [*map(_describe, value[:6]), *(["..."] if len(value) > 6 else [])]
+        return f"[{', '.join(shown)}]" if isinstance(value, list) else f"({', '.join(shown)})"
+    return reprlib.repr(value)

@@ -1,0 +1,59 @@
+"""Helpers for sizes and dims that hold for Python ints and for the compiler's symbols alike."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import SymInt, Tensor
+
+from njt import _torch_subclass as private
+
+# A SymInt while a graph is traced. Branch on one only through `known`.
+Size = Any
+
+
+def known(condition: Any) -> bool:
+    """`condition`, or False if it depends on data that the compiler has not seen."""
+    if isinstance(condition, bool):
+        return condition
+    from torch.fx.experimental.symbolic_shapes import guard_or_false  # slow to import
+
+    return guard_or_false(condition)
+
+
+def require(condition: Any, message: Callable[[], str]) -> None:
+    """Raise a RuntimeError unless `condition` holds. The graph checks one that depends on data."""
+    if condition is False:
+        raise RuntimeError(message())
+    if condition is not True:
+        private.check(condition, lambda: message())
+
+
+def read_size(scalar: Tensor) -> Size:
+    """A size held in a tensor. In a graph this needs `capture_scalar_outputs`, or breaks it."""
+    size: Size = scalar.item()
+    if isinstance(size, SymInt):
+        private.allow_unused_symbol(size)
+        private.check(size >= 0)
+    return size
+
+
+def wrap_dim(dim: Any, ndim: int) -> int:
+    """`dim` counted from the front."""
+    dim = operator.index(dim)
+    if -ndim <= dim < ndim:
+        return dim % ndim
+    raise IndexError(f"dim {dim} is out of range: expected one from {-ndim} to {ndim - 1}")
+
+
+def wrap_dims(dims: Any, ndim: int) -> list[int]:
+    """One dim or several, counted from the front, none twice."""
+    wrapped = [wrap_dim(dim, ndim) for dim in (dims if isinstance(dims, Sequence) else [dims])]
+    if len(set(wrapped)) < len(wrapped):
+        raise RuntimeError(f"a dim appears twice in {list(dims)}")
+    return wrapped
+
+
+def as_sizes(args: Sequence[Any]) -> list[Size]:
+    """The sizes of a call that takes them either one by one or as a sequence."""
+    return list(args[0] if len(args) == 1 and isinstance(args[0], (tuple, list)) else args)

@@ -1,0 +1,194 @@
+"""The tensor subclass, and the two doors by which PyTorch's calls reach the rules."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from njt import _torch_subclass as private
+from njt._torch_subclass import NESTED_KEYS, make_wrapper
+from njt.core import rules
+from njt.core.layout import Layout
+from njt.core.rules import RULES, run_method
+from njt.core.sizes import Size, wrap_dim
+from njt.core.tracing import Traceable
+
+if TYPE_CHECKING:
+    import weakref
+
+# C++ sees the sizes (B, total, ...), so a derivative formula that reads sizes would be wrong:
+# that of `mean` by a factor of B. These ops, and the pointwise ones, have formulas that do not.
+_SIZE_BLIND = frozenset(
+    ["detach", "alias", "clone", "_to_copy", "copy_", "zero_", "fill_", "zeros_like", "ones_like", "empty_like", "full_like", "new_empty_strided", "is_same_size", "_nested_tensor_size", "equal"]
+)
+_NO_STRIDES = [(0,) * ndim for ndim in range(65)]
+
+
+class JaggedTensor(Traceable):
+    """A batch of sequences of different lengths, on which PyTorch's ops work sequence by sequence.
+
+    Build one with `njt.nested_tensor` or another constructor.
+    """
+
+    _data: Tensor  # see njt.core.layout; rules read it through njt.core.bridge
+    _layout: Layout
+    _layout_for_rules = True
+
+    # The state of njt.core.bridge
+    _link: Any = None
+    _views: list[weakref.ref[JaggedTensor]] | None = None
+    _is_untracked_view = False
+    _lent_at: tuple[int, int] | None = None
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> JaggedTensor:
+        raise TypeError("build a JaggedTensor with njt.nested_tensor or another constructor")
+
+    @classmethod
+    def __torch_function__(
+        cls, called: Any, types: tuple, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        try:
+            entry = RULES.get(called) or rules.find(called)
+            if entry is None:
+                return _without_rule(called, args, kwargs or {})
+            if kwargs:
+                return rules.run_with_keywords(called, *entry, args, kwargs)
+            return entry[0](entry[1], *args)
+        except Exception as error:
+            rules.explain(error, called, args, kwargs)
+            raise
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, called: Any, types: tuple, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        """Reached from C++, or with torch functions disabled. Autograd has seen the call."""
+        if (
+            torch.is_grad_enabled()
+            and private.any_requires_grad(*args)
+            and torch.Tag.pointwise not in called.tags
+            and called.overloadpacket.__name__ not in _SIZE_BLIND
+        ):
+            error = NotImplementedError(
+                "njt cannot differentiate this op while torch functions are disabled"
+            )
+            rules.explain(error, called, args, kwargs)
+            raise error
+        with private.as_if_called_from_python():
+            return cls.__torch_function__(called, types, args, kwargs)
+
+    # Sizes
+
+    def size(self, dim: int | None = None) -> Any:  # type: ignore[override]
+        layout = self._layout
+        sizes: list[Size] = list(self._data.shape)
+        sizes[0] = layout.ragged.count
+        if dim is not None:
+            dim = wrap_dim(dim, len(sizes))
+            return layout.ragged_at(dim).size if dim in layout.dims else sizes[dim]
+        for ragged_dim in layout.dims:
+            sizes[ragged_dim] = layout.ragged_at(ragged_dim).size
+        return torch.Size(sizes)
+
+    @property
+    def shape(self) -> torch.Size:  # type: ignore[override]
+        return self.size()
+
+    def dim(self) -> int:
+        return self._data.ndim
+
+    @property
+    def ndim(self) -> int:  # type: ignore[override]
+        return self._data.ndim
+
+    @property
+    def dtype(self) -> torch.dtype:  # type: ignore[override]
+        return self._data.dtype
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return self._data.device
+
+    @property
+    def is_nested(self) -> bool:  # type: ignore[override]
+        """False: Dynamo and `nn.MultiheadAttention` refuse any other class that says True."""
+        return False
+
+    # The structure. Each result is the caller's own: changing it does not change the batch.
+
+    def offsets(self) -> Tensor:
+        """Where each sequence starts in `values()`, and last an end: int64, of size B + 1."""
+        return run_method("offsets", self)
+
+    def lengths(self, dim: int | None = None) -> Tensor:
+        """The length of each sequence, as int64. With two ragged dims, `dim` says which."""
+        return run_method("lengths", self, dim)
+
+    def max_length(self, dim: int | None = None) -> int:
+        """The longest length, or 0 for an empty batch."""
+        return run_method("max_length", self, dim)
+
+    def positions(self, dim: int | None = None) -> JaggedTensor:
+        """A `(B, j)` batch that counts from 0 along each sequence."""
+        return run_method("positions", self, dim)
+
+    def padding_mask(self, dim: int | None = None) -> Tensor:
+        """A dense `(B, max_length)` mask that is True on real elements."""
+        return run_method("padding_mask", self, dim)
+
+    # Conversions
+
+    def to_padded_tensor(self, padding: Any = 0, output_size: Any = None) -> Tensor:
+        """A dense copy, padded to the longest sequence or to `output_size`."""
+        return self.__torch_function__(Tensor.to_padded_tensor, (), (self, padding, output_size))
+
+    def to_torch(self) -> Tensor:
+        """The same batch as a `torch.nested` tensor, sharing its values and its gradient."""
+        return run_method("to_torch", self)
+
+    def to_arrow(self) -> Any:
+        """The same batch as a `pyarrow` large-list array."""
+        return run_method("to_arrow", self)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return run_method("describe", self)
+
+    def __format__(self, spec: str) -> str:
+        return object.__format__(self, spec)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return run_method("pickle", self)
+
+    def __deepcopy__(self, memo: dict) -> JaggedTensor:
+        return run_method("deepcopy", self, memo)
+
+
+def _without_rule(called: Any, args: tuple, kwargs: dict) -> Any:
+    """Deny a call, unless Python code defines it by other ops: that sees the true shapes."""
+    if isinstance(called, private.OpOverloadPacket) and called.overloads() == ["default"]:
+        called = called.default
+    if isinstance(called, private.OpOverload) and private.is_python_composite(called):
+        return called.decompose(*args, **kwargs)
+    raise rules.deny()
+
+
+# The class of a tensor, by `Layout.sequence_first`. njt.core.sequence_first adds the second.
+CLASSES: list[type[JaggedTensor]] = [JaggedTensor]
+
+
+def shell(data: Tensor, layout: Layout) -> JaggedTensor:
+    """A jagged tensor around `data`, with no autograd history of its own."""
+    sizes = [*data.shape]
+    sizes[0] = layout.ragged.count
+    if not layout.is_plain:
+        # Autograd compares these sizes with a gradient's, so they must not depend on the storage.
+        sizes[max(layout.dims)] = 1
+        sizes[min(layout.dims)] = layout.total
+    x = make_wrapper(
+        CLASSES[layout.sequence_first], sizes, _NO_STRIDES[len(sizes)], None, None, data.dtype,
+        torch.strided, data.device, False, False, None, False, False, NESTED_KEYS, 0,
+    )  # fmt: skip
+    x.__dict__ = {"_data": data, "_layout": layout}
+    return x
