@@ -1,1 +1,39 @@
 """A jagged tensor for PyTorch: variable-length batches with no padding and no masks."""
+
+from njt import attention as attention
+from njt import core as core
+from njt import ops as ops
+from njt.core.construction import (
+    as_nested_tensor,
+    from_padded,
+    from_torch,
+    masked_select,
+    narrow,
+    nested_tensor,
+    nested_tensor_from_jagged,
+)
+from njt.core.saving import rebuild
+from njt.core.tensor import JaggedTensor
+from njt.core.tracing import hide_from_dynamo as _hide_from_dynamo
+from njt.ops.conversions import to_padded_tensor
+from njt.ops.per_sequence import PerformanceWarning, map, strict
+from njt.ops.reductions import reduce
+
+__all__ = [
+    "JaggedTensor",
+    "PerformanceWarning",
+    "as_nested_tensor",
+    "from_padded",
+    "from_torch",
+    "map",
+    "masked_select",
+    "narrow",
+    "nested_tensor",
+    "nested_tensor_from_jagged",
+    "rebuild",
+    "reduce",
+    "strict",
+    "to_padded_tensor",
+]
+
+_hide_from_dynamo("njt.core", "njt.ops")

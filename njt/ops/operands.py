@@ -1,0 +1,114 @@
+"""Broadcasting: brings the operands of an op into one layout, as dense tensors."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from njt.core.bridge import stored, unpack
+from njt.core.grid import Grid
+from njt.core.layout import Layout
+from njt.core.sizes import known, require
+from njt.core.tensor import JaggedTensor
+from njt.kernels.segments import segment_broadcast
+
+
+def broadcast(operands: Sequence[Any]) -> tuple[list[Any], Layout]:
+    """Each operand as the dense op needs it, and the layout of the op's result."""
+    first = operands[0]
+    if type(first) is JaggedTensor and first._layout.is_plain:
+        # The usual case, kept short: other operands are numbers, or batches of the same structure.
+        layout, ndim, dense = first._layout, first._data.ndim, [stored(first)]
+        for operand in operands[1:]:
+            if not isinstance(operand, Tensor):
+                dense.append(operand)
+            elif not isinstance(operand, JaggedTensor):
+                dense.append(_align_dense(operand, layout, ndim))
+            elif (
+                (other := operand._layout) is layout
+                or (other.is_plain and other.ragged is layout.ragged and other.dim == layout.dim)
+            ) and operand._data.ndim == ndim:
+                dense.append(stored(operand))
+            else:
+                break
+        else:
+            return dense, layout
+    layout, ndim = common_layout(operands)
+    return [align(operand, layout, ndim) for operand in operands], layout
+
+
+def common_layout(operands: Iterable[Any]) -> tuple[Layout, int]:
+    """The gapless layout, and the number of dims, that the jagged operands broadcast to."""
+    first, *others = (operand for operand in operands if isinstance(operand, JaggedTensor))
+    layout = first._layout.packed
+    for other in (operand._layout for operand in others):
+        dims = sorted({*layout.dims, *other.dims})
+        if len(dims) > 2:
+            raise RuntimeError("the result would have more than two ragged dims")
+        if layout.grid is None and other.grid is not None:
+            layout = other.packed
+        elif len(dims) > len(layout.dims):
+            major, minor = (layout, other) if layout.dim < other.dim else (other, layout)
+            layout = Layout.of_grid(Grid(major.ragged, minor.ragged), major.dim, minor.dim)
+    return layout, first.ndim
+
+
+def align(operand: Any, layout: Layout, ndim: int) -> Any:
+    """`operand`, made to broadcast against the joined form of an `ndim`-dim batch in `layout`."""
+    if isinstance(operand, JaggedTensor):
+        return _align_jagged(operand, layout, ndim)
+    return _align_dense(operand, layout, ndim) if isinstance(operand, Tensor) else operand
+
+
+def _align_jagged(x: JaggedTensor, layout: Layout, ndim: int) -> Tensor:
+    if x.ndim != ndim:
+        raise RuntimeError(
+            "jagged operands need the same number of dims, or their batch dims would not line "
+            "up: unsqueeze the smaller one"
+        )
+    data, own = unpack(x)
+    for dim in own.dims:
+        if dim not in layout.dims:
+            raise RuntimeError(f"dim {dim} is ragged in an operand but not in the result")
+        layout.ragged_at(dim).require_same(own.ragged_at(dim))
+    if layout.grid is None or own.grid is not None:
+        return own.with_major(layout.dim, data)[0]
+    # One of two ragged dims: repeat along the other.
+    if own.dim == layout.dim:
+        _require_one(data, layout.minor_dim, layout.minor_dim)
+        return spread_rows(data, own.dim, layout.grid.lines.offsets, layout.total)
+    _require_one(data, layout.dim, layout.dim)
+    return data.index_select(own.dim, layout.grid.minor_rows).transpose(own.dim, layout.dim)
+
+
+def _align_dense(dense: Tensor, layout: Layout, ndim: int) -> Tensor:
+    missing = ndim - dense.ndim
+    if missing < 0:
+        raise RuntimeError("a dense operand cannot have more dims than the jagged one")
+    for dim in layout.dims:
+        if dim >= missing:
+            _require_one(dense, dim - missing, dim)
+    if missing or known(dense.shape[0] == 1):
+        return dense
+    count = layout.ragged.count
+    require(
+        dense.shape[0] == count,
+        lambda: f"dim 0 of a dense operand must have size 1 or {count}, got {dense.shape[0]}",
+    )
+    return spread_rows(
+        dense.transpose(0, layout.dim), layout.dim, layout.blocks.offsets, layout.total
+    )
+
+
+def spread_rows(dense: Tensor, dim: int, offsets: Tensor, total: Any) -> Tensor:
+    """Repeat each slice of `dense` along `dim` as often as its segment is long."""
+    return segment_broadcast(dense.movedim(dim, 0), offsets, total).movedim(0, dim)
+
+
+def _require_one(operand: Tensor, own_dim: int, ragged_dim: int) -> None:
+    size = operand.shape[own_dim]
+    if type(size) is not int or size != 1:
+        require(
+            size == 1,
+            lambda: f"dim {ragged_dim} is ragged, so only size 1 broadcasts to it, got {size}",
+        )
