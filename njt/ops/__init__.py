@@ -1,10 +1,13 @@
 """The rules, one module per family. Importing a module registers its rules."""
 
 from njt.ops import conversions as conversions
+from njt.ops import embeddings as embeddings
 from njt.ops import factories as factories
 from njt.ops import layers as layers
+from njt.ops import losses as losses
 from njt.ops import per_sequence as per_sequence
 from njt.ops import pointwise as pointwise
+from njt.ops import products as products
 from njt.ops import reductions as reductions
 from njt.ops import reshaping as reshaping
 from njt.ops import scans as scans
