@@ -126,6 +126,27 @@ void multiply_block(View<Stored> left, View<Stored> right, Sizes sizes, T* out, 
   }
 }
 
+// The dot product of each row of `matrix` with `vector`. All are contiguous along the depth.
+template <class Stored, class Result, class T = Accumulator<Stored>>
+void dot_rows(View<Stored> matrix, const Stored* vector, View<Result> out, int64_t rows,
+              int64_t depth) {
+  constexpr int64_t kBlock = kBlockDepth * kLanes<T>;
+  for (int64_t row = 0; row < rows; ++row) {
+    const Stored* from = matrix.at(row, 0);
+    Vec<T> total{};
+    for (int64_t step = 0; step < depth;) {
+      const int64_t stop = smaller(step + kBlock, depth);
+      Vec<T> sums{};
+      for (; step + kLanes<T> < stop; step += kLanes<T>) {
+        sums += load(from + step) * load(vector + step);
+      }
+      total += sums + load_first(from + step, stop - step) * load_first(vector + step, stop - step);
+      step = stop;
+    }
+    store_one(out.at(row, 0), sum_lanes(total));
+  }
+}
+
 // out = left @ right. The rows of `out` are contiguous.
 template <class Stored, class Result, class T>
 void gemm(View<Stored> left, View<Stored> right, View<Result> out, Sizes sizes,
@@ -135,6 +156,17 @@ void gemm(View<Stored> left, View<Stored> right, View<Result> out, Sizes sizes,
       __builtin_memset(static_cast<void*>(out.at(row, 0)), 0, sizes.columns * sizeof(Result));
     }
     return;
+  }
+  // Vectors run along the result's rows, so a single column would leave their lanes empty.
+  if (left.column_stride == 1 && right.row_stride == 1 && sizes.depth >= kLanes<T>) {
+    if (sizes.columns == 1) return dot_rows(left, right.data, out, sizes.rows, sizes.depth);
+    if (sizes.rows == 1) {
+      return dot_rows(right.transposed(), left.data, out.transposed(), sizes.columns, sizes.depth);
+    }
+  }
+  if (sizes.columns == 1 && sizes.rows > 1 && left.row_stride == 1 && out.row_stride == 1) {
+    return gemm(right.transposed(), left.transposed(), out.transposed(),
+                {1, sizes.rows, sizes.depth}, room);
   }
   for (int64_t row = 0; row < sizes.rows; row += kBlockRows) {
     for (int64_t column = 0; column < sizes.columns; column += kBlockColumns) {

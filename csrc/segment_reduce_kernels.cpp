@@ -16,7 +16,7 @@ struct Sum {
 
   template <class Strip>
   NJT_INLINE auto summarize(const Strip& strip) const {
-    return sum<T>(strip, [&](int, auto at) NJT_INLINE_LAMBDA { return at.load(values); });
+    return sum<T>(strip, [&](int, auto at) NJT_INLINE_LAMBDA { return at.stream(values); });
   }
   Summary merge(Summary earlier, Summary later) const { return earlier + later; }
   template <class Strip, class Summaries>
@@ -57,7 +57,7 @@ struct Order {
     if constexpr (!std::is_integral_v<T>) lowest = -kInfinity<T>;
     return fold(
         strip, lowest, [](Vec<T> a, Vec<T> b) NJT_INLINE_LAMBDA { return maximum(b, a); },
-        [&](int, auto at) NJT_INLINE_LAMBDA { return (*this)(at.load(values)); });
+        [&](int, auto at) NJT_INLINE_LAMBDA { return (*this)(at.stream(values)); });
   }
 };
 
@@ -118,7 +118,8 @@ struct ArgExtremum {
     NJT_FOR_SLOTS(slot, Strip) {
       const Vec<Position> positions = strip.length ? summaries[slot].position : Vec<Position>{};
       int64_t* to = out.at(strip.sequence, strip.column + slot * kLanes<T>);
-      for (int64_t lane = 0; lane < strip.lanes; ++lane) to[lane] = positions[lane];
+      const int64_t lanes = slot + 1 < Strip::kSlots ? kLanes<T> : strip.lanes;
+      for (int64_t lane = 0; lane < lanes; ++lane) to[lane] = positions[lane];
     }
   }
 };
@@ -136,7 +137,7 @@ struct ExtremumBackward {
     Slots<Vec<T>, Strip::kSlots> best;
     NJT_FOR_SLOTS(slot, Strip) best[slot] = strip.load_own(result, slot);
     return [best, this](int slot, auto at) NJT_INLINE_LAMBDA {
-      return at.load(values) == best[slot] ? broadcast(T{1}) : Vec<T>{};
+      return at.stream(values) == best[slot] ? broadcast(T{1}) : Vec<T>{};
     };
   }
   template <class Strip>

@@ -37,16 +37,24 @@ struct Softmax {
   NJT_INLINE static Vec<T> shift(Vec<T> largest) {
     return largest == -kInfinity<T> ? Vec<T>{} : largest;
   }
+  // Whether `out` can hold the exponentials meanwhile, exactly, which saves taking them twice.
+  // Rows narrower than a vector would stall on reading what was just written.
+  template <class Strip>
+  NJT_INLINE bool keeps_weights(const Strip& strip) const {
+    return std::is_same_v<Stored, T> && Strip::kSlots > 1 && !log && strip.is_whole();
+  }
   template <class Strip>
   NJT_INLINE auto summarize(const Strip& strip) const {
     // This maximum may miss a NaN, but the sum does not.
     const auto largest = fold(
         strip, -kInfinity<T>, [](auto a, auto b) NJT_INLINE_LAMBDA { return max_or_second(b, a); },
-        [&](int, auto at) NJT_INLINE_LAMBDA { return at.load(values); });
+        [&](int, auto at) NJT_INLINE_LAMBDA { return at.stream(values); });
     auto shifts = largest;
     NJT_FOR_SLOTS(slot, Strip) shifts[slot] = shift(largest[slot]);
     const auto sums = sum<T>(strip, [&](int slot, auto at) NJT_INLINE_LAMBDA {
-      return exp_nonpositive(at.or_else(at.load(values) - shifts[slot], 0));
+      const Vec<T> weights = exp_nonpositive(at.or_else(at.load(values) - shifts[slot], 0));
+      if (keeps_weights(strip)) at.store(out, weights);
+      return weights;
     });
     Slots<Summary, Strip::kSlots> summaries;
     NJT_FOR_SLOTS(slot, Strip) summaries[slot] = {largest[slot], sums[slot]};
@@ -70,7 +78,9 @@ struct Softmax {
     } else {
       NJT_FOR_SLOTS(slot, Strip) scales[slot] = 1 / summaries[slot].sum;
       walk(strip, [&](int slot, auto at) NJT_INLINE_LAMBDA {
-        at.store(out, exp_nonpositive(shifted(slot, at)) * scales[slot]);
+        const Vec<T> weights =
+            keeps_weights(strip) ? at.load(out) : exp_nonpositive(shifted(slot, at));
+        at.store(out, weights * scales[slot]);
       });
     }
   }
@@ -87,7 +97,7 @@ struct SoftmaxBackward {
   template <class Strip>
   NJT_INLINE auto summarize(const Strip& strip) const {
     return sum<T>(strip, [&](int, auto at) NJT_INLINE_LAMBDA {
-      return log ? at.load(grad) : at.load(grad) * at.load(result);
+      return log ? at.stream(grad) : at.stream(grad) * at.stream(result);
     });
   }
   Summary merge(Summary earlier, Summary later) const { return earlier + later; }
@@ -157,7 +167,7 @@ struct Cumsum {
     }
     for (int64_t row = first; row != stop; row += step) {
       NJT_FOR_SLOTS(slot, Strip) {
-        sums[slot].add(strip.place(row, slot).load(values));
+        sums[slot].add(strip.place(row, slot).stream(values));
         if (Writes) strip.place(row, slot).store(out, sums[slot].value());
       }
     }

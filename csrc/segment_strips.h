@@ -41,13 +41,28 @@ struct Slots {
 template <bool Partial>
 struct Place {
   int64_t row, column, lanes;
+  int64_t ahead = 0;  // How many rows ahead to prefetch.
 
   template <class Stored>
   NJT_INLINE auto load(Matrix<Stored> from) const {
     return Partial ? load_first(from.at(row, column), lanes) : load_all(from.at(row, column));
   }
+  // For a first reading. A strip jumps from row to row, which the processor does not foresee.
+  template <class Stored>
+  NJT_INLINE auto stream(Matrix<Stored> from) const {
+    prefetch(from);
+    return load(from);
+  }
+  template <class Stored>
+  NJT_INLINE void prefetch(Matrix<Stored> matrix) const {
+    if (ahead == 0) return;
+    // As an integer, because the address may lie outside the buffer.
+    const uintptr_t address = reinterpret_cast<uintptr_t>(matrix.at(row, column));
+    __builtin_prefetch(reinterpret_cast<void*>(address + sizeof(Stored) * matrix.stride * ahead));
+  }
   template <class Stored>
   NJT_INLINE void store(Matrix<Stored> to, Vec<Number<Stored>> vector) const {
+    prefetch(to);
     if (Partial) return store_first(to.at(row, column), vector, lanes);
     store_all(to.at(row, column), vector);
   }
@@ -61,17 +76,20 @@ struct Place {
 // Rows [begin, end) of a sequence that has `length` rows from `start`.
 struct Span {
   int64_t sequence, start, length, begin, end;
+
+  NJT_INLINE bool is_whole() const { return end - begin == length; }
 };
 
 // Lanes are columns, and each step is one row. Lanes never meet.
 template <class T, int Vectors, bool Partial>
 struct ColumnStrip : Span {
   static constexpr int kSlots = Vectors;
-  int64_t column, lanes;
+  int64_t column, lanes;  // The real lanes of the last vector.
 
   NJT_INLINE int64_t steps() const { return end - begin; }
   NJT_INLINE Place<Partial> place(int64_t row, int slot) const {
-    return {row, column + slot * kLanes<T>, lanes};
+    return {row, column + slot * kLanes<T>, slot + 1 < kSlots ? kLanes<T> : lanes,
+            kSlots > 4 ? 8 : 16};
   }
   // Calls visit(slot, place) for each vector of the steps [from, to).
   template <class Visit>
@@ -89,14 +107,17 @@ struct ColumnStrip : Span {
   NJT_INLINE V across_rows(V vector, Combine) const {
     return vector;
   }
-  // These two access a matrix that has one row for each sequence.
+  // These access a matrix that has one row for each sequence.
+  NJT_INLINE Place<Partial> own_place(int slot) const {
+    return {sequence, column + slot * kLanes<T>, place(begin, slot).lanes};
+  }
   template <class Stored>
   NJT_INLINE Vec<T> load_own(Matrix<Stored> from, int slot) const {
-    return place(sequence, slot).load(from);
+    return own_place(slot).load(from);
   }
   template <class Stored>
   NJT_INLINE void store_own(Matrix<Stored> to, int slot, Vec<T> vector) const {
-    place(sequence, slot).store(to, vector);
+    own_place(slot).store(to, vector);
   }
 };
 
@@ -204,16 +225,22 @@ enum class Kind {
 // Calls visit(strip) for the columns [from, to) of `span`.
 template <class T, bool Flat, class Visit>
 NJT_INLINE void for_each_strip(Span span, int64_t from, int64_t to, Visit visit) {
-  constexpr int kVectors = 4;
   if constexpr (Flat) {
     visit(FlatStrip<T>{span, to});
   } else {
-    for (; from + kVectors * kLanes<T> <= to; from += kVectors * kLanes<T>) {
-      visit(ColumnStrip<T, kVectors, false>{span, from, kLanes<T>});
+    // Wider strips stream better, but each width is compiled for every op: keep this one rare.
+    if constexpr (std::is_same_v<T, float> && kVectorBytes > 16) {
+      for (; from + 8 * kLanes<T> <= to; from += 8 * kLanes<T>) {
+        visit(ColumnStrip<T, 8, false>{span, from, kLanes<T>});
+      }
     }
-    for (; from < to; from += kLanes<T>) {
-      visit(ColumnStrip<T, 1, true>{span, from, smaller(kLanes<T>, to - from)});
+    for (; from + 4 * kLanes<T> <= to; from += 4 * kLanes<T>) {
+      visit(ColumnStrip<T, 4, false>{span, from, kLanes<T>});
     }
+    for (; from + kLanes<T> < to; from += 2 * kLanes<T>) {
+      visit(ColumnStrip<T, 2, true>{span, from, smaller(kLanes<T>, to - from - kLanes<T>)});
+    }
+    if (from < to) visit(ColumnStrip<T, 1, true>{span, from, to - from});
   }
 }
 

@@ -14,8 +14,8 @@ Layout = tuple[Sequence[Size], torch.dtype]
 
 _library = torch.library.Library("njt", "FRAGMENT")
 
-# The plain PyTorch form of every op defined here, by name.
-REFERENCES: dict[str, Callable[..., Tensor]] = {}
+# The layout and the reference of every op defined here, by name.
+DEFINITIONS: dict[str, tuple[Callable[..., Layout], Callable[..., Tensor]]] = {}
 
 
 def define_op(
@@ -74,7 +74,7 @@ def define_op(
     op = getattr(torch.ops.njt, name).default
     torch.library.register_fake(op, fake, lib=_library)
     torch.library.register_vmap(op, batched, lib=_library)
-    REFERENCES[name] = plain
+    DEFINITIONS[name] = layout, reference
 
     recorded = op
     if save is not None and backward is not None:

@@ -43,11 +43,12 @@ def recurrence(factors: Tensor, terms: Tensor, offsets: Tensor, reverse: bool) -
     if reverse:
         flipped = terms.shape[0] - offsets.flip(0)
         return recurrence(factors.flip(0), terms.flip(0), flipped, False).flip(0)
+    return _tree_scan([widest(factors), widest(terms)], _starts(terms, offsets), compose_steps)[1]
 
-    def compose(left: State, right: State) -> State:
-        return [left[0] * right[0], left[1] * right[0] + right[1]]
 
-    return _tree_scan([widest(factors), widest(terms)], _starts(terms, offsets), compose)[1]
+def compose_steps(left: State, right: State) -> State:
+    """The factor and the term that do the work of two steps of a recurrence."""
+    return [left[0] * right[0], left[1] * right[0] + right[1]]
 
 
 def argscan(values: Tensor, offsets: Tensor, how: str) -> Tensor:

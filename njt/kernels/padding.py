@@ -75,9 +75,11 @@ def _from_padded_layout(padded: Tensor, offsets: Tensor, total: int) -> Layout:
 
 def _from_padded_reference(padded: Tensor, offsets: Tensor, total: int) -> Tensor:
     ids, length = checked_ids(offsets, total), padded.shape[1]
-    if length == 0:
-        return padded.new_zeros((total, *padded.shape[2:]))
     positions = positions_of(offsets, ids)
+    if isinstance(length, torch.SymInt) or length == 0:
+        # There may be no row to read, so add one.
+        padded = torch.cat([padded, padded.new_zeros((padded.shape[0], 1, *padded.shape[2:]))], 1)
+        return padded[ids, positions.clamp(max=length)]
     rows = padded[ids, positions.clamp(max=length - 1)]
     return torch.where(as_column(positions < length, rows), rows, rows.new_zeros(()))
 

@@ -21,6 +21,8 @@ from tests.kernels.segment_cases import (
 )
 
 LENGTHS = [0, 1, 2, 7, 0, 8, 9, 16, 17, 33, 70, 3, 0]
+PRODUCT_SIZES = [(1, 1, 1), (2, 5, 3), (3, 16, 37), (1, 37, 1), (2, 19, 1)]
+PRODUCT_SIZES += [(1, 0, 2), (1, 2, 0), (0, 2, 2)]
 
 
 @pytest.fixture(autouse=True)
@@ -41,14 +43,14 @@ def with_row_gaps(tensor):
 @pytest.mark.parametrize("case", SEGMENT_CASES, ids=str)
 def test_every_dtype_and_width(case):
     for dtype in case.dtypes:
-        for features in [(), (0,), (3,), (2, 8), (77,)]:
+        for features in [(), (0,), (3,), (4,), (2, 8), (235,)]:
             assert_matches_dense(case, case.inputs(LENGTHS, features, dtype))
 
 
 @pytest.mark.parametrize("case", PRODUCT_CASES, ids=str)
 def test_products_of_every_dtype_and_size(case):
     for dtype in case.dtypes:
-        for features in [(1, 1, 1), (2, 5, 3), (3, 16, 37), (1, 0, 2), (1, 2, 0), (0, 2, 2)]:
+        for features in PRODUCT_SIZES:
             inputs = case.inputs(LENGTHS, features, dtype)
             # Small whole numbers make every order of summation exact.
             inputs = [x.mul(2).round() if x.is_floating_point() else x for x in inputs]
