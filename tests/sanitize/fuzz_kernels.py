@@ -1,0 +1,305 @@
+"""Runs every native kernel on random sizes, strides and offsets, straight through torch.ops.njt.
+
+Good calls must agree with the plain PyTorch reference, and calls with bad offsets must raise.
+run.sh runs this under the sanitizers. `--seed N --rounds 1` repeats one round.
+"""
+
+import argparse
+import collections
+import contextlib
+import itertools
+import math
+import random
+import sys
+import time
+
+import torch
+
+from njt.kernels import native
+
+ops = torch.ops.njt
+FLOATS = native.FLOATING_DTYPES
+NUMBERS = (*FLOATS, torch.int64)
+COPIED = (*NUMBERS, torch.bool, torch.int16, torch.complex128)
+TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 0.1}
+
+
+class Draw(random.Random):
+    """Makes arguments, and remembers which are offsets."""
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.indices = []
+        torch.manual_seed(seed)
+
+    def flag(self):
+        return self.random() < 0.5
+
+    def size(self, most):
+        """Mostly small or beside a power of two, where loops have their edges."""
+        edge = 2 ** self.randint(0, most.bit_length() - 1) + self.randint(-1, 1)
+        return min(most, self.choice([self.randint(0, 4), edge, edge, self.randint(0, most)]))
+
+    def lengths(self, longest, count=None):
+        count = self.size(24) if count is None else count
+        lengths = [self.size(min(40, longest)) for _ in range(count)]
+        if lengths and self.random() < 0.25:
+            lengths[self.randrange(count)] = self.randint(longest // 2, longest)
+        return lengths
+
+    def offsets(self, lengths):
+        offsets = self.strided(torch.tensor([0, *itertools.accumulate(lengths)]))
+        self.indices.append(offsets)
+        return offsets
+
+    def strided(self, tensor):
+        """A copy with random strides that ends where its memory does, so an overrun is seen."""
+        if self.flag():
+            return tensor.clone()
+        dims = list(reversed(range(tensor.ndim)))
+        if self.flag():
+            self.shuffle(dims)
+        strides, step = [0] * tensor.ndim, self.choice([1, 1, 1, 2])
+        for dim in dims:
+            strides[dim] = step
+            step = step * max(tensor.shape[dim], 1) + self.choice([0, 0, 1, 5])
+        return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype).copy_(tensor)
+
+    def tensor(self, shape, dtype, special=False):
+        stored = [min(size, 1) if self.random() < 0.04 else size for size in shape]
+        if dtype.is_floating_point or dtype.is_complex:
+            # Quarters make ties, and make sums exact in any order.
+            values = (torch.randint(-6, 7, stored) / 4).to(dtype)
+            if special and self.random() < 0.3:
+                rare = torch.rand(stored) < self.choice([1e-4, 0.02, 0.9])
+                values[rare] = self.choice([math.nan, math.inf, -math.inf])
+        else:
+            values = torch.randint(-(2**62), 2**62, stored).to(dtype)
+        return self.strided(values).expand(shape)
+
+    def batch(self, dtypes):
+        """Packed values and their offsets."""
+        features = self.choice([(), (self.size(9),), (self.size(600),), (self.size(4), 3)])
+        lengths = self.lengths(200_000 // max(math.prod(features), 1))
+        values = self.tensor((sum(lengths), *features), self.choice(dtypes), special=True)
+        return values, self.offsets(lengths)
+
+
+# Each case draws the arguments of one op.
+
+
+def segment_reduce(draw):
+    how = draw.choice(["sum", "mean", "amax", "amin"])
+    return *draw.batch(FLOATS if how == "mean" else NUMBERS), how
+
+
+def segment_argreduce(draw):
+    return *draw.batch((*NUMBERS, torch.int8)), draw.choice(["amax", "amin"])
+
+
+def segment_extremum_backward(draw):
+    values, offsets = draw.batch(FLOATS)
+    shape = (len(offsets) - 1, *values.shape[1:])
+    result = draw.strided(ops.segment_reduce(values, offsets, "amax"))
+    return draw.tensor(shape, values.dtype), values, result, offsets
+
+
+def segment_softmax(draw):
+    return *draw.batch(FLOATS), draw.flag()
+
+
+def segment_softmax_backward(draw):
+    (values, offsets), log = draw.batch(FLOATS), draw.flag()
+    result = draw.strided(ops.segment_softmax(values, offsets, log))
+    return draw.tensor(values.shape, values.dtype), result, offsets, log
+
+
+def segment_scan(draw):
+    return *draw.batch(NUMBERS), "sum", draw.flag()
+
+
+def segment_argsort(draw):
+    return *draw.batch((*NUMBERS, torch.int8)), draw.flag()
+
+
+def segment_broadcast(draw):
+    values, offsets = draw.batch(COPIED)
+    return draw.tensor((len(offsets) - 1, *values.shape[1:]), values.dtype), offsets, len(values)
+
+
+def to_padded(draw):
+    return *draw.batch(COPIED), draw.size(70), draw.randint(0, 1)
+
+
+def from_padded(draw):
+    values, offsets = draw.batch(COPIED)
+    shape = (len(offsets) - 1, draw.size(70), *values.shape[1:])
+    return draw.tensor(shape, values.dtype), offsets, len(values)
+
+
+def product_sizes(draw):
+    """A dtype, groups and two widths, at most one of them large."""
+    widths = [draw.size(70), draw.size(draw.choice([70, 70, 600]))]
+    draw.shuffle(widths)
+    return draw.choice(FLOATS), draw.choice([0, 1, 1, 1, 1, 2, 2, 3]), *widths
+
+
+def segment_matmul(draw):
+    (dtype, groups, depth, width), lengths = product_sizes(draw), draw.lengths(900)
+    x = draw.tensor((sum(lengths), groups, depth), dtype, special=True)
+    return x, draw.tensor((len(lengths), groups, depth, width), dtype), draw.offsets(lengths)
+
+
+def segment_contract(draw):
+    (dtype, groups, *widths), lengths = product_sizes(draw), draw.lengths(3000)
+    operands = [draw.tensor((sum(lengths), groups, width), dtype, True) for width in widths]
+    return *operands, draw.offsets(lengths)
+
+
+def pair_lengths(draw):
+    rows = draw.lengths(600)
+    cols = draw.choice([rows, draw.lengths(1200, len(rows))])
+    return rows, cols, sum(height * width for height, width in zip(rows, cols))
+
+
+def pair_product(draw):
+    (dtype, groups, depth, _), (rows, cols, cells) = product_sizes(draw), pair_lengths(draw)
+    a, b = (draw.tensor((sum(lengths), groups, depth), dtype, True) for lengths in (rows, cols))
+    return a, b, draw.offsets(rows), draw.offsets(cols), cells
+
+
+def pair_apply(draw):
+    (dtype, groups, width, _), (rows, cols, cells) = product_sizes(draw), pair_lengths(draw)
+    transpose = draw.flag()
+    kept, summed = (cols, rows) if transpose else (rows, cols)
+    p, x = (
+        draw.tensor((groups, cells), dtype, True),
+        draw.tensor((sum(summed), groups, width), dtype),
+    )
+    return p, x, draw.offsets(rows), draw.offsets(cols), sum(kept), transpose
+
+
+def attention_options(draw, dtype, count, key_rows, heads):
+    def sometimes(make, otherwise=None):
+        return make() if draw.random() < 0.3 else otherwise
+
+    slopes = sometimes(lambda: draw.tensor(draw.choice([(heads,), (count, heads)]), dtype) / 64)
+    bias = sometimes(lambda: draw.tensor((key_rows, draw.choice([1, heads])), dtype))
+    window = [sometimes(lambda: draw.choice([0, draw.size(80), 2**63 - 1]), -1) for _ in range(2)]
+    seed, scale = torch.tensor([draw.getrandbits(62)]), sometimes(lambda: draw.uniform(-0.3, 0.3))
+    softcap, dropout = sometimes(lambda: 3.0, 0.0), sometimes(lambda: draw.choice([0.3, 1.0]), 0.0)
+    return slopes, bias, seed, scale, *window, draw.flag(), softcap, dropout
+
+
+def attention(draw):
+    dtype, key_heads, group = draw.choice(FLOATS), draw.size(3), draw.choice([1, 1, 2, 5])
+    rows = draw.lengths(draw.choice([2, 150, 600]), draw.size(6))
+    cols = draw.choice([rows, draw.lengths(700, len(rows))])
+    size, value_size = draw.size(draw.choice([40, 40, 200])), draw.size(draw.choice([40, 40, 200]))
+    q = draw.tensor((sum(rows), key_heads * group, size), dtype)
+    k, v = (draw.tensor((sum(cols), key_heads, width), dtype) for width in (size, value_size))
+    operands = q, k, v, draw.offsets(rows), draw.offsets(cols)
+    lengths = None
+    if cols and draw.random() < 0.3:
+        lengths = draw.strided(torch.tensor([draw.randint(0, room) for room in cols]))
+        draw.indices.append(lengths)
+    options = attention_options(draw, dtype, len(rows), len(k), q.shape[1])
+    return *operands, lengths, *options, draw.flag(), draw.flag()
+
+
+def attention_qkvpacked(draw):
+    dtype, heads, lengths = draw.choice(FLOATS), draw.size(3), draw.lengths(600, draw.size(6))
+    qkv = draw.tensor((sum(lengths), 3, heads, draw.size(70)), dtype)
+    options = attention_options(draw, dtype, len(lengths), len(qkv), heads)
+    return qkv, draw.offsets(lengths), *options, draw.flag(), draw.flag()
+
+
+def backward_of(case, draw):
+    *args, _, _ = case(draw)
+    with native.use("reference"):
+        out, lse, _ = getattr(ops, case.__name__)(*args, True, False)
+    grad_lse = draw.tensor(lse.shape, lse.dtype) if draw.flag() else None
+    results = draw.strided(out), draw.strided(lse)
+    has_bias = args[-8] is not None
+    return draw.tensor(out.shape, out.dtype), grad_lse, *results, *args, has_bias and draw.flag()
+
+
+def attention_backward(draw):
+    return backward_of(attention, draw)
+
+
+def attention_qkvpacked_backward(draw):
+    return backward_of(attention_qkvpacked, draw)
+
+
+CASES = [
+    *(segment_reduce, segment_argreduce, segment_extremum_backward),
+    *(segment_softmax, segment_softmax_backward, segment_scan, segment_argsort),
+    *(segment_broadcast, to_padded, from_padded),
+    *(segment_matmul, segment_contract, pair_product, pair_apply),
+    *(attention, attention_backward, attention_qkvpacked, attention_qkvpacked_backward),
+]
+
+
+def check_agreement(op, args):
+    actual = op(*args)
+    with native.use("reference"):
+        expected = op(*args)
+    if isinstance(actual, torch.Tensor):
+        actual, expected = [actual], [expected]
+    for got, wanted in zip(actual, expected, strict=True):
+        tolerance = TOLERANCES.get(args[0].dtype, 0) if wanted.is_floating_point() else 0
+        torch.testing.assert_close(got, wanted, atol=tolerance, rtol=tolerance, equal_nan=True)
+
+
+def check_bad_offsets(draw, op, args):
+    """Offsets outside the buffer must raise. Merely different ones may also be good."""
+    victim = draw.choice(draw.indices)
+    place = draw.randrange(len(victim))
+    victim[place] += draw.choice([-3, -1, 1, 17])
+    with contextlib.suppress(ValueError, RuntimeError):
+        op(*args)
+    victim[place] = draw.choice([-1, -(2**63), 2**31, 2**32 + 1, 2**62, 2**63 - 1])
+    try:
+        op(*args)
+    except (ValueError, RuntimeError):
+        return
+    raise AssertionError(f"accepted {victim.tolist()}")
+
+
+def run_round(seed):
+    """Runs the round with this seed, and gives its op's name."""
+    draw, case = Draw(seed), CASES[seed % len(CASES)]
+    op, threads = getattr(ops, case.__name__), torch.get_num_threads()
+    torch.set_num_threads(draw.choice([1, 1, 3]))
+    try:
+        with native.use(draw.choice(native.instruction_sets())):
+            args = case(draw)
+            check_agreement(op, args)
+            check_bad_offsets(draw, op, args)
+    finally:
+        torch.set_num_threads(threads)
+    return case.__name__
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=60)
+    parser.add_argument("--seed", type=int, default=0, help="that of the first round")
+    parser.add_argument("--rounds", type=int, default=sys.maxsize)
+    options = parser.parse_args()
+    if not native.available():
+        sys.exit("the C++ kernels are not built")
+    print(f"fuzzing {native.C.__file__} on {', '.join(native.instruction_sets())}", flush=True)
+    counts, end = collections.Counter(), time.monotonic() + options.seconds
+    for seed in range(options.seed, options.seed + options.rounds):
+        # A sanitizer ends the process at once, so the seed is shown first.
+        print(f"\rseed {seed} ", end="", file=sys.stderr, flush=True)
+        counts[run_round(seed)] += 1
+        if time.monotonic() > end:
+            break
+    print(f"\npassed {counts.total()} rounds of {len(counts)} ops")
+
+
+if __name__ == "__main__":
+    main()
