@@ -3,6 +3,14 @@
 from njt import attention as attention
 from njt import core as core
 from njt import ops as ops
+from njt.attention import (
+    AuxOutput,
+    AuxRequest,
+    explain_attention,
+    flex_attention,
+    varlen_attention,
+    varlen_attention_qkvpacked,
+)
 from njt.core.construction import (
     as_nested_tensor,
     from_padded,
@@ -20,9 +28,13 @@ from njt.ops.per_sequence import PerformanceWarning, map, strict
 from njt.ops.reductions import reduce
 
 __all__ = [
+    "AuxOutput",
+    "AuxRequest",
     "JaggedTensor",
     "PerformanceWarning",
     "as_nested_tensor",
+    "explain_attention",
+    "flex_attention",
     "from_padded",
     "from_torch",
     "map",
@@ -34,6 +46,8 @@ __all__ = [
     "reduce",
     "strict",
     "to_padded_tensor",
+    "varlen_attention",
+    "varlen_attention_qkvpacked",
 ]
 
 _hide_from_dynamo("njt.core", "njt.ops")

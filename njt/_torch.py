@@ -1,6 +1,7 @@
 """Every private PyTorch name that njt uses. tests/test_private_torch.py pins each one."""
 
 import ctypes
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -96,3 +97,14 @@ efficient_attention_forward = torch.ops.aten._efficient_attention_forward.defaul
 efficient_attention_backward = torch.ops.aten._efficient_attention_backward.default
 cudnn_attention_forward = torch.ops.aten._cudnn_attention_forward.default
 cudnn_attention_backward = torch.ops.aten._cudnn_attention_backward.default
+
+
+def dynamo_call(function: object) -> tuple[torch.fx.Node, Callable[[str], object]] | None:
+    """If Dynamo is adding a call of `function` to its graph, that node and the caller's locals."""
+    if "torch._dynamo" not in sys.modules:
+        return None
+    node = torch._dynamo.utils.get_current_node()
+    if node is None or node.target is not function:
+        return None
+    frame = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output.current_tx
+    return node, lambda name: frame.symbolic_locals[name].as_python_constant()

@@ -1,31 +1,12 @@
 """One attention call on packed tensors, in the form that every backend takes."""
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from torch import Tensor
 
-from njt.kernels._indices import positions_of, segment_ids
+from njt.core.ragged import Ragged
 
 Results = tuple[Tensor, Tensor | None, Tensor | None]  # out, and lse and max scores if wanted
-
-
-class Sequences(Protocol):
-    """What attention reads of a ragged structure. None of it waits for the device."""
-
-    @property
-    def offsets(self) -> Tensor: ...
-    @property
-    def offsets32(self) -> Tensor: ...
-    @property
-    def lengths(self) -> Tensor: ...
-    @property
-    def total(self) -> int: ...
-    @property
-    def count(self) -> int: ...
-    @property
-    def max_length_bound(self) -> int: ...
-    @property
-    def may_have_empty(self) -> bool: ...
 
 
 class Options(NamedTuple):
@@ -47,8 +28,8 @@ class Call(NamedTuple):
     q: Tensor
     k: Tensor
     v: Tensor
-    rows: Sequences
-    columns: Sequences  # the same object as `rows`, if the lengths are known to be equal
+    rows: Ragged
+    columns: Ragged  # the same object as `rows`, if the lengths are known to be equal
     options: Options
     alibi_slopes: Tensor | None = None  # (H,) or (B, H)
     key_bias: Tensor | None = None  # (keys, H or 1)
@@ -58,7 +39,6 @@ class Call(NamedTuple):
 
     def without_gaps(self) -> "Call":
         assert self.key_starts is not None
-        ids = segment_ids(self.columns.offsets, self.columns.total)
-        kept = self.key_starts.index_select(0, ids) + positions_of(self.columns.offsets, ids)
+        kept = self.columns.rows_from(self.key_starts)
         k, v = self.k.index_select(0, kept), self.v.index_select(0, kept)
         return self._replace(k=k, v=v, key_starts=None)

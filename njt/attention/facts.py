@@ -10,6 +10,7 @@ from torch.nn.attention import SDPBackend
 
 from njt._torch import sdpa_priority_order
 from njt.attention.call import Call
+from njt.core.sizes import known
 from njt.kernels import native
 from njt.kernels.cuda_attention import MAX_ROWS
 
@@ -96,15 +97,6 @@ def current_environment(device: torch.device) -> Environment:
     )
 
 
-def _exceeds(size: int, limit: int) -> bool:
-    """A compiler guards on this where it can, and the op checks where it cannot."""
-    if type(size) is int:
-        return size > limit
-    from torch.fx.experimental.symbolic_shapes import guard_or_false
-
-    return guard_or_false(size > limit)
-
-
 def trains(call: Call) -> bool:
     return torch.is_grad_enabled() and (
         call.q.requires_grad or call.k.requires_grad or call.v.requires_grad
@@ -120,6 +112,7 @@ def describe(call: Call, environment: Environment) -> Problem:
     q, k, v, rows, columns, options = call[:6]
     same_lengths = rows is columns
     either_corner = same_lengths or (options.left < 0 and options.right < 0)
+    padded_size = max(q.shape[2], v.shape[2]) + 7
     unfused = {
         "softcap": bool(options.softcap),
         "alibi_slopes": slopes is not None,
@@ -139,13 +132,13 @@ def describe(call: Call, environment: Environment) -> Problem:
         fits_top_left=bool(either_corner or not options.bottom_right),
         fits_bottom_right=bool(either_corner or options.bottom_right),
         same_lengths=same_lengths,
-        may_have_empty=rows.may_have_empty or columns.may_have_empty,
+        # A graph cannot tell, so its op looks when it runs.
+        may_have_empty=not rows.traced and (rows.may_have_empty or columns.may_have_empty),
         dropout=bool(options.dropout_p),
         lse=options.want_lse,
         unfused=tuple([name for name, used in unfused.items() if used]),
-        too_many_rows=_exceeds(q.shape[0], MAX_ROWS) or _exceeds(k.shape[0], MAX_ROWS),
-        too_many_elements=any(
-            _exceeds(t.shape[0] * t.shape[1] * (t.shape[2] + 7), MAX_ROWS) for t in (q, k, v)
-        ),
-        too_many_sequences=_exceeds(rows.count, _MAX_SEQUENCES),
+        too_many_rows=known(q.shape[0] > MAX_ROWS) or known(k.shape[0] > MAX_ROWS),
+        too_many_elements=environment.cudnn_requested
+        and any(known(t.shape[0] * q.shape[1] * padded_size > MAX_ROWS) for t in (q, k)),
+        too_many_sequences=known(rows.count > _MAX_SEQUENCES),
     )

@@ -241,7 +241,7 @@ def attend(
             if mask_mod is not None:
                 mask = Recording("mask_mod", mask_mod, first)
                 if mask.dtype is not torch.bool:
-                    raise ValueError(f"flex_attention: mask_mod must give bool, got {mask.dtype}")
+                    raise ValueError(f"mask_mod must give bool, got {mask.dtype}")
         captured = [t for mod in (scores, mask) if mod is not None for t in mod.captured]
         plan = _Plan(q_offsets, k_offsets, q.shape[1], scale, scores, mask)
         return _TiledFlex.apply(plan, q, k, v, *captured)

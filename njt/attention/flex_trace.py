@@ -37,9 +37,7 @@ def _select(tensor: Tensor, index: Any) -> Tensor:
     if not any(picks):
         return tensor[index]
     if any(isinstance(item, (Tensor, list)) and not pick for item, pick in zip(items, picks)):
-        raise NotImplementedError(
-            "flex_attention: an index may mix b, h, i and j with numbers and slices only"
-        )
+        raise NotImplementedError("an index may mix b, h, i and j with numbers and slices only")
     kept = tensor[tuple(slice(None) if pick else item for item, pick in zip(items, picks))]
     indices: list[Tensor | None] = []
     for item, pick in zip(items, picks):
@@ -65,7 +63,7 @@ class _Recorder(TorchFunctionMode):
             return value
         if id(value) not in self.slots:
             if is_vmapped(value):
-                raise NotImplementedError(f"flex_attention cannot follow a value of {self.name}")
+                raise NotImplementedError(f"cannot trace where {self.name} got one of its values")
             self.captured.append(self._add(value))
         return _Slot(self.slots[id(value)])
 
@@ -98,9 +96,7 @@ class Recording:
                 if not isinstance(result, Tensor):
                     result = torch.as_tensor(result, device=examples[0].device)
             if result.numel() != 1:
-                raise ValueError(
-                    f"flex_attention: {name} must return a scalar, got shape {tuple(result.shape)}"
-                )
+                raise ValueError(f"{name} must return a scalar, got shape {tuple(result.shape)}")
             self.dtype = result.dtype
             self._result = recorder.slot_of(result).index
             self._steps, self._captured_slots = recorder.steps, recorder.captured

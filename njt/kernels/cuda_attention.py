@@ -61,7 +61,8 @@ def cuda_attention(
 
     Args:
         kernel: "flash", whose window lies about the bottom-right diagonal, or "efficient" or
-            "cudnn", where it lies about the top-left one.
+            "cudnn", where it lies about the top-left one. With "A or B", B runs unless the
+            offsets are known to describe no empty sequence.
         max_q, max_k: Upper bounds on the lengths.
         k_lengths: The lengths of keys that have gaps. There is no backward with them.
         unpaired: Whether a sequence may have queries and no keys, or the reverse.
@@ -102,21 +103,46 @@ def _rows_without(partner_lengths: Tensor, offsets: Tensor, total: int) -> Tenso
     return (partner_lengths == 0)[segment_ids(offsets.long(), total), None, None]
 
 
+def _structure_of(offsets: Tensor) -> Any:
+    """What the host knows of offsets that were handed to a compiled graph, which knows nothing."""
+    return getattr(offsets, "_njt_structure", None)
+
+
+def _longest(offsets: Tensor, bound: int) -> int:
+    structure = _structure_of(offsets)
+    return bound if structure is None else min(bound, structure.max_length_bound)
+
+
+def _resolve(kernel: str, *offsets: Tensor) -> str:
+    first, _, spare = kernel.partition(" or ")
+    if spare and any(s is None or s.may_have_empty for s in map(_structure_of, offsets)):
+        return spare
+    return first
+
+
 def _launch(
     q: Tensor,
     k: Tensor,
     q_offsets: Tensor,
     k_offsets: Tensor,
     k_lengths: Tensor | None,
-    *rest: Any,
+    max_q: int,
+    max_k: int,
+    *options: Any,
 ) -> Launch:
     if max(q.shape[0], k.shape[0]) > MAX_ROWS:
         raise RuntimeError(
             f"PyTorch's attention kernels take at most {MAX_ROWS} rows, got {q.shape[0]} queries "
             f"and {k.shape[0]} keys"
         )
-    lengths = None if k_lengths is None else k_lengths.int().contiguous()
-    return Launch(q_offsets.int().contiguous(), k_offsets.int().contiguous(), lengths, *rest)
+    return Launch(
+        q_offsets.int().contiguous(),
+        k_offsets.int().contiguous(),
+        None if k_lengths is None else k_lengths.int().contiguous(),
+        _longest(q_offsets, max_q),
+        _longest(k_offsets, max_k),
+        *options,
+    )
 
 
 def _is_vacuous(q: Tensor, k: Tensor, max_k: int) -> bool:
@@ -153,6 +179,7 @@ def _forward(
     if _is_vacuous(q, k, max_k):
         out, lse, state = _fake_forward(q, k, v, dropout_p, unpaired, want_lse)
         return out.zero_(), lse.fill_(math.inf), state.zero_()
+    kernel = _resolve(kernel, q_offsets, k_offsets)
     options = max_q, max_k, scale, left, right, dropout_p
     launch = _launch(q, k, q_offsets, k_offsets, k_lengths, *options)
     size, v_size = padded_head_sizes(kernel, q.dtype, q.shape[2], v.shape[2])
@@ -197,6 +224,7 @@ def _backward(
 ) -> Triple:
     if _is_vacuous(q, k, max_k):
         return q.new_zeros(q.shape), k.new_zeros(k.shape), v.new_zeros(v.shape)
+    kernel = _resolve(kernel, q_offsets, k_offsets)
     options = max_q, max_k, scale, left, right, dropout_p
     launch = _launch(q, k, q_offsets, k_offsets, None, *options)
     size, v_size = padded_head_sizes(kernel, q.dtype, q.shape[2], v.shape[2])

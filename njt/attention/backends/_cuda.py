@@ -40,13 +40,15 @@ def reads_gaps(kernel: str, call: Call) -> bool:
 def run(kernel: str, call: Call) -> Results:
     q, k, v, rows, columns, options = call[:6]
     gaps = call.key_starts is not None
+    # In a graph the op is given the offsets as they came in, which lead it to the longest length.
+    q_offsets, k_offsets = (s.offsets if s.traced else s.offsets32 for s in (rows, columns))
     out, lse = cuda_attention(
         kernel,
         q,
         k,
         v,
-        rows.offsets32,
-        columns.offsets32 if call.key_starts is None else call.key_starts,
+        q_offsets,
+        k_offsets if call.key_starts is None else call.key_starts,
         rows.max_length_bound,
         columns.max_length_bound,
         k_lengths=columns.lengths if gaps else None,

@@ -39,4 +39,8 @@ def reads_gaps(call: Call) -> bool:
 
 
 def run(call: Call) -> Results:
-    return _cuda.run("cudnn", call)
+    if not call.rows.traced:
+        return _cuda.run("cudnn", call)
+    # Both of these can do all that cuDNN can, but for flash's corner of the causal mask.
+    spare = "flash" if call.rows is call.columns or call.options.right < 0 else "efficient"
+    return _cuda.run(f"cudnn or {spare}", call)

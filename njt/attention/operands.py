@@ -1,0 +1,169 @@
+"""From the user's (B, ..., length, size) tensors, jagged or dense, to packed rows, and back."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from njt.core.bridge import stored, wrap
+from njt.core.layout import Layout
+from njt.core.ragged import Ragged
+from njt.core.sizes import Size, known, require
+from njt.core.tensor import JaggedTensor
+
+
+class Operands(NamedTuple):
+    """q, k and v as (rows, heads, size), where all the dims before the length count as heads."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    rows: Ragged
+    columns: Ragged
+    key_starts: Tensor | None  # if k and v still have their gaps
+    heads: tuple[Size, ...]
+    query_length: Size | None  # if the queries were dense
+
+    def restore(self, packed: Tensor) -> Tensor:
+        """A (rows, heads, ...) result as (B, *heads, length, ...)."""
+        heads, dim = self.heads, len(self.heads) + 1
+        if dim != 2:
+            packed = packed.unflatten(1, heads) if heads else packed.squeeze(1)
+        if self.query_length is not None:
+            return packed.unflatten(0, (self.rows.count, self.query_length)).movedim(1, dim)
+        return wrap(packed.unsqueeze(0).movedim(1, dim), Layout(self.rows, dim))
+
+
+def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
+    """Cast as autocast does for dense attention."""
+    kind = tensors[0].device.type
+    if not (torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)):
+        return tensors
+    dtype = torch.get_autocast_dtype(kind)
+    return tuple(
+        t.to(dtype) if t.is_floating_point() and t.dtype is not torch.float64 else t
+        for t in tensors
+    )
+
+
+def shared(rows: Ragged, columns: Ragged) -> Ragged:
+    """`rows` if the lengths are known to be equal, which lets more kernels run, else `columns`."""
+    if rows is columns or rows.number == columns.number:
+        return rows
+    return rows if rows.is_on_host and columns.is_on_host and rows.equals(columns) else columns
+
+
+def _layout_of(name: str, x: Tensor, ndim: int) -> Layout | None:
+    if not isinstance(x, JaggedTensor):
+        if x.ndim < 2:
+            raise RuntimeError(f"{name} must have a length and a size as its last two dims")
+        return None
+    layout = x._layout
+    if x.ndim != ndim:
+        raise RuntimeError(f"{name} has too few dims for its batch dim to line up with the others")
+    if layout.dims != (ndim - 2,) or layout.sequence_first:
+        raise RuntimeError(
+            f"{name} must be ragged in its last dim but one, and only there, as in (B, H, j, D)"
+        )
+    return layout
+
+
+def _same_gaps(k: Tensor, v: Tensor, k_layout: Layout, v_layout: Layout) -> Tensor | None:
+    """The start of each sequence, if the two buffers are known to agree on it."""
+    k_gaps, v_gaps = k_layout.gaps, v_layout.gaps
+    if k_gaps is None or v_gaps is None or k_gaps.offsets is None or v_gaps.offsets is None:
+        return None
+    if k_gaps is v_gaps:
+        return k_gaps.offsets
+    comparable = k.is_cpu and not k_gaps.traced and k.shape[-2] == v.shape[-2]
+    return k_gaps.offsets if comparable and torch.equal(k_gaps.offsets, v_gaps.offsets) else None
+
+
+def _from_dense(name: str, x: Tensor, count: Size, ndim: int) -> tuple[Tensor, Ragged]:
+    """A dense batch, joined as a jagged one is."""
+    x = x[(None,) * (ndim - x.ndim)]
+    if not known(x.shape[0] == 1):
+        require(x.shape[0] == count, lambda: f"{name} holds {x.shape[0]} sequences, not {count}")
+    rows = x.expand(count, *x.shape[1:]).movedim(-2, 1).flatten(0, 1)
+    return rows.unsqueeze(0).movedim(1, -2), Ragged.uniform(count, x.shape[-2], x.device)
+
+
+def _broadcast_heads(
+    q: Tensor, k: Tensor, v: Tensor, grouped: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Make the dims between batch and length agree, except that k and v may have fewer heads."""
+    heads = q.shape[-3]
+
+    def as_seen_by_queries(x: Tensor) -> tuple[Size, ...]:
+        divides = grouped and x.shape[-3] != 0 and heads % x.shape[-3] == 0
+        return (*x.shape[:-3], heads) if divides else x.shape[:-2]
+
+    try:
+        lead = torch.broadcast_shapes(q.shape[:-2], as_seen_by_queries(k), as_seen_by_queries(v))
+    except RuntimeError:
+        advice = "" if grouped else ". For grouped-query attention, pass enable_gqa=True"
+        raise RuntimeError(
+            f"the heads of query, key and value do not fit together{advice}"
+        ) from None
+    if k.shape[-3] != v.shape[-3]:
+        common = math.lcm(int(k.shape[-3]), int(v.shape[-3]))
+        k, v = (x.repeat_interleave(common // x.shape[-3], -3) for x in (k, v))
+    k, v = (x.expand(*lead[:-1], *x.shape[-3:]) for x in (k, v))
+    return q.expand(*lead, *q.shape[-2:]), k, v
+
+
+def _rows_first(joined: Tensor) -> Tensor:
+    if joined.ndim == 4:
+        return joined.squeeze(0).transpose(0, 1)
+    return joined.flatten(0, -3).transpose(0, 1)
+
+
+def pack_operands(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> Operands:
+    ndim = max(query.ndim, key.ndim, value.ndim)
+    q_layout = _layout_of("query", query, ndim)
+    k_layout, v_layout = _layout_of("key", key, ndim), _layout_of("value", value, ndim)
+    if (k_layout is None) != (v_layout is None):
+        raise RuntimeError("key and value must both be jagged, or both be dense")
+    if not query.device == key.device == value.device:
+        raise RuntimeError(
+            f"query, key and value are on {query.device}, {key.device} and {value.device}"
+        )
+    some_layout = q_layout or k_layout
+    count = query.shape[0] if some_layout is None else some_layout.ragged.count
+
+    query_length = key_starts = None
+    if q_layout is None:
+        q, rows = _from_dense("query", query, count, ndim)
+        query_length = query.shape[-2]
+    else:
+        q, rows = q_layout.pack(stored(query)), q_layout.ragged  # type: ignore[arg-type]
+    if k_layout is None or v_layout is None:
+        require(key.shape[-2] == value.shape[-2], lambda: "key and value differ in length")
+        k, columns = _from_dense("key", key, count, ndim)
+        v = _from_dense("value", value, count, ndim)[0]
+    else:
+        columns = k_layout.ragged
+        columns.require_same(v_layout.ragged)
+        k, v = stored(key), stored(value)  # type: ignore[arg-type]
+        key_starts = _same_gaps(k, v, k_layout, v_layout)
+        if key_starts is None:
+            k, v = k_layout.pack(k), v_layout.pack(v)
+    if rows is not columns:
+        require(
+            rows.count == columns.count,
+            lambda: f"query holds {rows.count} sequences, and key {columns.count}",
+        )
+        columns = shared(rows, columns)
+
+    q, k, v = autocast(q, k, v)
+    if not (q.dtype is k.dtype is v.dtype and q.is_floating_point()):
+        raise RuntimeError(
+            f"query, key and value must have one floating dtype, got {q.dtype}, {k.dtype} and "
+            f"{v.dtype}"
+        )
+    require(q.shape[-1] == k.shape[-1], lambda: "query and key differ in their last dim")
+    if not q.shape[:-2] == k.shape[:-2] == v.shape[:-2]:
+        q, k, v = _broadcast_heads(q, k, v, grouped)
+    packed = _rows_first(q), _rows_first(k), _rows_first(v)
+    return Operands(*packed, rows, columns, key_starts, q.shape[1:-2], query_length)

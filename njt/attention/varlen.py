@@ -1,0 +1,184 @@
+"""`varlen_attention` and its relatives: attention with the options that SDPA lacks.
+
+Each public function checks its options in code that Dynamo can follow, and then hands plain
+arguments to a graph op.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, Literal
+
+from torch import Tensor
+
+from njt.attention.call import Call, Options
+from njt.attention.choice import Choice, attend, explain
+from njt.attention.operands import Operands, autocast, pack_operands
+from njt.attention.sdpa import check_dropout, masked_call
+from njt.attention.statistics import AuxOutput, AuxRequest, requested, with_aux
+from njt.core import rules
+from njt.core.bridge import unpack, wrap
+from njt.core.layout import Layout
+from njt.core.tensor import JaggedTensor
+from njt.core.tracing import graph_op
+
+Causal = bool | Literal["top_left", "bottom_right"]
+Window = tuple[int | None, int | None]
+
+
+def varlen_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: Causal = False,
+    scale: float | None = None,
+    window: Window | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    dropout_p: float = 0.0,
+    return_aux: AuxRequest | None = None,
+) -> Tensor | tuple[Tensor, AuxOutput]:
+    """Attention within each sequence. A query that sees no key gives zeros.
+
+    Args:
+        q, k, v: (B, H, j, D), (B, Hkv, j', D) and (B, Hkv, j', Dv), where Hkv divides H. Either
+            the queries or the keys and values may be dense.
+        causal: True hides later keys, counting from the start of both sequences. "bottom_right"
+            counts from their ends, as decoding needs, and does so for `window` and ALiBi too.
+        scale: The factor on `q . k`; by default 1 / sqrt(D).
+        window: (left, right): query i sees keys i - left to i + right. None or -1 is no limit.
+        softcap: Scores become `softcap * tanh(score / softcap)`.
+        alibi_slopes: (H,) or (B, H). After the cap, scores lose `slope * |i - j|`.
+        dropout_p: The chance of dropping each weight, whether or not a module is training.
+        return_aux: If given, the result is `(out, AuxOutput)`.
+
+    Returns:
+        (B, H, j, Dv), which is dense if `q` is.
+    """
+    options = _options(causal, scale, window, softcap, dropout_p, return_aux)
+    return with_aux(_separate(q, k, v, alibi_slopes, *options), return_aux)
+
+
+def varlen_attention_qkvpacked(
+    qkv: Tensor,
+    *,
+    causal: Causal = False,
+    scale: float | None = None,
+    window: Window | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    dropout_p: float = 0.0,
+    return_aux: AuxRequest | None = None,
+) -> Tensor | tuple[Tensor, AuxOutput]:
+    """`varlen_attention` of a jagged (B, j, 3, H, D) with itself, giving (B, j, H, D).
+
+    On the CPU, backward writes the three gradients into one buffer. The aux outputs are (B, H, j).
+    """
+    options = _options(causal, scale, window, softcap, dropout_p, return_aux)
+    return with_aux(_packed(qkv, alibi_slopes, *options), return_aux)
+
+
+def explain_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    attn_mask: Tensor | None = None,
+    causal: Causal = False,
+    scale: float | None = None,
+    window: Window | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    dropout_p: float = 0.0,
+    return_aux: AuxRequest | None = None,
+) -> Choice:
+    """Which backend would run this attention here and now, and why not the ones before it.
+
+    It takes the arguments of `varlen_attention`, and the mask of `F.scaled_dot_product_attention`.
+    Print the result, or read its `backend` and `declined`.
+    """
+    options = _options(causal, scale, window, softcap, dropout_p, return_aux)
+    call = masked_call(pack_operands(q, k, v, grouped=True), options, attn_mask)
+    return explain(_with_slopes(call, alibi_slopes))
+
+
+def _options(
+    causal: Causal,
+    scale: float | None,
+    window: Window | None,
+    softcap: float | None,
+    dropout_p: float,
+    return_aux: AuxRequest | None,
+) -> Options:
+    if causal not in (False, True, "top_left", "bottom_right"):
+        raise ValueError(f'causal must be a bool, "top_left" or "bottom_right", got {causal!r}')
+    left = right = -1
+    if window is not None:
+        if not isinstance(window, (tuple, list)) or len(window) != 2:
+            raise TypeError(f"window must be a pair (left, right), got {window!r}")
+        left, right = (-1 if side is None else side for side in window)
+        if not (isinstance(left, int) and isinstance(right, int) and left >= -1 and right >= -1):
+            raise ValueError(f"each side of window must be at least 0, -1 or None, got {window}")
+    if softcap is not None and not 0 <= softcap < math.inf:
+        raise ValueError(f"softcap must be positive, got {softcap}")
+    check_dropout(dropout_p)
+    lse, max_scores = requested(return_aux)
+    right = 0 if causal else right
+    bottom_right = causal == "bottom_right"
+    return Options(scale, left, right, bottom_right, softcap or 0.0, dropout_p, lse, max_scores)
+
+
+def _with_slopes(call: Call, slopes: Tensor | None) -> Call:
+    if slopes is None:
+        return call
+    count, heads = call.rows.count, call.q.shape[1]
+    if not slopes.is_floating_point() or slopes.shape not in ((heads,), (count, heads)):
+        raise RuntimeError(
+            f"alibi_slopes must be floating, of shape ({heads},) or ({count}, {heads}), got "
+            f"{slopes.dtype} of shape {tuple(slopes.shape)}"
+        )
+    return call._replace(alibi_slopes=slopes)
+
+
+def _run_separate(
+    q: Tensor, k: Tensor, v: Tensor, slopes: Tensor | None, *options: Any
+) -> list[Tensor]:
+    operands = pack_operands(q, k, v, grouped=True)
+    call = _with_slopes(masked_call(operands, Options(*options), None), slopes)
+    return [operands.restore(result) for result in attend(call) if result is not None]
+
+
+def _run_packed(qkv: Tensor, slopes: Tensor | None, *options: Any) -> list[Tensor]:
+    fits = isinstance(qkv, JaggedTensor) and qkv.ndim == 5 and qkv._layout.dims == (1,)
+    if not fits or qkv.size(2) != 3 or not qkv.is_floating_point():
+        raise RuntimeError("qkv must be a floating jagged tensor of shape (B, j, 3, H, D)")
+    data, layout = unpack(qkv)  # type: ignore[arg-type]
+    (together,) = autocast(data.squeeze(0))
+    (q, k, v), rows = together.unbind(1), layout.ragged
+    call = Call(q, k, v, rows, rows, Options(*options), qkv=together)
+    out, *statistics = attend(_with_slopes(call, slopes))
+    restore = Operands(q, k, v, rows, rows, None, (q.shape[1],), None).restore
+    aux = [restore(statistic) for statistic in statistics if statistic is not None]
+    return [wrap(out.unsqueeze(0), Layout(rows, 1)), *aux]
+
+
+def _graph_op(
+    name: str, operands: list[str], run: Callable[..., list[Tensor]]
+) -> Callable[..., list[Tensor]]:
+    def explained(*args: Any) -> list[Tensor]:
+        try:
+            return run(*args)
+        except Exception as error:
+            rules.explain(error, f"njt.{name}", args[: len(operands)], None)
+            raise
+
+    return graph_op(
+        f"{name}({', '.join(f'Tensor {operand}' for operand in operands)}, Tensor? alibi_slopes, "
+        "float? scale, SymInt left, SymInt right, bool bottom_right, float softcap, "
+        "float dropout_p, bool want_lse, bool want_max_scores) -> Tensor[]",
+        explained,
+    )
+
+
+_separate = _graph_op("varlen_attention", ["q", "k", "v"], _run_separate)
+_packed = _graph_op("varlen_attention_qkvpacked", ["qkv"], _run_packed)
