@@ -25,7 +25,7 @@ HigherOrderOperator = torch._ops.HigherOrderOperator
 
 # With these keys autograd makes a missing gradient by zeros_like, not from the C++ sizes.
 NESTED_KEYS = DispatchKeySet(DispatchKey.NestedTensor).add(
-    DispatchKey.AutogradNestedTensor  # type: ignore[attr-defined]
+    DispatchKey.AutogradNestedTensor
 )
 
 
@@ -33,7 +33,7 @@ NESTED_KEYS = DispatchKeySet(DispatchKey.NestedTensor).add(
 def as_if_called_from_python() -> Iterator[None]:
     """Inside `__torch_dispatch__`: track views and versions again, and call torch functions."""
     with (
-        torch._C._SetExcludeDispatchKeyGuard(DispatchKey.ADInplaceOrView, False),  # type: ignore[attr-defined]
+        torch._C._SetExcludeDispatchKeyGuard(DispatchKey.ADInplaceOrView, False),
         torch._C._EnableTorchFunction(),
         torch.no_grad(),
     ):
@@ -80,7 +80,7 @@ def without_functorch_wrappers(tensor: Tensor) -> Tensor:
 
 # Autograd
 
-any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad  # type: ignore[attr-defined]
+any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad
 # False inside the forward of an autograd.Function, and in inference mode.
 forward_grad_is_enabled = torch._C._is_fwd_grad_enabled
 
@@ -103,7 +103,7 @@ def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 
 
 def node_class(function: type[torch.autograd.Function]) -> type:
-    return function._backward_cls  # type: ignore[attr-defined]
+    return function._backward_cls
 
 
 def in_custom_backward() -> bool:
@@ -149,7 +149,7 @@ DYNAMIC_DIMS_ATTRIBUTES = ("_dynamo_propagated_dynamic_indices", "_dynamo_weak_d
 def skip_frames(codes: Iterable[CodeType]) -> None:
     """Stop Dynamo from compiling these functions, and their callees, as frames of their own."""
     frames = torch._C._dynamo.eval_frame
-    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)  # type: ignore[call-arg]
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
     for code in codes:
         frames.set_code_exec_strategy(code, skip)
 

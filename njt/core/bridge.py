@@ -284,4 +284,4 @@ class _Unwrap(torch.autograd.Function):
 
 _wrap = private.bare_apply(_Wrap)
 _unwrap = private.bare_apply(_Unwrap)
-_LINK_NODES = (private.node_class(_Wrap), private.node_class(_Relink))
+_LINK_NODES: Any = (private.node_class(_Wrap), private.node_class(_Relink))

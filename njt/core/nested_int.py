@@ -116,7 +116,10 @@ class NestedInt(SymInt):
             raise
 
 
-for _name in ["bool", "int", "float", "index", "neg", "abs", "round", "trunc", "floor", "ceil", "add", "radd", "sub", "rsub", "truediv", "rtruediv", "floordiv", "rfloordiv", "mod", "rmod", "divmod", "pow", "rpow", "lshift", "rshift"]:
+for _name in """
+    bool int float index neg abs round trunc floor ceil add radd sub rsub truediv rtruediv floordiv
+    rfloordiv mod rmod divmod pow rpow lshift rshift
+""".split():
     setattr(NestedInt, f"__{_name}__", _not_a_number)
 
 

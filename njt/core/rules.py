@@ -89,7 +89,7 @@ def name_of(op: Op) -> str:
 
 
 def find(called: Any) -> tuple[Rule, Op] | None:
-    """The rule for a call that is not in `RULES` yet. Looking up every aten op at import is slow."""
+    """The rule for a call that is not in `RULES` yet. Aten ops enter late, for a quick import."""
     if not isinstance(called, (private.OpOverload, private.OpOverloadPacket)):
         return None
     namespace, _, name = private.qualified_name(called).partition("::")

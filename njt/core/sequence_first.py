@@ -17,12 +17,16 @@ from njt.core.tensor import CLASSES, JaggedTensor
 
 # Besides the properties and autograd's interface: what autograd and the compiler do to any tensor.
 _ACCEPTED = frozenset(
-    ["transpose", "multi_head_attention_forward", "detach", "alias", "clone", "contiguous", "is_contiguous", "copy_", "zeros_like", "ones_like", "empty_like", "new_empty_strided", "stride", "storage_offset", "numel", "data_ptr", "is_floating_point", "is_complex", "element_size", "is_same_size", "add", "add_"]
+    """
+    transpose multi_head_attention_forward detach alias clone contiguous is_contiguous copy_
+    zeros_like ones_like empty_like new_empty_strided stride storage_offset numel data_ptr
+    is_floating_point is_complex element_size is_same_size add add_
+""".split()
 )
 
 
 class SequenceFirst(JaggedTensor):
-    def size(self, dim: int | None = None) -> Any:  # type: ignore[override]
+    def size(self, dim: int | None = None) -> Any:
         count, length, *features = super().size()
         sizes = torch.Size([length, count, *features])
         return sizes if dim is None else sizes[wrap_dim(dim, len(sizes))]

@@ -21,7 +21,10 @@ if TYPE_CHECKING:
 # C++ sees the sizes (B, total, ...), so a derivative formula that reads sizes would be wrong:
 # that of `mean` by a factor of B. These ops, and the pointwise ones, have formulas that do not.
 _SIZE_BLIND = frozenset(
-    ["detach", "alias", "clone", "_to_copy", "copy_", "zero_", "fill_", "zeros_like", "ones_like", "empty_like", "full_like", "new_empty_strided", "is_same_size", "_nested_tensor_size", "equal"]
+    """
+    detach alias clone _to_copy copy_ zero_ fill_ zeros_like ones_like empty_like full_like
+    new_empty_strided is_same_size _nested_tensor_size equal
+""".split()
 )
 _NO_STRIDES = [(0,) * ndim for ndim in range(65)]
 
@@ -81,7 +84,7 @@ class JaggedTensor(Traceable):
 
     # Sizes
 
-    def size(self, dim: int | None = None) -> Any:  # type: ignore[override]
+    def size(self, dim: int | None = None) -> Any:
         layout = self._layout
         sizes: list[Size] = list(self._data.shape)
         sizes[0] = layout.ragged.count

@@ -223,7 +223,7 @@ private.assume_constant_result(_constant_source_hash)
 
 def hide_from_dynamo(*packages: str) -> None:
     """When a user's frame falls back to eager, Dynamo would go on to compile njt's own frames."""
-    spaces = [
+    spaces: list[Any] = [
         vars(module) for name, module in list(sys.modules.items()) if name.startswith(packages)
     ]
     spaces += [
@@ -237,7 +237,7 @@ def hide_from_dynamo(*packages: str) -> None:
     members += [
         member.__func__ for member in members if type(member) in (classmethod, staticmethod)
     ]
-    functions = [member for member in members if type(member) is FunctionType]
+    functions: list[Any] = [member for member in members if type(member) is FunctionType]
     functions += [function.__wrapped__ for function in functions if "__wrapped__" in vars(function)]
     root = str(Path(__file__).parent.parent)
     codes = {function.__code__ for function in functions if type(function) is FunctionType}

@@ -11,4 +11,5 @@ from njt.ops import products as products
 from njt.ops import reductions as reductions
 from njt.ops import reshaping as reshaping
 from njt.ops import scans as scans
+from njt.ops import sorting as sorting
 from njt.ops import views as views

@@ -28,8 +28,9 @@ def _drop_jagged_layout(options: dict[str, Any]) -> None:
 
 
 @rule(
-    "to _to_copy type_as Tensor.type clone pin_memory _pin_memory Tensor.cpu Tensor.cuda Tensor.xpu",
-    *(f"Tensor.{name}" for name in ["float", "double", "half", "bfloat16", "cfloat", "cdouble", "chalf"]),
+    "to _to_copy type_as Tensor.type clone pin_memory _pin_memory",
+    "Tensor.cpu Tensor.cuda Tensor.xpu",
+    *(f"Tensor.{name}" for name in "float double half bfloat16 cfloat cdouble chalf".split()),
     *(f"Tensor.{name}" for name in ["long", "int", "short", "char", "byte", "bool"]),
 )
 def _convert(op: Op, x: Tensor, *args: Any, **options: Any) -> Any:
@@ -99,8 +100,8 @@ def layout_for(sizes: list[Size]) -> tuple[Layout, list[Size]]:
 
 
 # Where the shape stands among the arguments; None if it may be given size by size.
-_SHAPE_AT = dict.fromkeys(["zeros", "ones", "empty", "rand", "randn", "new_zeros", "new_ones", "new_empty"])
-_SHAPE_AT |= {"full": 0, "new_full": 0, "randint": -1}  # type: ignore[dict-item]
+_SHAPE_AT = dict.fromkeys("zeros ones empty rand randn new_zeros new_ones new_empty".split())
+_SHAPE_AT |= {"full": 0, "new_full": 0, "randint": -1}
 
 
 @rule(*_SHAPE_AT, takes_ragged_size=True)

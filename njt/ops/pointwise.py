@@ -11,13 +11,41 @@ from njt.core.tensor import JaggedTensor
 from njt.ops.operands import align, broadcast
 
 # These also have a form that works in place, named with a trailing underscore.
-_WITH_IN_PLACE_FORM = ["abs", "absolute", "acos", "acosh", "add", "addcdiv", "addcmul", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh", "asin", "asinh", "atan", "atan2", "atanh", "bernoulli", "bitwise_and", "bitwise_left_shift", "bitwise_not", "bitwise_or", "bitwise_right_shift", "bitwise_xor", "ceil", "celu", "clamp", "clamp_max", "clamp_min", "clip", "conj_physical", "copysign", "cos", "cosh", "deg2rad", "digamma", "div", "divide", "dropout", "alpha_dropout", "elu", "eq", "erf", "erfc", "erfinv", "exp", "exp2", "expm1", "fill", "fix", "float_power", "floor", "floor_divide", "fmod", "frac", "gcd", "ge", "gelu", "greater", "greater_equal", "gt", "hardsigmoid", "hardswish", "hardtanh", "heaviside", "hypot", "i0", "igamma", "igammac", "lcm", "ldexp", "le", "leaky_relu", "lerp", "less", "less_equal", "lgamma", "log", "log10", "log1p", "log2", "logical_and", "logical_not", "logical_or", "logical_xor", "logit", "lt", "masked_fill", "mish", "mul", "multiply", "mvlgamma", "nan_to_num", "ne", "neg", "negative", "nextafter", "not_equal", "polygamma", "pow", "rad2deg", "reciprocal", "relu", "relu6", "remainder", "round", "rrelu", "rsqrt", "selu", "sgn", "sigmoid", "sign", "silu", "sin", "sinc", "sinh", "sqrt", "square", "sub", "subtract", "tan", "tanh", "threshold", "true_divide", "trunc", "xlogy"]
-_WITHOUT_IN_PLACE_FORM = ["angle", "binomial", "complex", "fmax", "fmin", "hardshrink", "isclose", "isfinite", "isinf", "isnan", "isneginf", "isposinf", "isreal", "logaddexp", "logaddexp2", "logsigmoid", "log_sigmoid", "maximum", "minimum", "normal", "poisson", "polar", "positive", "resolve_conj", "resolve_neg", "rsub", "signbit", "softplus", "softshrink", "softsign", "tanhshrink", "_standard_gamma", "_conj_physical"]
-_SPECIAL = ["airy_ai", "bessel_j0", "bessel_j1", "bessel_y0", "bessel_y1", "chebyshev_polynomial_t", "chebyshev_polynomial_u", "chebyshev_polynomial_v", "chebyshev_polynomial_w", "digamma", "entr", "erf", "erfc", "erfcx", "erfinv", "exp2", "expit", "expm1", "gammainc", "gammaincc", "gammaln", "hermite_polynomial_h", "hermite_polynomial_he", "i0", "i0e", "i1", "i1e", "laguerre_polynomial_l", "legendre_polynomial_p", "log1p", "log_ndtr", "logit", "modified_bessel_i0", "modified_bessel_i1", "modified_bessel_k0", "modified_bessel_k1", "multigammaln", "ndtr", "ndtri", "polygamma", "psi", "round", "scaled_modified_bessel_k0", "scaled_modified_bessel_k1", "shifted_chebyshev_polynomial_t", "shifted_chebyshev_polynomial_u", "shifted_chebyshev_polynomial_v", "shifted_chebyshev_polynomial_w", "sinc", "spherical_bessel_j0", "xlog1py", "xlogy", "zeta"]
+_WITH_IN_PLACE_FORM = """
+    abs absolute acos acosh add addcdiv addcmul arccos arccosh arcsin arcsinh arctan arctan2 arctanh
+    asin asinh atan atan2 atanh bernoulli bitwise_and bitwise_left_shift bitwise_not bitwise_or
+    bitwise_right_shift bitwise_xor ceil celu clamp clamp_max clamp_min clip conj_physical copysign
+    cos cosh deg2rad digamma div divide dropout alpha_dropout elu eq erf erfc erfinv exp exp2 expm1
+    fill fix float_power floor floor_divide fmod frac gcd ge gelu greater greater_equal gt
+    hardsigmoid hardswish hardtanh heaviside hypot i0 igamma igammac lcm ldexp le leaky_relu lerp
+    less less_equal lgamma log log10 log1p log2 logical_and logical_not logical_or logical_xor logit
+    lt masked_fill mish mul multiply mvlgamma nan_to_num ne neg negative nextafter not_equal
+    polygamma pow rad2deg reciprocal relu relu6 remainder round rrelu rsqrt selu sgn sigmoid sign
+    silu sin sinc sinh sqrt square sub subtract tan tanh threshold true_divide trunc xlogy
+""".split()
+_WITHOUT_IN_PLACE_FORM = """
+    angle binomial complex fmax fmin hardshrink isclose isfinite isinf isnan isneginf isposinf
+    isreal logaddexp logaddexp2 logsigmoid log_sigmoid maximum minimum normal poisson polar positive
+    resolve_conj resolve_neg rsub signbit softplus softshrink softsign tanhshrink _standard_gamma
+    _conj_physical
+""".split()
+_SPECIAL = """
+    airy_ai bessel_j0 bessel_j1 bessel_y0 bessel_y1 chebyshev_polynomial_t chebyshev_polynomial_u
+    chebyshev_polynomial_v chebyshev_polynomial_w digamma entr erf erfc erfcx erfinv exp2 expit
+    expm1 gammainc gammaincc gammaln hermite_polynomial_h hermite_polynomial_he i0 i0e i1 i1e
+    laguerre_polynomial_l legendre_polynomial_p log1p log_ndtr logit modified_bessel_i0
+    modified_bessel_i1 modified_bessel_k0 modified_bessel_k1 multigammaln ndtr ndtri polygamma psi
+    round scaled_modified_bessel_k0 scaled_modified_bessel_k1 shifted_chebyshev_polynomial_t
+    shifted_chebyshev_polynomial_u shifted_chebyshev_polynomial_v shifted_chebyshev_polynomial_w
+    sinc spherical_bessel_j0 xlog1py xlogy zeta
+""".split()
 # What the derivatives of these ops call, when autograd runs on the jagged tensor itself.
-_DERIVATIVES = ["elu", "gelu", "hardshrink", "hardsigmoid", "hardswish", "hardtanh", "leaky_relu", "logit", "mish", "sigmoid", "silu", "softplus", "softshrink", "tanh", "threshold", "native_dropout"]
-_OPERATORS = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"]
-_OTHER_OPERATORS = ["neg", "pos", "abs", "invert", "eq", "ne", "lt", "le", "gt", "ge", "div", "rdiv"]
+_DERIVATIVES = """
+    elu gelu hardshrink hardsigmoid hardswish hardtanh leaky_relu logit mish sigmoid silu softplus
+    softshrink tanh threshold native_dropout
+""".split()
+_OPERATORS = "add sub mul truediv floordiv mod pow and or xor lshift rshift".split()
+_OTHER_OPERATORS = "neg pos abs invert eq ne lt le gt ge div rdiv".split()
 _FILLS = "zero_ copy_ normal_ uniform_ random_ exponential_ geometric_ log_normal_ cauchy_"
 
 

@@ -147,7 +147,7 @@ def _extremum(op: Op, x: JaggedTensor, dim: Any = None, keepdim: bool = False) -
 
 @rule("aminmax")
 def _both_extrema(op: Op, x: JaggedTensor, *, dim: Any = None, keepdim: bool = False) -> Any:
-    return torch.return_types.aminmax([x.amin(dim, keepdim), x.amax(dim, keepdim)])
+    return torch.return_types.aminmax((x.amin(dim, keepdim), x.amax(dim, keepdim)))
 
 
 def take_positions(rows: Tensor, segments: Ragged, positions: Tensor) -> Tensor:

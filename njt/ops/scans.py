@@ -24,7 +24,7 @@ def along_dim(
     dense: Callable[[Tensor, int], Any],
     per_segment: Callable[[Tensor, Ragged], Any],
 ) -> Any:
-    """Run `dense` along a feature dim, or `per_segment` along a ragged one. Either may give a tuple."""
+    """Run `dense` along a feature dim, or `per_segment` along a ragged one. Tuples may result."""
     dim = wrap_dim(dim, x.ndim)
     if dim == 0:
         raise RuntimeError("this op cannot run along the batch dim: the sequences do not line up")

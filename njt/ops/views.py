@@ -1,6 +1,5 @@
 """Views that move, add, drop or expand dims. They act on the stored data, gaps and all."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -53,7 +52,7 @@ def _transpose(op: Op, x: JaggedTensor, dim0: Any = None, dim1: Any = None, **ax
     return view_of(x, stored(x).transpose(a, b), layout)
 
 
-def permuted(x: JaggedTensor, order: Sequence[int]) -> JaggedTensor:
+def permuted(x: JaggedTensor, order: list[int]) -> JaggedTensor:
     if order[0] != 0:
         raise RuntimeError(_BATCH_FIRST)
     return view_of(x, stored(x).permute(order), x._layout.moved(order.index))
