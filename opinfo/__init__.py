@@ -23,9 +23,11 @@ FAMILIES = {
     "indexing": "Indexing and assignment",
     "shapes": "Shapes",
     "products": "Products",
+    "linalg": "Linear algebra and Fourier transforms",
     "layers": "Layers",
     "losses": "Losses",
     "attention": "Attention",
+    "methods": "Attributes and structure",
 }
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import textwrap
 from pathlib import Path
 
@@ -61,8 +62,13 @@ def _fill(text: str) -> str:
     return textwrap.fill(text, 100, break_on_hyphens=False)
 
 
+def _is_internal(op: Op) -> bool:
+    """PyTorch calls it, and users do not."""
+    return bool(re.fullmatch(r"_[a-z].*|.*_backward", op.name))
+
+
 def _section(family: str) -> str:
-    ops = [op for op in OPS if op.family == family]
+    ops = [op for op in OPS if op.family == family and not _is_internal(op)]
     plain = sorted((op for op in ops if not op.title and not op.note), key=lambda op: op.name)
     listing = ", ".join(map(_spell, plain))
     blocks = [f"## {FAMILIES[family]}", _fill(listing)]

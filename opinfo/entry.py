@@ -75,6 +75,7 @@ class Op:
     domain: tuple[Any, Any] = (None, None)
     differentiable: bool = True
     mutates: bool = False  # `call` writes to an operand
+    per_sequence: bool = False  # njt loops over the sequences, so `njt.strict()` is left off
     requires_out: bool = False  # otherwise `out=` may be refused, but never be wrong
     # For results that are random or undefined: judges all the elements, in place of a reference.
     holds: Callable[[torch.Tensor], Any] | None = None
@@ -103,6 +104,11 @@ class Op:
             found.insert(0, custom("".join(self.names.split()[:1]), self.call, self.name))
         found += [adapted(name, adapter) for name, adapter in self.aten.items()]
         return found + [custom(name, call, f"{name}*") for name, call in self.extra.items()]
+
+    @property
+    def is_refused(self) -> bool:
+        """The op has a rule only to explain why it cannot work."""
+        return all(sample.error is not None for sample in self.samples())
 
     def samples(self, dtype: torch.dtype | None = None) -> list[Sample]:
         """Every layout in the first dtype, and one or two layouts in each of the others."""

@@ -119,7 +119,8 @@ def run_op(
     first, *others = op.variants
     samples = valid_samples(op)
     if mode == "errors":
-        yield from run(first, (s for s in op.samples() if s.error is not None), True)
+        for variant in op.variants if op.is_refused else [first]:
+            yield from run(variant, (s for s in op.samples() if s.error is not None), True)
         return
     if mode == "dispatch":
         others = [variant for variant in op.variants if variant.kind == "aten"]
@@ -146,6 +147,8 @@ def run_some(op: Op, mode: str, count: int, device: str = "cpu") -> Iterator[Out
 
 def covered_names(op: Op) -> set[str]:
     """The rule names that the op's forward test really calls."""
+    if op.is_refused:
+        return {variant.name for variant in op.variants}
     names = set()
     for variant in op.variants:
         if variant.name not in names:

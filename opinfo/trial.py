@@ -72,11 +72,13 @@ def _gradients(roots: list[Tensor], inputs: Inputs, order: int) -> dict[str, Ten
     if order == 1:
         return {f"the gradient of {name}": grad for name, grad in zip(leaves, first)}
     # The upstream gradients are leaves too, which gives linear ops a second derivative to check.
+    roots = [root for root, weight in zip(roots, weights) if weight.requires_grad]
     weights = [weight for weight in weights if weight.requires_grad]
     second = _differentiate(first, tensors + weights, _weights(first, False), create_graph=False)
     named = {f"the second gradient of {name}": g for name, g in zip(leaves, as_buffers(second))}
-    for i, (weight, grad) in enumerate(zip(weights, second[len(tensors) :])):
-        named[f"the gradient of upstream {i}"] = torch.zeros_like(weight) if grad is None else grad
+    for i, (root, grad) in enumerate(zip(roots, second[len(tensors) :])):
+        grad = torch.zeros_like(root) if grad is None else grad
+        named[f"the gradient of upstream {i}"] = grad.where(root.isfinite(), torch.nan)
     return named
 
 
@@ -145,7 +147,7 @@ class Trial:
         def check() -> None:
             with route.context():
                 inputs = sample.bind_jagged(binding)
-                with njt.strict():
+                with contextlib.nullcontext() if self.op.per_sequence else njt.strict():
                     got = route.call(inputs)
                 self._check_results(got, expected, inputs, dense)
                 if gradients:
@@ -207,7 +209,10 @@ class Trial:
         with njt.strict():
             found_gradients = _gradients(roots, inputs, order)
         for name, wanted in gradients.items():
-            compare_tensors(found_gradients[name], wanted, name)
+            # Where dense PyTorch's formula gives NaN there is no gradient to agree with.
+            found = found_gradients[name]
+            found = found.where(~wanted.isnan(), wanted) if found.shape == wanted.shape else found
+            compare_tensors(found.to(found_gradients[name].dtype), wanted, name)
 
     def check_error(self) -> Exception:
         """The call must raise, say the right thing and change nothing."""

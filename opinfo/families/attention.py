@@ -120,6 +120,25 @@ def decoder(b: Batch) -> Iterator[Sample]:
     yield call(model.train(b.thorough), b.jagged(TOKENS), b.other(TOKENS, lengths=b.other_lengths))
 
 
+def fused_attention(b: Batch) -> Iterator[Sample]:
+    """What `nn.MultiheadAttention` calls in inference."""
+    x, weights = b.jagged(TOKENS), map(b.dense, [(24, 8), (24,), (8, 8), (8,)])
+    yield call(x, x, x, 8, 2, *weights)
+
+
+def fused_encoder_layer(b: Batch) -> Iterator[Sample]:
+    """What `nn.TransformerEncoderLayer` calls in inference."""
+    attention = map(b.dense, [(24, 8), (24,), (8, 8), (8,)])
+    norms_and_linears = map(b.dense, [*[(8,)] * 4, (16, 8), (16,), (8, 16), (8,)])
+    yield call(b.jagged(TOKENS), 8, 2, *attention, b.thorough, b.plain, 1e-5, *norms_and_linears)
+
+
+def left_aligned(b: Batch) -> Iterator[Sample]:
+    yield call(b.jagged(TOKENS), b.each(lambda n: torch.arange(n) < 2, dim=1))
+    late = b.each(lambda n: torch.arange(n) > 0, dim=1)
+    yield call(b.jagged(TOKENS), late).gives(lambda x, mask: False)
+
+
 def apply(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return module(*args, **kwargs)
 
@@ -130,6 +149,11 @@ def late(name: str) -> Any:
 
 FUNCTION: dict[str, Any] = {"dtypes": WIDE_FLOATS, "layouts": STORAGES}
 MODULE: dict[str, Any] = {"call": apply, "dtypes": WIDE_FLOATS, "layouts": NONEMPTY_STORAGES}
+FUSED: dict[str, Any] = {
+    "dtypes": WIDE_FLOATS[:1],
+    "layouts": NONEMPTY_STORAGES,
+    "differentiable": False,
+}
 
 OPS = [
     Op("scaled_dot_product_attention", sdpa, dtypes=FLOATS, layouts=STORAGES),
@@ -139,6 +163,9 @@ OPS = [
     Op("", qkvpacked, title="njt.varlen_attention_qkvpacked",
        call=late("varlen_attention_qkvpacked"), **FUNCTION),
     Op("multi_head_attention_forward", multihead, title="nn.MultiheadAttention", **MODULE),
+    Op("_native_multi_head_attention", fused_attention, **FUSED),
+    Op("_transformer_encoder_layer_fwd", fused_encoder_layer, **FUSED),
+    Op("_nested_tensor_from_mask_left_aligned", left_aligned, **FUSED),
     Op("", encoder, title="nn.TransformerEncoder", **MODULE),
     Op("", decoder, title="nn.TransformerDecoder", **MODULE),
 ]  # fmt: skip

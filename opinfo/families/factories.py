@@ -1,4 +1,4 @@
-"""New tensors shaped like a batch, fills, casts, random ops and questions about a batch."""
+"""New tensors shaped like a batch, fills, casts and random ops."""
 
 from __future__ import annotations
 
@@ -41,9 +41,15 @@ def new(*args: Any) -> Generator:
     return generate
 
 
-def from_shape(b: Batch) -> Iterator[Sample]:
-    for factory, args in ((torch.zeros, ()), (torch.ones, ()), (torch.full, (2.5,))):
-        yield call(factory, b.jagged(), *args)
+def from_shape(name: str, *args: Any, **fields: Any) -> Op:
+    """A factory such as `torch.zeros`, given a batch's shape."""
+
+    def make(x: Any) -> Any:
+        before, after = (args, ()) if name == "randint" else ((), args)
+        return getattr(torch, name)(*before, x.shape, *after, device=x.device)
+
+    fields = {"title": f"torch.{name}(x.shape)", "dtypes": EACH_KIND[:1], **fields}
+    return constant("", given(), call=make, extra={name: make}, **fields)
 
 
 def fill(b: Batch) -> Iterator[Sample]:
@@ -118,10 +124,6 @@ def random(names: str, generate: Generator, holds: Any, **fields: Any) -> Op:
     return constant(names, generate, holds=holds, **{"dtypes": WIDE_FLOATS, **fields})
 
 
-def total(b: Batch) -> list[Sample]:
-    return [call(b.jagged()).using(real_elements)]
-
-
 OPS = [
     constant("zeros_like", like()),
     constant("ones_like", like()),
@@ -131,18 +133,19 @@ OPS = [
     constant("new_ones", new(), layouts=STANDARD),
     constant("new_full", new(3), layouts=STANDARD),
     constant("new_empty", new(), layouts=STANDARD, holds=anything),
-    constant(
-        "",
-        from_shape,
-        title="torch.zeros(x.shape)",
-        call=lambda factory, x, *args: factory(x.shape, *args, device=x.device),
-        dtypes=EACH_KIND[:1],
-        layouts=STANDARD,
-        note="also `ones` and `full`",
-    ),
+    from_shape("zeros"),
+    from_shape("ones"),
+    from_shape("full", 2.5),
+    from_shape("empty", holds=anything),
+    from_shape("rand", holds=varied_within(0, 1)),
+    from_shape("randn", holds=varied_within(-7, 7)),
+    from_shape("randint", 2, 5, holds=one_of(2, 3, 4)),
+    constant("new_tensor new", lambda b: [call(b.jagged(), [1, 2]).using(real_elements)],
+             layouts=STANDARD),
+    Op("constant_", given(2.0), call=torch.nn.init.constant_, mutates=True, differentiable=False),
     Op("fill", fill, layouts=WITH_PAIRS),
     Op("zero_", given(), layouts=WITH_PAIRS),
-    Op("copy_", copy, layouts=WITH_PAIRS),
+    Op("copy_ copy", copy, layouts=WITH_PAIRS),
     Op(
         "to",
         to,
@@ -154,6 +157,8 @@ OPS = [
     Op("type_as", lambda b: [call(b.jagged(), b.other(dtype=torch.float32, grad=False))]),
     Op("cpu", given()),
     *(Op(cast, given(), differentiable=cast in CASTS[:4], domain=(0, 9)) for cast in CASTS),
+    *(Op(cast, given(), differentiable=False) for cast in ("cfloat", "cdouble")),
+    Op("chalf", given(), call=lambda x: x.chalf().cfloat(), differentiable=False),
     random("rand_like", like(), varied_within(0, 1)),
     random("randn_like", like(), varied_within(-7, 7)),
     random("randint_like", like(2, 5), one_of(2, 3, 4)),
@@ -166,6 +171,10 @@ OPS = [
     random("random_", given(2, 5), one_of(2, 3, 4)),
     random("bernoulli", lambda b: [*given()(b), *given(0.5)(b)], one_of(0, 1), domain=(0, 1)),
     random("poisson", given(), within(0, 100), domain=(1, 4)),
+    random("binomial", lambda b: [call(b.jagged(low=3, high=3), b.other(low=0, high=1))],
+           one_of(0, 1, 2, 3)),
+    random("_standard_gamma", given(), varied_within(0, 100), domain=(1, 4)),
+    random("gumbel_softmax", given(), varied_within(0, 1), layouts=STANDARD),
     random("normal", given(1.0), varied_within(90, 110), domain=(99, 101)),
     Op("dropout", dropout, dtypes=FLOATS, layouts=WITH_PAIRS),
     Op("alpha_dropout", dropout, dtypes=WIDE_FLOATS),
@@ -181,13 +190,4 @@ OPS = [
        layouts=WITH_PAIRS, domain=(1, 2)),
     constant("dropout1d", lambda b: [call(b.jagged((B, 6, J)))], call=channels_agree,
              dtypes=WIDE_FLOATS, layouts=NONEMPTY, domain=(1, 2)),
-    constant("numel nelement", total, layouts=STANDARD),
-    constant("dim ndim ndimension", given()),
-    constant("is_floating_point", given()),
-    constant("is_complex", given()),
-    constant("element_size", given()),
-    constant("is_pinned", given()),
-    constant("is_same_size", lambda b: [call(b.jagged(), b.other())], layouts=STANDARD),
-    constant("tolist", lambda b: [call(b.jagged()).gives(lambda x: [p.tolist() for p in x.parts])],
-             layouts=STANDARD),
 ]  # fmt: skip

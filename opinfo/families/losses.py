@@ -111,6 +111,11 @@ OPS = [
     op("margin_ranking_loss", loss(lambda b: (*regression(b), signs(b)))),
     op("triplet_margin_loss", loss(lambda b: (*regression(b), b.jagged())), layouts=FEATURES_LAST),
     op("pairwise_distance", lambda b: [call(*regression(b))], layouts=FEATURES_LAST),
-    op("cross_entropy", classification(soft_targets=True), dtypes=FLOATS[:3], layouts=STORAGES),
-    op("nll_loss nll_loss_nd", classification(soft_targets=False), layouts=STORAGES),
+    op(
+        "cross_entropy cross_entropy_loss",
+        classification(soft_targets=True),
+        dtypes=FLOATS[:3],
+        layouts=STORAGES,
+    ),
+    op("nll_loss nll_loss_nd nll_loss2d", classification(soft_targets=False), layouts=STORAGES),
 ]

@@ -213,7 +213,8 @@ UNARY = [
         """abs absolute __abs__, neg negative __neg__, positive __pos__, sign, sgn, angle, square,
         ceil, floor, trunc fix, frac, exp, exp2 special_exp2, expm1 special_expm1, sin, cos,
         tan, sinh, cosh, tanh, atan arctan, asinh arcsinh, sinc special_sinc, deg2rad, rad2deg,
-        sigmoid special_expit, erf special_erf, erfc special_erfc, i0 special_i0, conj_physical,
+        sigmoid special_expit, erf special_erf, erfc special_erfc, i0 special_i0, 
+        conj_physical _conj_physical,
         special_erfcx, special_i0e, special_i1, special_i1e, special_ndtr, special_log_ndtr"""
     ),
     *table(
@@ -374,4 +375,31 @@ SELECTION = [
     op("addcdiv", ternary(value=2), dtypes=WIDE_FLOATS, domain=POSITIVE),
 ]
 
-OPS = [*UNARY, *ACTIVATIONS, *BINARY, *COMPARISONS, *SELECTION]
+# Autograd calls these when a jagged tensor itself has a history, as under a custom Function.
+DERIVATIVES = {
+    **dict.fromkeys(["gelu", "hardsigmoid", "hardswish", "logit", "mish", "sigmoid"], ()),
+    **dict.fromkeys(["silu", "tanh"], ()),
+    **dict.fromkeys(["hardshrink", "softshrink", "threshold"], (0.5,)),
+    **{"hardtanh": (-1, 1), "leaky_relu": (0.1, False), "softplus": (1, 20)},
+}
+
+
+def derivative(name: str, operands: Any) -> Op:
+    return op(
+        f"{name}_backward",
+        lambda b: [call(*operands(b))],
+        layouts=NONEMPTY[2:5],
+        differentiable=False,
+    )
+
+
+BACKWARD_OPS = [
+    *(
+        derivative(name, lambda b, args=args: (b.jagged(), b.other(), *args))
+        for name, args in DERIVATIVES.items()
+    ),
+    derivative("elu", lambda b: (b.jagged(), 1, 1, 1, False, b.other())),
+    derivative("native_dropout", lambda b: (b.jagged(), b.mask(), 2.0)),
+]
+
+OPS = [*UNARY, *ACTIVATIONS, *BINARY, *COMPARISONS, *SELECTION, *BACKWARD_OPS]

@@ -121,6 +121,16 @@ def cross(b: Batch) -> Iterator[Sample]:
     yield call(b.jagged((B, 3, J)), b.dense((B, 3, 1)), dim=1)
 
 
+def tensordot(b: Batch) -> Iterator[Sample]:
+    yield call(b.jagged((B, J, 6)), b.dense((6, 3)), 1)
+    yield call(b.jagged((B, J, 2, 6)), b.dense((6, 3, 2)), ([2, 3], [2, 0]))
+    yield call(b.jagged((B, 6, J)), b.dense((3, 6)), ([1], [1]))
+
+
+def inner(b: Batch) -> list[Sample]:
+    return [call(b.jagged(), b.dense(shape)) for shape in ((6,), (3, 6))]
+
+
 DTYPES = (*FLOATS[:3], torch.int64, torch.complex128)
 
 OPS = [
@@ -133,6 +143,8 @@ OPS = [
     Op("baddbmm", baddbmm, dtypes=WIDE_FLOATS, layouts=STORAGES),
     Op("einsum", einsum, dtypes=WIDE_FLOATS, layouts=STORAGES,
        aten={"einsum": lambda op, equation, *operands: op(equation, operands)}),
+    Op("tensordot", tensordot, dtypes=WIDE_FLOATS, layouts=STORAGES),
+    Op("inner", inner, dtypes=WIDE_FLOATS, layouts=FEATURES_LAST),
     Op("linear", linear, dtypes=FLOATS, layouts=FEATURES_LAST),
     Op("bilinear", bilinear, dtypes=WIDE_FLOATS, layouts=FEATURES_LAST),
     Op("linalg_vecdot", along_any_dim, dtypes=WIDE_FLOATS),

@@ -171,6 +171,12 @@ OPS = [
     op("norm", reduction(*({"p": p} for p in ORDERS)), dtypes=INEXACT),
     op("linalg_vector_norm", reduction(*({"ord": p} for p in ORDERS)), dtypes=INEXACT),
     op("linalg_norm", reduction({"ord": 1}, {"ord": torch.inf}, several=False), dtypes=INEXACT),
+    op(
+        "dist",
+        lambda b: [call(b.jagged(), b.other(), p).using(real_elements) for p in (1, 2)],
+        dtypes=WIDE_FLOATS,
+        layouts=STANDARD,
+    ),
     op("logsumexp special_logsumexp", reduction(full=False), dtypes=REALS),
     op("median", MEDIAN, **DISTINCT),
     op("nanmedian", reduction(several=False, identity=False, exact=True), **DISTINCT),

@@ -275,6 +275,8 @@ OPS = [
     Op("movedim moveaxis", movedim),
     Op("squeeze", squeeze),
     Op("unsqueeze", unsqueeze),
+    Op("atleast_1d atleast_2d atleast_3d", alone),
+    Op("_conj _neg_view", alone, dtypes=(torch.complex128,)),
     Op("expand broadcast_to", expand),
     Op("expand_as", expand_as),
     Op("broadcast_tensors", broadcast_tensors, aten={"broadcast_tensors": lambda op, *xs: op(xs)}),
@@ -303,6 +305,6 @@ OPS = [
     Op("triu", triangle, layouts=MATRICES),
     Op("diag_embed", alone, layouts=FEATURES_LAST),
     Op("diagonal", lambda b: [call(b.jagged((B, J, 3, 4)), 1, -2, -1)], layouts=STORAGES),
-    Op("", to_padded, title="to_padded_tensor", call=lambda x, *args: x.to_padded_tensor(*args),
+    Op("to_padded_tensor", to_padded, call=lambda x, *args: x.to_padded_tensor(*args),
        layouts=[layout for layout in STANDARD if layout.lengths]),
 ]  # fmt: skip

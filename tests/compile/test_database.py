@@ -16,7 +16,7 @@ ON_INDUCTOR = ("mul", "mean", "layer_norm")
 
 def subset():
     for family in FAMILIES:
-        ops = [op for op in OPS if op.family == family]
+        ops = [op for op in OPS if op.family == family and not op.is_refused]
         # Each op draws its own lot, so a new entry displaces at most one other.
         yield from sorted(ops, key=lambda op: random.Random(op.seed).random())[:OPS_PER_FAMILY]
 
@@ -32,6 +32,8 @@ def pytest_generate_tests(metafunc):
 
 def check(outcomes):
     outcomes = list(outcomes)
+    if not outcomes:
+        pytest.skip("njt refuses this op")
     if report := failure_report(outcomes):
         pytest.fail(report, pytrace=False)
     if all(outcome.status == "skipped" for outcome in outcomes):

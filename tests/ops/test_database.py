@@ -27,8 +27,8 @@ def check(op, mode, device):
 
 @entries("forward")
 def test_forward(op, device):
-    assert any(outcome.status == "passed" for outcome in check(op, "forward", device))
-    check(op, "errors", device)
+    outcomes = check(op, "forward", device) + check(op, "errors", device)
+    assert any(outcome.status == "passed" for outcome in outcomes)
 
 
 @entries("backward")

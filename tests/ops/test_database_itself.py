@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import njt
+from njt.core.rules import rule_names
 from opinfo import OPS, docs
 from opinfo.batches import GAPPED, PACKED, Batch
 from opinfo.entry import ExpectedFailure, Op, Skip
@@ -13,11 +14,21 @@ from opinfo.modes import covered_names, run_op
 from opinfo.operands import Binding
 from opinfo.sample import call
 
+# Rules that compute nothing from a batch's elements, so there is no dense result to compare with.
+AUTOGRAD_STATE = """backward grad _grad grad_dtype grad_fn is_leaf output_nr requires_grad detach_
+    requires_grad_ retain_grad retains_grad register_hook register_post_accumulate_grad_hook
+    _backward_hooks _post_accumulate_grad_hooks _base _is_view _version"""
+MEMORY = """data_ptr storage_offset stride untyped_storage _typed_storage is_contiguous
+    sym_is_contiguous"""
+PROTOCOLS = """__dir__ _cdata _has_compatible_shallow_copy_type _is_zerotensor _nested_tensor_size
+    new_empty_strided deepcopy describe from_graph pickle refresh standard_form store"""
+NEED_AN_ACCELERATOR = "cuda xpu pin_memory _pin_memory record_stream"
+NOT_OPS = set(f"{AUTOGRAD_STATE} {MEMORY} {PROTOCOLS} {NEED_AN_ACCELERATOR}".split())
+
 
 def test_every_rule_has_an_entry():
-    from njt.core.rules import rule_names
-
-    wanted = set(rule_names())
+    assert rule_names() >= NOT_OPS
+    wanted = rule_names() - NOT_OPS
     for op in OPS:
         if any(variant.name in wanted for variant in op.variants):
             wanted -= covered_names(op)

@@ -1,0 +1,76 @@
+"""Linear algebra and Fourier transforms: packed on feature dims, per sequence on the ragged one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from ..batches import NONEMPTY_STORAGES, Batch, longer
+from ..entry import WIDE_FLOATS, Generator, Op
+from ..operands import B, J
+from ..sample import Sample, call
+
+SQUARES = (B, J, 3, 3)
+
+
+def positive_definite(values: torch.Tensor) -> torch.Tensor:
+    return values @ values.mT + torch.eye(3, dtype=values.dtype)
+
+
+def a_matrix_per_token(*args: Any) -> Generator:
+    return lambda b: [call(b.jagged(SQUARES, edit=positive_definite), *args)]
+
+
+def ragged_matrices(b: Batch) -> Iterator[Sample]:
+    for op in (torch.linalg.svdvals, torch.linalg.pinv):
+        yield call(op, b.jagged((B, J, 3))).jagged()
+
+
+def ragged_signals(b: Batch) -> Iterator[Sample]:
+    for op in (torch.fft.fft, torch.fft.rfft):
+        yield call(op, b.jagged((B, J, 3)), dim=1)
+    yield call(torch.fft.fft, b.jagged((B, 3, J)), n=4)
+
+
+def fourier(b: Batch) -> Iterator[Sample]:
+    yield call(b.jagged((B, J, 6)))
+    yield call(b.jagged((B, 6, J)), 4, 1, "ortho")
+    if b.plain:
+        yield call(b.jagged(), dim=0).raises()
+
+
+def matrix_norm(b: Batch) -> Iterator[Sample]:
+    yield call(b.jagged(SQUARES))
+    yield call(b.jagged(SQUARES), 1, keepdim=True)
+    yield call(b.jagged((B, J, 3)))
+
+
+def apply(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return op(*args, **kwargs)
+
+
+def op(names: str, generate: Generator | None = None, **fields: Any) -> Op:
+    defaults = {"dtypes": WIDE_FLOATS[:1], "layouts": NONEMPTY_STORAGES}
+    return Op(names, generate or a_matrix_per_token(), **{**defaults, **fields})
+
+
+SLOW: dict[str, Any] = {
+    "call": apply,
+    "per_sequence": True,
+    "layouts": longer(NONEMPTY_STORAGES, 3),
+    "note": "runs once per sequence, with a warning",
+}
+
+OPS = [
+    *map(op, ["linalg_inv inverse", "linalg_det det", "logdet", "linalg_slogdet slogdet"]),
+    *map(op, ["linalg_pinv pinverse", "linalg_matrix_exp matrix_exp", "linalg_cholesky"]),
+    *map(op, ["linalg_svd", "linalg_svdvals", "linalg_qr", "linalg_eigh", "linalg_eigvalsh"]),
+    op("linalg_matrix_power matrix_power", a_matrix_per_token(3)),
+    op("linalg_matrix_rank", differentiable=False),
+    op("linalg_matrix_norm", matrix_norm),
+    *(op(f"fft_{name}", fourier) for name in ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft")),
+    op("", ragged_matrices, title="linear algebra on ragged matrices", **SLOW),
+    op("", ragged_signals, title="Fourier transforms along the ragged dim", **SLOW),
+]
