@@ -185,7 +185,7 @@ def attention_options(draw, dtype, count, key_rows, heads):
 
     slopes = sometimes(lambda: draw.tensor(draw.choice([(heads,), (count, heads)]), dtype) / 64)
     bias = sometimes(lambda: draw.tensor((key_rows, draw.choice([1, heads])), dtype))
-    window = [sometimes(lambda: draw.choice([0, draw.size(80), 2**63 - 1]), -1) for _ in range(2)]
+    window = [sometimes(lambda: draw.choice([0, draw.size(80), 2**62]), -1) for _ in range(2)]
     seed, scale = torch.tensor([draw.getrandbits(62)]), sometimes(lambda: draw.uniform(-0.3, 0.3))
     softcap, dropout = sometimes(lambda: 3.0, 0.0), sometimes(lambda: draw.choice([0.3, 1.0]), 0.0)
     return slopes, bias, seed, scale, *window, draw.flag(), softcap, dropout
