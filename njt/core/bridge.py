@@ -143,6 +143,20 @@ def adopt(x: JaggedTensor, view: JaggedTensor) -> None:
 
 def mutate(x: JaggedTensor, change: Callable[[Tensor], object]) -> JaggedTensor:
     """Run `change`, which modifies `joined(x)` in place, and make `x` and its views follow."""
+    layout = x._layout
+    if layout.gaps is None:
+        return mutate_stored(x, change)
+
+    def change_between_gaps(data: Tensor) -> None:
+        packed = layout.pack(data)
+        change(packed)
+        data.index_copy_(layout.dim, layout.gaps.rows, packed)  # type: ignore[union-attr]
+
+    return mutate_stored(x, change_between_gaps)
+
+
+def mutate_stored(x: JaggedTensor, change: Callable[[Tensor], object]) -> JaggedTensor:
+    """As `mutate`, for a `change` that takes `stored(x)` and leaves its gaps alone."""
     family = [x] if x._views is None else [view for ref in x._views if (view := ref()) is not None]
     if is_grad_enabled():
         with without_torch_function():
@@ -150,11 +164,7 @@ def mutate(x: JaggedTensor, change: Callable[[Tensor], object]) -> JaggedTensor:
                 raise RuntimeError("a leaf that requires grad cannot be modified in place")
         for member in family:
             stored(member)  # take hold of each history while it is still true
-    data, layout = stored(x), x._layout
-    packed = layout.pack(data)
-    change(packed)
-    if layout.gaps is not None:
-        data.index_copy_(layout.dim, layout.gaps.rows, packed)
+    change(stored(x))
     for member in family:
         _note_change(member)
     return x

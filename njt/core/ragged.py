@@ -142,15 +142,19 @@ class Ragged:
     # Python values. Off the CPU they cost one read-back between them.
 
     @derived
-    def host_lengths(self) -> Tensor:
-        """The lengths on the CPU, or in a graph wherever they are."""
+    def host_offsets(self) -> Tensor:
+        """The offsets on the CPU, or in a graph wherever they are."""
         if self.traced:
-            return self.lengths
+            return self.offsets
         if self._host_offsets is None:
             if self.offsets.is_meta:
                 raise RuntimeError("these lengths were made on the meta device, which has no data")
             self._host_offsets = self.offsets.cpu()
-        return self._host_offsets.diff()
+        return self._host_offsets
+
+    @derived
+    def host_lengths(self) -> Tensor:
+        return self.lengths if self.traced else self.host_offsets.diff()
 
     @derived
     def max_length(self) -> Size:

@@ -137,7 +137,7 @@ class Traceable(Tensor):
             )
             ragged = _ragged(inner["_inner_offsets"], major_total, sizes[0], sizes[dim])
             minor = _ragged(inner["_inner_minor_offsets"], minor_total, sizes[0], sizes[minor_dim])
-            grid = Grid(ragged, minor, data.shape[dim])
+            grid = Grid(ragged, minor, data.shape[dim] if rows is None else rows.shape[0])
         else:
             total = data.shape[dim] if rows is None else rows.shape[0]
             ragged = _ragged(inner["_inner_offsets"], total, sizes[0], sizes[dim])
