@@ -23,6 +23,7 @@ from njt.core.construction import (
 from njt.core.saving import rebuild
 from njt.core.tensor import JaggedTensor
 from njt.core.tracing import hide_from_dynamo as _hide_from_dynamo
+from njt.export import decomposition_table
 from njt.ops.conversions import to_padded_tensor
 from njt.ops.per_sequence import PerformanceWarning, map, strict
 from njt.ops.reductions import reduce
@@ -33,6 +34,7 @@ __all__ = [
     "JaggedTensor",
     "PerformanceWarning",
     "as_nested_tensor",
+    "decomposition_table",
     "explain_attention",
     "flex_attention",
     "from_padded",

@@ -1,5 +1,6 @@
 """Rules for autograd's own interface, which lead it to the data, where the history lives."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from njt._torch_subclass import any_requires_grad, without_torch_function
-from njt.core.bridge import adopt, follows_its_data, gradient_for, refresh, stored, wrap
+from njt.core.bridge import adopt, follows_its_data, gradient_for, refresh, stop_following_views, stored, wrap
 from njt.core.rules import Op, rule
 from njt.core.tensor import JaggedTensor, shell
 
@@ -51,8 +52,15 @@ def _requires_grad(op: Op, x: JaggedTensor) -> bool:
     return any_requires_grad(x) or (x._data.requires_grad and not x._is_untracked_view)
 
 
+@rule("requires_grad_ Tensor.requires_grad.__set__")
+def _set_requires_grad(op: Op, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
+    if x.is_leaf:
+        stop_following_views(x)
+    return _on_the_jagged_tensor(op, x, *args, **kwargs)
+
+
 @rule(
-    "Tensor.grad_fn.__get__ Tensor.is_leaf.__get__ Tensor.requires_grad.__set__ requires_grad_",
+    "Tensor.grad_fn.__get__ Tensor.is_leaf.__get__",
     "Tensor.output_nr.__get__ Tensor._version.__get__ Tensor._base.__get__",
     "Tensor.register_post_accumulate_grad_hook Tensor.grad.__delete__",
     "Tensor.grad_dtype.__get__ Tensor.grad_dtype.__set__",
@@ -190,6 +198,11 @@ def _grad(
 
 
 # What autograd's C++ asks of a tensor with the NestedTensor keys
+
+# It holds that no such tensor has its gradient's strides, and says so when it adds to `.grad`.
+# Only a jagged tensor gives this message with strides that are all 0.
+STRIDES_WARNING = r"(?s)grad and param do not obey.*param.sizes.*, strides\(\) = \[0(, 0)+\]"
+warnings.filterwarnings("ignore", STRIDES_WARNING, UserWarning)
 
 
 @rule("aten._nested_tensor_size")

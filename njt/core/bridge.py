@@ -141,6 +141,16 @@ def adopt(x: JaggedTensor, view: JaggedTensor) -> None:
     view._views = views
 
 
+def _other_views(x: JaggedTensor) -> list[JaggedTensor]:
+    return [view for ref in x._views or () if (view := ref()) is not None and view is not x]
+
+
+def stop_following_views(leaf: JaggedTensor) -> None:
+    """A leaf has no history to relink, and `Module.to` refuses one that has a weak reference."""
+    if leaf._views is not None:
+        leaf._views[:] = [ref for ref in leaf._views if ref() is not leaf]
+
+
 def mutate(x: JaggedTensor, change: Callable[[Tensor], object]) -> JaggedTensor:
     """Run `change`, which modifies `joined(x)` in place, and make `x` and its views follow."""
     layout = x._layout
@@ -157,7 +167,7 @@ def mutate(x: JaggedTensor, change: Callable[[Tensor], object]) -> JaggedTensor:
 
 def mutate_stored(x: JaggedTensor, change: Callable[[Tensor], object]) -> JaggedTensor:
     """As `mutate`, for a `change` that takes `stored(x)` and leaves its gaps alone."""
-    family = [x] if x._views is None else [view for ref in x._views if (view := ref()) is not None]
+    family = [x, *_other_views(x)]
     if is_grad_enabled():
         with without_torch_function():
             if x.requires_grad and x.is_leaf:

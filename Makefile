@@ -1,0 +1,62 @@
+# Each target does its own set-up, in $(VENV). `make test TORCH=2.14.1` uses another torch.
+TORCH ?= 2.13.0
+VENV ?= .venv
+PYTHON ?= python3
+
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+NATIVE_SOURCES := CMakeLists.txt $(wildcard csrc/* csrc/*/*)
+
+.PHONY: demo test test-core test-compile-all test-properties lint sanitize bench
+
+demo: $(VENV)/njt-$(TORCH).stamp
+	$(BIN)/python examples/demo.py $(ARGS)
+
+test: $(VENV)/test-$(TORCH).stamp
+	OMP_NUM_THREADS=2 $(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+
+# What depends most on the version of torch.
+test-core: $(VENV)/test-$(TORCH).stamp
+	$(MAKE) test ARGS="tests/core tests/attention tests/compile tests/test_private_torch.py"
+
+test-compile-all: $(VENV)/test-$(TORCH).stamp
+	$(MAKE) test ARGS="tests/compile/test_database.py --compile-all"
+
+MINUTES ?= 20
+test-properties: $(VENV)/test-$(TORCH).stamp
+	NJT_PROPERTY_MINUTES=$(MINUTES) $(BIN)/python -m pytest tests/properties
+
+lint: $(VENV)/lint-$(TORCH).stamp
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	git ls-files '*.cpp' '*.h' | xargs $(BIN)/clang-format --dry-run --Werror
+
+FUZZ_SECONDS ?= 120
+sanitize: $(VENV)/test-$(TORCH).stamp
+	PATH="$(abspath $(BIN)):$$PATH" tests/sanitize/run.sh --seconds $(FUZZ_SECONDS)
+
+bench: $(VENV)/bench-$(TORCH).stamp
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(VENV)/torch-$(TORCH).stamp:
+	@echo "Installing torch $(TORCH) into $(VENV)"
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	rm -f $(VENV)/*.stamp
+	$(PIP) torch==$(TORCH) numpy
+	touch $@
+
+$(VENV)/njt-$(TORCH).stamp: $(VENV)/torch-$(TORCH).stamp pyproject.toml $(NATIVE_SOURCES)
+	@echo "Building njt"
+	$(PIP) --no-deps --editable .
+	touch $@
+
+# Installs the packages of one extra, without building njt again.
+REQUIREMENTS_OF = import sys, re, importlib.metadata as m; \
+  print(*(r.split(";")[0] for r in m.requires("njt") if re.search(f"extra == .{sys.argv[1]}.", r)), sep="\n")
+
+$(VENV)/%-$(TORCH).stamp: $(VENV)/njt-$(TORCH).stamp
+	@echo "Installing the $* packages"
+	$(BIN)/python -c '$(REQUIREMENTS_OF)' $* > $(VENV)/$*.txt
+	$(PIP) torch==$(TORCH) --requirement $(VENV)/$*.txt
+	touch $@

@@ -1,0 +1,143 @@
+"""Train a small causal transformer on real text with no padding, beside the same model padded.
+
+The text is the paragraphs of Python's own help topics, as bytes. The model is ordinary PyTorch
+code: only the batches differ between the two runs.
+"""
+
+import argparse
+import copy
+import random
+import sys
+import time
+from pydoc_data.topics import topics
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import njt
+
+WIDTH, HEADS, LAYERS, LONGEST, BATCH_SIZE = 128, 4, 2, 512, 32
+IGNORED = -100  # the label of padding
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.before_attention = nn.LayerNorm(WIDTH)
+        self.qkv = nn.Linear(WIDTH, 3 * WIDTH)
+        self.out = nn.Linear(WIDTH, WIDTH)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 4 * WIDTH), nn.GELU(), nn.Linear(4 * WIDTH, WIDTH)
+        )
+
+    def forward(self, x):
+        qkv = self.qkv(self.before_attention(x))
+        q, k, v = (part.unflatten(-1, (HEADS, -1)).transpose(1, 2) for part in qkv.chunk(3, -1))
+        attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = x + self.out(attended.transpose(1, 2).flatten(2))
+        return x + self.mlp(x)
+
+
+class LanguageModel(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.byte = nn.Embedding(256, WIDTH)
+        self.position = nn.Embedding(LONGEST, WIDTH)
+        self.blocks = nn.Sequential(*(Block() for _ in range(LAYERS)), nn.LayerNorm(WIDTH))
+        self.head = nn.Linear(WIDTH, 256)
+
+    def forward(self, inputs, positions, labels):
+        logits = self.head(self.blocks(self.byte(inputs) + self.position(positions)))
+        return F.cross_entropy(logits.flatten(0, 1), labels.flatten(), ignore_index=IGNORED)
+
+
+def paragraphs():
+    texts = {" ".join(text.split()) for topic in topics.values() for text in topic.split("\n\n")}
+    encoded = [text.encode()[: LONGEST + 1] for text in sorted(texts)]
+    return [torch.tensor(list(text)) for text in encoded if len(text) > 1]
+
+
+def jagged_batch(texts):
+    inputs = njt.nested_tensor([text[:-1] for text in texts])
+    return inputs, inputs.positions(), njt.nested_tensor([text[1:] for text in texts])
+
+
+def padded_batch(texts):
+    """Padded on the right, where causal attention needs no mask: the fastest way to pad."""
+    inputs = nn.utils.rnn.pad_sequence([text[:-1] for text in texts], True)
+    labels = nn.utils.rnn.pad_sequence([text[1:] for text in texts], True, IGNORED)
+    return inputs, torch.arange(inputs.shape[1]), labels
+
+
+def check_agreement(model, texts):
+    results = []
+    for make_batch in (jagged_batch, padded_batch):
+        loss = model(*make_batch(texts))
+        results.append([loss, *torch.autograd.grad(loss, list(model.parameters()))])
+    torch.testing.assert_close(*results)
+    largest = max((a - b).abs().max().item() for a, b in zip(*results))
+    print(f"Jagged and padded agree on the loss and every gradient, to {largest:.1e}.")
+
+
+def train(name, model, make_batch, batches, seconds):
+    """Gives each step's loss and time. Stops early if the steps take more than `seconds`."""
+    optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
+    losses, times = [], []
+    for texts in batches:
+        start = time.perf_counter()
+        loss = model(*make_batch(texts))
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        times.append(time.perf_counter() - start)
+        losses.append(loss.item())
+        if sys.stdout.isatty() or len(losses) % 25 == 0:
+            end = "\r" if sys.stdout.isatty() else "\n"
+            print(f"  {name}: step {len(losses)}, loss {losses[-1]:.3f}", end=end, flush=True)
+        if sum(times) > seconds:
+            break
+    return losses, times
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--seconds", type=float, default=20, help="the limit for each run")
+    parser.add_argument("--compile", action="store_true", help="compile both models")
+    options = parser.parse_args()
+
+    torch.manual_seed(0)
+    texts, sampler = paragraphs(), random.Random(0)
+    batches = [sampler.sample(texts, BATCH_SIZE) for _ in range(options.steps)]
+    lengths = sorted(len(text) - 1 for text in texts)
+    print(f"{len(texts):,} paragraphs of {lengths[0]} to {lengths[-1]} bytes.")
+    jagged_model = LanguageModel()
+    padded_model = copy.deepcopy(jagged_model)
+    if options.compile:
+        for model, make_batch in ((jagged_model, jagged_batch), (padded_model, padded_batch)):
+            print("Compiling...", flush=True)
+            model.compile(fullgraph=True, dynamic=True)
+            model(*make_batch(batches[0])).backward()
+    check_agreement(jagged_model, batches[0])
+
+    losses, times = train("jagged", jagged_model, jagged_batch, batches, options.seconds)
+    batches = batches[: len(losses)]
+    padded_losses, padded_times = train(
+        "padded", padded_model, padded_batch, batches, options.seconds
+    )
+
+    steps = len(padded_losses)
+    tokens = sum(len(text) - 1 for texts in batches[:steps] for text in texts)
+    print(f"\nLoss: {losses[0]:.3f} at first, {losses[-1]:.3f} after {len(losses)} steps.")
+    print(f"Over the {steps} steps that both took:")
+    for name, loss, seconds in (
+        ("jagged", losses[steps - 1], sum(times[:steps])),
+        ("padded", padded_losses[-1], sum(padded_times)),
+    ):
+        print(f"  {name}: loss {loss:.3f}, {tokens / seconds:,.0f} real tokens per second")
+    print(f"Speed-up: {sum(padded_times) / sum(times[:steps]):.1f}x")
+
+
+if __name__ == "__main__":
+    main()

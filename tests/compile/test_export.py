@@ -1,0 +1,92 @@
+import io
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.export import Dim
+from torch.testing import assert_close
+
+import njt
+from tests.support import Block, assert_sequences, offsets_of, packed, sequences
+
+EXAMPLE, OTHER = (2, 5, 3), (4, 1, 0, 6, 2)
+DYNAMIC = ({0: Dim.DYNAMIC}, {0: Dim.DYNAMIC})
+
+
+class Pooled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.block = Block()
+
+    def on_a_batch(self, x):
+        hidden = self.block(x)
+        weights = (hidden - hidden.mean(1, keepdim=True)).softmax(1)
+        return hidden.cumsum(1), F.normalize((weights * hidden).sum(1))
+
+    def forward(self, values, offsets):
+        hidden, pooled = self.on_a_batch(njt.nested_tensor_from_jagged(values, offsets))
+        return hidden.values(), pooled
+
+
+def inputs(lengths):
+    return torch.cat(sequences(lengths)), offsets_of(lengths)
+
+
+def expected(model, lengths):
+    hidden, pooled = zip(*(model.on_a_batch(part[None]) for part in sequences(lengths)))
+    return torch.cat(hidden, 1)[0], torch.cat(pooled)
+
+
+def saved_and_loaded(program):
+    file = io.BytesIO()
+    torch.export.save(program, file)
+    file.seek(0)
+    return torch.export.load(file)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_values_and_offsets(strict):
+    model = Pooled()
+    program = torch.export.export(model, inputs(EXAMPLE), dynamic_shapes=DYNAMIC, strict=strict)
+    module = saved_and_loaded(program).module()
+    for lengths in (EXAMPLE, OTHER):
+        assert_close(module(*inputs(lengths)), expected(model, lengths))
+    with pytest.raises((RuntimeError, ValueError), match="offsets"):
+        module(inputs(EXAMPLE)[0], torch.tensor([0, 7, 2, 10]))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_decomposed_to_core_aten_it_runs_without_njt(strict, tmp_path):
+    model = Pooled()
+    program = torch.export.export(model, inputs(EXAMPLE), dynamic_shapes=DYNAMIC, strict=strict)
+    core = program.run_decompositions(njt.decomposition_table())
+    ops = {
+        node.target
+        for module in core.graph_module.modules()
+        for node in module.graph.nodes
+        if isinstance(node.target, torch._ops.OpOverload)
+    }
+    # Export's own run-time checks have no core form.
+    assert {op for op in ops if torch.Tag.core not in op.tags and "_assert" not in op.name()} == set()
+    results = core.module()(*inputs(OTHER))
+    assert_close(results, expected(model, OTHER))
+    assert [t.stride() for t in results] == [t.stride() for t in model(*inputs(OTHER))]
+
+    torch.export.save(core, tmp_path / "program.pt2")
+    torch.save((inputs(OTHER), expected(model, OTHER)), tmp_path / "case.pt")
+    script = (
+        "import sys, torch; inputs, expected = torch.load('case.pt');"
+        "results = torch.export.load('program.pt2').module()(*inputs);"
+        "torch.testing.assert_close(results, expected); assert 'njt' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_jagged_inputs_and_results(strict):
+    block = Block()
+    module = torch.export.export(block, (packed(sequences(EXAMPLE)),), strict=strict).module()
+    assert_sequences(module(packed(sequences(OTHER))), [block(p[None])[0] for p in sequences(OTHER)])

@@ -1,0 +1,160 @@
+"""Changes in place, custom Functions, checkpoints and autocast, traced with their backward."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import njt
+from tests.support import (
+    LAYOUTS,
+    Block,
+    Reversed,
+    Square,
+    assert_like_dense,
+    assert_sequences,
+    packed,
+    sequences,
+)
+
+
+def compiled(fn, backend="aot_eager"):
+    return torch.compile(fn, backend=backend, fullgraph=True)
+
+
+CHANGES = {
+    "mul_": lambda y, x: y.mul_(3),
+    "view": lambda y, x: y.unflatten(-1, (2, 4)).mT.mul_(3),
+    "fill_": lambda y, x: y[..., ::2].fill_(1),
+    "copy_": lambda y, x: y.mT.copy_(x.sin().mT),
+    "slice": lambda y, x: y[:, 1:].add_(x[:, :-1]),
+    "index_put_": lambda y, x: y.index_put_(
+        (torch.tensor([0]), torch.tensor([1])), y.new_tensor(5.0)
+    ),
+}
+
+
+def on_each_sequence(name):
+    """`index_put_` names sequence 0 of the batch, which is the one of length 2."""
+    return lambda y, x: CHANGES[name](y, x) if name != "index_put_" or y.shape[1] == 2 else None
+
+
+@pytest.fixture(autouse=True)
+def scalar_outputs():
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        yield
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_change_to_an_intermediate(name):
+    def run(change):
+        def fn(x):
+            y = x * 2
+            change(y, x)
+            return y.sin()
+
+        return fn
+
+    assert_like_dense(compiled(run(CHANGES[name])), run(on_each_sequence(name)))
+
+
+@pytest.mark.parametrize("name", CHANGES)
+@pytest.mark.parametrize("build", LAYOUTS)
+def test_change_to_an_input(name, build):
+    y, expected = build(sequences()), sequences()
+    compiled(lambda y, x: CHANGES[name](y, x).sum())(y, packed(sequences(seed=1)))
+    for part, other in zip(expected, sequences(seed=1)):
+        on_each_sequence(name)(part[None], other[None])
+    assert_sequences(y, expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [*((name, "aot_eager") for name in CHANGES), ("mul_", "inductor"), ("copy_", "inductor")],
+)
+def test_change_to_an_input_that_requires_grad(name, backend):
+    def run(change, wrapper):
+        inner = wrapper(lambda y, x: (change(y, x), y.sin())[1])
+
+        def fn(x):
+            y = x * 2
+            view = y.mT
+            return inner(y, x) + y * view.mT
+
+        return fn
+
+    assert_like_dense(
+        run(CHANGES[name], lambda fn: compiled(fn, backend)),
+        run(on_each_sequence(name), lambda fn: fn),
+    )
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_result_that_is_a_view_shares_memory(backend):
+    x = packed(sequences())
+    compiled(lambda x: x.unflatten(-1, (2, 4)), backend)(x).mul_(2)
+    assert_sequences(x, [2 * part for part in sequences()])
+
+
+@pytest.mark.parametrize("change_the_view", [True, False])
+@pytest.mark.parametrize("source", ["jagged", "values"])
+def test_changing_such_a_view_or_its_base_is_right_or_loud(change_the_view, source):
+    of_batch = compiled(lambda y: y.mT)
+    of_values = compiled(lambda v, o: njt.nested_tensor_from_jagged(v, o).mT)
+
+    def run(transpose):
+        def fn(x):
+            y = x * 2
+            view = transpose(y)
+            (view if change_the_view else y).mul_(3)
+            return y * view.mT
+
+        return fn
+
+    transpose = of_batch if source == "jagged" else lambda y: of_values(y.values(), y.offsets())
+    try:
+        assert_like_dense(run(transpose), run(lambda y: y.mT))
+    except RuntimeError as error:
+        assert "view" in str(error)
+
+
+def test_inputs_that_share_memory():
+    def fn(y, view):
+        y.mul_(2)
+        return view.sin()
+
+    x = packed(sequences())
+    try:
+        result = compiled(fn)(x, x.mT)
+    except RuntimeError as error:
+        assert "alias" in str(error)
+    else:
+        assert_sequences(result, [(2 * part).sin().T for part in sequences()])
+
+
+@pytest.mark.parametrize("function", [Square, Reversed])
+def test_a_custom_function_keeps_its_backward(function):
+    def fn(x):
+        return function.apply(x.sin()) * x
+
+    assert_like_dense(compiled(fn), fn)
+
+
+def test_checkpoint():
+    block = Block()
+    graph = compiled(lambda x: checkpoint(block, x.sin(), use_reentrant=False).softmax(1))
+    assert_like_dense(graph, lambda x: block(x.sin()).softmax(1), parameters=block.parameters())
+
+
+def test_autocast():
+    layer, parts = nn.Linear(8, 8), sequences(dtype=torch.float32)
+
+    def fn(x):
+        with torch.autocast("cpu"):
+            return layer(x).relu()
+
+    x = njt.nested_tensor(parts, requires_grad=True)
+    result = compiled(fn)(x)
+    assert_sequences(result, [fn(part) for part in parts])
+    result.sum().backward()
+    assert_sequences(x.grad, [torch.func.grad(lambda t: fn(t).sum())(part) for part in parts])

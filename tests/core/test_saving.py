@@ -1,0 +1,89 @@
+import copy
+import io
+import pickle
+import pickletools
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import njt
+from tests.support import assert_sequences, gapped, packed, sequences
+
+FORMS = [
+    lambda x: x,
+    lambda x: x.mT,
+    lambda x: x[:, 1:],
+    lambda x: x[:, ::2],
+    lambda x: x[:, :, :1] * x[:, 1:, :1].mT,
+    lambda x: (x[:, :, :1] * x[:, 1:, :1].mT).unsqueeze(2).transpose(1, 3),
+]
+
+
+def through_a_file(value):
+    file = io.BytesIO()
+    torch.save(value, file)
+    file.seek(0)
+    return torch.load(file)
+
+
+COPIERS = [through_a_file, lambda x: pickle.loads(pickle.dumps(x)), copy.deepcopy, copy.copy]
+
+
+@pytest.mark.parametrize("duplicate", COPIERS)
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("build", [packed, gapped])
+def test_round_trip(duplicate, form, build):
+    x = form(build(sequences())).requires_grad_()
+    result = duplicate(x)
+    assert result.shape == x.shape and result.requires_grad and result.is_leaf
+    assert_sequences(result, [form(part[None])[0] for part in sequences()])
+
+
+@pytest.mark.parametrize("duplicate", COPIERS[:3])
+def test_a_parameter_stays_one_and_gets_its_own_memory(duplicate):
+    original = nn.Parameter(packed(sequences()))
+    result = duplicate(original)
+    assert isinstance(result, nn.Parameter)
+    result.detach().zero_()
+    assert_sequences(original, sequences())
+
+
+def test_the_stored_form_names_one_public_function():
+    stream = pickle.dumps(packed(sequences()), protocol=2)
+    names = {name for op, name, _ in pickletools.genops(stream) if op.name == "GLOBAL"}
+    assert {name for name in names if "njt" in name} == {"njt rebuild"}
+
+
+def test_a_file_of_format_1_opens():
+    saved = torch.load(Path(__file__).parent / "fixtures" / "format_1.pt")
+    assert saved["packed"].tolist() == [[1, 2], [], [3]]
+    assert saved["gaps"].tolist() == [[1.0], [3.0, 4.0]]
+    assert saved["gaps"].values().tolist() == [0.0, 1.0, 2.0, 3.0, 4.0]
+    assert saved["ragged_last"].tolist() == [[[0], [1]], [[2, 4], [3, 5]]]
+    assert saved["two_ragged_dims"].tolist() == [[[1, 2], [2, 4]], [], [[9]]]
+    assert isinstance(saved["parameter"], nn.Parameter) and saved["parameter"].requires_grad
+
+
+@pytest.mark.parametrize(
+    ("form", "damage", "message"),
+    [
+        (0, {"offsets": torch.tensor([0, 2, 99])}, r"offsets\[2\] is 99"),
+        (0, {"lengths": torch.tensor([3, 5, 0, 3])}, "sequence 0 starts at 0 with length 3"),
+        (0, {"dims": (7,)}, "out of range"),
+        (0, {"values": None}, "field 'values'"),
+        (4, {"minor_offsets": torch.tensor([0, 9, 9, 9, 9])}, "lengths do not fit"),
+        (4, {"offsets": torch.tensor([0, 2**62, 2**62, 2**62, 2**62])}, "damaged"),
+        (4, {"dims": (2, 1)}, "do not fit"),
+    ],
+)
+def test_a_damaged_file_is_refused(form, damage, message):
+    _, (version, state) = FORMS[form](packed(sequences())).__reduce_ex__(2)
+    with pytest.raises(RuntimeError, match=message):
+        njt.rebuild(version, state | damage)
+
+
+def test_a_newer_file_asks_for_an_upgrade():
+    with pytest.raises(RuntimeError, match="format 2 by a newer njt"):
+        njt.rebuild(2, {})
