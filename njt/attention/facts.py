@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch.nn.attention import SDPBackend
 
-from njt._torch import sdpa_priority_order
+from njt._torch import forward_ad_is_active, functorch_is_active, sdpa_priority_order
 from njt.attention.call import Call
 from njt.core.sizes import known
 from njt.kernels import native
@@ -118,6 +118,7 @@ def describe(call: Call, environment: Environment) -> Problem:
         "alibi_slopes": slopes is not None,
         "attn_mask": pair_mask or call.key_bias is not None,
         "max_scores": options.want_max_scores,
+        "rules for torch.func and forward AD": functorch_is_active() or forward_ad_is_active(),
     }
     return Problem(
         pair_mask,

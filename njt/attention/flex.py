@@ -7,7 +7,8 @@ from torch import Tensor
 
 from njt import _torch_subclass as private
 from njt.attention import facts, flex_tiled
-from njt.attention.call import Results
+from njt.attention.backends import tiled
+from njt.attention.call import Call, Options, Results
 from njt.attention.operands import Operands, pack_operands
 from njt.attention.statistics import AuxOutput, AuxRequest, requested, with_aux
 from njt.core import rules
@@ -63,6 +64,9 @@ def _attend(
     if key_starts is not None:
         kept = columns.rows_from(key_starts)
         k, v = k.index_select(0, kept), v.index_select(0, kept)
+    if q.is_meta:  # there is nothing to give the functions, and the shapes do not depend on them
+        options = Options(want_lse=True, want_max_scores=True)
+        return tiled.run(Call(q, k, v, rows, columns, options))
     scale = max(q.shape[2], 1) ** -0.5 if scale is None else scale
     arguments = q, k, v, rows.offsets, columns.offsets, score_mod, mask_mod, scale
     fusable = q.dtype is not torch.float64 and q.numel() and k.numel() and v.numel()

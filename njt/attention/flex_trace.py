@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from njt._torch import is_vmapped, tree_leaves, tree_map
+from njt.core.tensor import JaggedTensor
 
 
 class _Slot:
@@ -76,6 +77,11 @@ class _Recorder(TorchFunctionMode):
         self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if any(issubclass(kind, JaggedTensor) for kind in types):
+            raise NotImplementedError(
+                f"{self.name} cannot use a jagged tensor t. Outside it, take values = t.values() "
+                "and starts = t.offsets(), and inside use values[starts[b] + i]"
+            )
         if func is Tensor.__getitem__:
             func = _select
         result = func(*args, **kwargs)

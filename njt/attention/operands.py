@@ -32,12 +32,13 @@ class Operands(NamedTuple):
             packed = packed.unflatten(1, heads) if heads else packed.squeeze(1)
         if self.query_length is not None:
             return packed.unflatten(0, (self.rows.count, self.query_length)).movedim(1, dim)
-        return wrap(packed.unsqueeze(0).movedim(1, dim), Layout(self.rows, dim))
+        joined = packed.transpose(0, 1) if dim == 2 else packed.movedim(0, dim - 1)
+        return wrap(joined.unsqueeze(0), Layout(self.rows, dim))
 
 
 def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
     """Cast as autocast does for dense attention."""
-    kind = tensors[0].device.type
+    kind = "cpu" if tensors[0].is_cpu else tensors[0].device.type
     if not (torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)):
         return tensors
     dtype = torch.get_autocast_dtype(kind)
@@ -60,7 +61,7 @@ def _layout_of(name: str, x: Tensor, ndim: int) -> Layout | None:
             raise RuntimeError(f"{name} must have a length and a size as its last two dims")
         return None
     layout = x._layout
-    if x.ndim != ndim:
+    if x._data.ndim != ndim:
         raise RuntimeError(f"{name} has too few dims for its batch dim to line up with the others")
     if layout.dims != (ndim - 2,) or layout.sequence_first:
         raise RuntimeError(
@@ -121,6 +122,8 @@ def _rows_first(joined: Tensor) -> Tensor:
 
 def pack_operands(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> Operands:
     ndim = max(query.ndim, key.ndim, value.ndim)
+    if ndim < 3:
+        raise RuntimeError("expected a batch, a length and a size dim, as in (B, H, j, D)")
     q_layout = _layout_of("query", query, ndim)
     k_layout, v_layout = _layout_of("key", key, ndim), _layout_of("value", value, ndim)
     if (k_layout is None) != (v_layout is None):
