@@ -1,8 +1,11 @@
 """The meaning of attention, in float64 on one dense sequence at a time, and how to compare."""
 
 import math
+import random
 
 import torch
+
+import njt
 
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
@@ -66,9 +69,72 @@ def assert_matches(got, want, leaves=(), dtype=torch.float64):
         return
     directions = [torch.randn(t.shape).to(t.device, dtype).double() for t in want]
 
-    def gradients(parts):
+    def gradients(parts, keep):
         terms = [(t.double().nan_to_num(neginf=0) * d).sum() for t, d in zip(parts, directions)]
-        return torch.autograd.grad(sum(terms), leaves, materialize_grads=True, retain_graph=True)
+        return torch.autograd.grad(sum(terms), leaves, materialize_grads=True, retain_graph=keep)
 
-    for mine, theirs in zip(gradients(got), gradients(want)):
+    for theirs, mine in zip(gradients(want, True), gradients(got, False)):
         assert_close(mine, theirs, dtype)
+
+
+def heads_first(*lists):
+    """Lists of (length, heads, size) tensors as (B, heads, j, size) views of one jagged batch."""
+    joined = njt.as_nested_tensor(
+        [torch.cat([t.flatten(1) for t in row], 1) for row in zip(*lists)]
+    )
+    shapes = [tensors[0].shape[1:] for tensors in lists]
+    parts = joined.split([shape.numel() for shape in shapes], -1)
+    return [part.unflatten(-1, shape).transpose(1, 2) for part, shape in zip(parts, shapes)]
+
+
+class Operands:
+    """q, k and v, as jagged batches and as each sequence's (heads, length, size) tensors."""
+
+    def __init__(self, q_lengths, k_lengths=None, heads=(2, 2), sizes=(8, 8), **kind):
+        shared = k_lengths is None
+        self.q_lengths, self.k_lengths = q_lengths, q_lengths if shared else k_lengths
+        qs = sequences(q_lengths, heads[0], sizes[0], **kind)
+        ks, vs = (sequences(self.k_lengths, heads[1], size, **kind) for size in sizes)
+        self.leaves, self.dtype = qs + ks + vs, qs[0].dtype
+        self.each = [tuple(t.transpose(0, 1) for t in row) for row in zip(qs, ks, vs)]
+        self.jagged = heads_first(qs, ks, vs) if shared else heads_first(qs) + heads_first(ks, vs)
+
+    def check(self, got, want, *more_leaves):
+        """`got` lists jagged results, and `want` has a row of them for each sequence."""
+        parts = [part for result in got for part in result.unbind()]
+        expected = [row[index] for index in range(len(got)) for row in want]
+        leaves = [*self.leaves, *more_leaves] if got[0].requires_grad else []
+        assert bool(leaves) == torch.is_grad_enabled()
+        assert got[0].dtype == self.dtype
+        assert_matches(parts, expected, leaves, self.dtype)
+
+    def check_varlen(self, function=njt.varlen_attention, lse=False, max_scores=False, **options):
+        request = njt.AuxRequest(lse=lse, max_scores=max_scores)
+        out, aux = function(*self.jagged, return_aux=request, **options)
+        assert (aux.lse is not None, aux.max_scores is not None) == (lse, max_scores)
+        want = [varlen(*row, b, **options) for b, row in enumerate(self.each)]
+        asked = [0] + [1] * lse + [2] * max_scores
+        self.check([(out, *aux)[i] for i in asked], [[row[i] for i in asked] for row in want])
+
+
+def random_case(seed, dtypes, device="cpu", fused_only=False):
+    """Seeded operands, and options for `Operands.check_varlen`."""
+    pick = random.Random(seed).choice
+    torch.manual_seed(seed)
+    count = pick([1, 3, 5])
+    q_lengths, k_lengths = ([pick([0, 1, 1, 2, 7, 18, 70]) for _ in range(count)] for _ in "qk")
+    heads, sizes = pick([(1, 1), (2, 2), (4, 2), (3, 1)]), pick([(8, 8), (16, 8), (5, 11)])
+    kind = {"dtype": pick(dtypes), "device": device}
+    operands = Operands(q_lengths, pick([None, k_lengths]), heads, sizes, **kind)
+    options = {
+        "causal": pick([False, True, "bottom_right"]),
+        "scale": pick([None, 0.2]),
+        "window": pick([None, None, (3, 0), (0, 2), (None, 20), (5, None)]),
+        "lse": pick([False, True]),
+    }
+    if not fused_only:
+        slopes = torch.rand(count, heads[0], device=device)
+        options["softcap"] = pick([None, 1.5])
+        options["alibi_slopes"] = pick([None, slopes, slopes[0]])
+        options["max_scores"] = pick([False, True])
+    return operands, options

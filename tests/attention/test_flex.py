@@ -1,0 +1,231 @@
+"""njt.flex_attention: the tiles that a CPU runs, and the FlexAttention route that a GPU takes."""
+
+import math
+
+import pytest
+import torch
+from torch.nn.attention.flex_attention import create_block_mask
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import njt
+from njt.attention import facts, flex_blocks, flex_tiled
+from tests.attention import dense
+from tests.attention.dense import Operands
+
+Q_LENGTHS, K_LENGTHS = [5, 0, 150, 17, 16, 3], [9, 2, 140, 17, 19, 0]
+BOTH = njt.AuxRequest(lse=True, max_scores=True)
+
+
+def reference(operands, score_mod=None, mask_mod=None, scale=None):
+    """For functions that also work on whole grids of indices."""
+
+    def on(b):
+        def modify(scores, h, i, j):
+            scores = score_mod(scores, b, h, i, j) if score_mod else scores
+            return scores.masked_fill(~mask_mod(b, h, i, j), -math.inf) if mask_mod else scores
+
+        return modify
+
+    return [dense.attention(*row, on(b), scale) for b, row in enumerate(operands.each)]
+
+
+def check(operands, score_mod=None, mask_mod=None, leaves=(), flex=njt.flex_attention, scale=None):
+    out, aux = flex(*operands.jagged, score_mod, mask_mod, scale=scale, return_aux=BOTH)
+    operands.check([out, *aux], reference(operands, score_mod, mask_mod, scale), *leaves)
+
+
+MODS = {
+    "neither": (None, None),
+    "every index": (lambda s, b, h, i, j: s * (1 + b) + (h + 1) * (i - 2 * j) / 64, None),
+    "ignores the score": (lambda s, b, h, i, j: s * 0 + (i * j % 3), None),
+    "causal": (None, lambda b, h, i, j: i >= j),
+    "rows that see nothing": (None, lambda b, h, i, j: (i > j + b) & (i - j < 9 + h)),
+    "hidden by its score": (lambda s, b, h, i, j: torch.where(i > j, s, -math.inf), None),
+    "both": (lambda s, b, h, i, j: 2 * torch.tanh(s / 2), lambda b, h, i, j: (i + j) % 3 != 0),
+}
+
+
+@pytest.mark.parametrize("name", MODS)
+def test_mods_see_each_sequence_from_its_start(name):
+    check(Operands(Q_LENGTHS, K_LENGTHS, heads=(4, 2), sizes=(8, 5)), *MODS[name], scale=0.4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_narrower_dtypes(dtype):
+    check(Operands(Q_LENGTHS, dtype=dtype), *MODS["both"])
+
+
+def test_small_tiles_give_the_same(monkeypatch):
+    monkeypatch.setattr(flex_tiled, "TILE_CELLS", 64)
+    check(Operands([20, 19, 18, 3]), *MODS["rows that see nothing"])
+
+
+def test_gradients_reach_captured_tensors():
+    table = torch.randn(2, 300, dtype=torch.float64, requires_grad=True)
+    log_gain = torch.randn(6, dtype=torch.float64, requires_grad=True)
+    gain = log_gain.exp()
+
+    def score_mod(s, b, h, i, j):
+        return s * gain[b] + table[h, i - j + 150] + table[..., 0][h] + table[1, j]
+
+    check(Operands(Q_LENGTHS, K_LENGTHS), score_mod, leaves=(table, log_gain))
+
+
+def test_mods_are_functions_of_scalars():
+    operands = Operands([4, 3, 6])
+    codes = torch.randn(3, 6, 5, dtype=torch.float64, requires_grad=True)
+    out = njt.flex_attention(*operands.jagged, lambda s, b, h, i, j: s + codes[b][i] @ codes[b, j])
+    want = reference(operands, lambda s, b, h, i, j: s + (codes[b, i] * codes[b, j]).sum(-1))
+    operands.check([out], want, codes)
+
+
+def test_mods_get_only_positions_that_exist():
+    lengths = [13, 16, 14]  # these share a tile
+    starts, flat = torch.tensor([0, 13, 29]), torch.randn(43, dtype=torch.float64)
+    check(Operands(lengths), lambda s, b, h, i, j: s + flat[starts[b] + i] * flat[starts[b] + j])
+
+
+def test_backward_is_not_misled_by_a_variable_that_has_moved_on():
+    operands, gains = Operands([4, 7]), torch.rand(2, 2, dtype=torch.float64, requires_grad=True)
+    outs, want = [], []
+    for layer in range(2):
+
+        def score_mod(s, b, h, i, j):
+            return s * gains[layer][h] * (layer + 1)  # noqa: B023
+
+        outs.append(njt.flex_attention(*operands.jagged, score_mod))
+        want.append([row[0] for row in reference(operands, score_mod)])
+    operands.check(outs, list(zip(*want)), gains)
+
+
+def test_a_score_that_is_nan_where_it_is_hidden_does_no_harm():
+    operands, earlier = Operands([6, 5]), lambda b, h, i, j: i >= j
+    out = njt.flex_attention(
+        *operands.jagged, lambda s, b, h, i, j: s * (i - j).double().sqrt(), earlier
+    )
+    want = reference(operands, lambda s, b, h, i, j: s * (i - j).abs().double().sqrt(), earlier)
+    operands.check([out], want)
+
+
+class Footprint(TorchDispatchMode):
+    ops = largest = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        self.ops += 1
+        if type(result) is torch.Tensor:
+            self.largest = max(self.largest, result.untyped_storage().nbytes())
+        return result
+
+
+def footprint(lengths):
+    values = torch.randn(sum(lengths), 1, 4, requires_grad=True)
+    x = njt.nested_tensor_from_jagged(values, torch.tensor([0, *lengths]).cumsum(0))
+    x = x.transpose(1, 2)
+    with Footprint() as seen:
+        njt.flex_attention(x, x, x, *MODS["both"]).values().sum().backward()
+    return seen
+
+
+def test_memory_is_bounded_for_a_long_sequence():
+    assert footprint([2000]).largest <= 4 * flex_tiled.TILE_CELLS < 4 * 2000**2 / 3
+
+
+def test_short_sequences_are_not_visited_one_by_one():
+    assert footprint([3, 8, 7] * 300).ops == footprint([3, 8, 7] * 3).ops
+
+
+def test_under_compile_the_graph_breaks_and_the_answer_is_right():
+    table = torch.randn(40, dtype=torch.float64, requires_grad=True)
+
+    def doubled_queries(q, k, v, *mods, **options):
+        return njt.flex_attention(q * 2, k, v, *mods, **options | {"scale": 8**-0.5 / 2})
+
+    compiled = torch.compile(doubled_queries, backend="aot_eager")
+    for lengths in [4, 9], [12, 0, 5]:
+        operands = Operands(lengths)
+        check(operands, lambda s, b, h, i, j: s + table[i - j], leaves=[table], flex=compiled)
+
+
+@pytest.mark.parametrize(
+    ("mods", "error", "message"),
+    [
+        ((None, lambda b, h, i, j: i - j), ValueError, "mask_mod must give bool"),
+        ((lambda s, b, h, i, j: s + torch.ones(2), None), ValueError, "must return a scalar"),
+        ((lambda s, b, h, i, j: s if i > j else -s, None), RuntimeError, "control flow"),
+        ((None, torch.ones(3)), TypeError, "mask_mod must be a function"),
+    ],
+)
+def test_bad_mods_are_refused(mods, error, message):
+    with pytest.raises(error, match=message):
+        njt.flex_attention(*Operands([2, 3]).jagged, *mods)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("name", ["every index", "rows that see nothing"])
+def test_the_gpu_route_s_forward_on_the_cpu(monkeypatch, name):
+    monkeypatch.setattr(facts, "gpu_capability", lambda device: (9, 0))
+    with torch.no_grad():
+        operands = Operands(Q_LENGTHS, K_LENGTHS, (4, 2), (8, 5), dtype=torch.float32)
+        request = njt.AuxRequest(lse=True)
+        out, aux = njt.flex_attention(*operands.jagged, *MODS[name], return_aux=request)
+        operands.check([out, aux.lse], reference(operands, *MODS[name]))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("name", MODS)
+def test_the_gpu_route(name):
+    operands = Operands(Q_LENGTHS, K_LENGTHS, (4, 2), dtype=torch.float16, device="cuda")
+    check(operands, *MODS[name])
+
+
+def test_the_block_mask_is_the_one_that_pytorch_finds_by_looking_at_every_score():
+    q_ids, k_ids = (
+        torch.arange(6).repeat_interleave(torch.tensor(lengths))
+        for lengths in ([300, 0, 84, 5, 260, 30], [128, 200, 400, 1, 290, 100])
+    )
+
+    def together(b, h, row, column):
+        return q_ids[row] == k_ids[column]
+
+    def grids(mask):
+        full = mask.from_kv_blocks(mask.full_kv_num_blocks, mask.full_kv_indices)
+        return mask.to_dense().bool(), full.to_dense().bool()
+
+    visited, full = grids(flex_blocks.blocks_between_sequences(q_ids, k_ids, together))
+    needed, whole = grids(create_block_mask(together, 1, 1, len(q_ids), len(k_ids), "cpu"))
+    assert torch.equal(full, whole) and whole.any()
+    assert (visited >= needed).all()
+    assert (visited & ~needed).sum() <= 2  # blocks of keys whose sequence has no queries
+
+
+def test_a_captured_jagged_tensor_is_refused_with_a_way_out_that_works():
+    operands, documents = (
+        Operands([5, 4]),
+        [torch.tensor([0, 0, 1, 1, 1]), torch.tensor([0, 1, 1, 2])],
+    )
+    ids = njt.nested_tensor(documents)
+    with pytest.raises(NotImplementedError, match=r"values\[starts\[b\] \+ i\]"):
+        njt.flex_attention(*operands.jagged, None, lambda b, h, i, j: ids[b, i] == ids[b, j])
+    values, starts = ids.values(), ids.offsets()
+    check(operands, None, lambda b, h, i, j: values[starts[b] + i] == values[starts[b] + j])
+
+
+def test_dense_queries_over_keys_with_gaps():
+    cache = torch.randn(2, 6, 2, 8, dtype=torch.float64, requires_grad=True)
+    q = torch.randn(2, 2, 3, 8, dtype=torch.float64, requires_grad=True)
+    k = njt.narrow(cache, 1, 1, torch.tensor([2, 5])).transpose(1, 2)
+    got = njt.flex_attention(q, k, k, lambda s, b, h, i, j: s * (i - j))
+    each = [cache[b, 1 : 1 + n].transpose(0, 1) for b, n in enumerate([2, 5])]
+    want = [dense.attention(a, x, x, lambda s, h, i, j: s * (i - j))[0] for a, x in zip(q, each)]
+    dense.assert_matches(list(got), want, [q, cache])
+
+
+def test_a_batch_with_no_scores_gives_zeros():
+    check(Operands([3, 0], [0, 2]), *MODS["both"])
+
+
+def test_the_meta_device_gives_shapes():
+    q, k, v = (x.to("meta") for x in Operands([3, 5], sizes=(8, 4)).jagged)
+    out, aux = njt.flex_attention(q, k, v, *MODS["both"], return_aux=BOTH)
+    assert out.shape == v.shape and aux.lse.shape == q.shape[:3]
