@@ -24,9 +24,7 @@ OpOverloadPacket = torch._ops.OpOverloadPacket
 HigherOrderOperator = torch._ops.HigherOrderOperator
 
 # With these keys autograd makes a missing gradient by zeros_like, not from the C++ sizes.
-NESTED_KEYS = DispatchKeySet(DispatchKey.NestedTensor).add(
-    DispatchKey.AutogradNestedTensor
-)
+NESTED_KEYS = DispatchKeySet(DispatchKey.NestedTensor).add(DispatchKey.AutogradNestedTensor)
 
 
 @contextlib.contextmanager
@@ -50,6 +48,18 @@ def is_python_composite(op: Any) -> bool:
     if isinstance(op, OpOverloadPacket):
         return all(is_python_composite(getattr(op, name)) for name in op.overloads())
     return f"{op.name().replace('::', '/')}/CompositeImplicitAutograd" in torch.library._impls
+
+
+def run_composite(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run such an op's definition. `op.decompose` would come back to `__torch_function__`."""
+    key = DispatchKey.AutogradNestedTensor
+    return torch.library.get_kernel(op, key).call_boxed(DispatchKeySet(key), *args, **kwargs)
+
+
+def inside_torch_func_grad() -> bool:
+    """True even in `__torch_dispatch__`, where the transforms themselves are suspended."""
+    reason = torch._C._autograd._saved_tensors_hooks_get_disabled_error_message()
+    return reason is not None and "torch.func" in reason
 
 
 def output_names(op: Any) -> list[str]:

@@ -54,7 +54,9 @@ def assert_sequences(batch, expected):
 def weighted_sum(parts):
     """A scalar to which every element matters differently."""
     return sum(
-        (part * (torch.arange(part.numel(), dtype=part.dtype) + 3 * at).cos().view(part.shape)).sum()
+        (
+            part * (torch.arange(part.numel(), dtype=part.dtype) + 3 * at).cos().view(part.shape)
+        ).sum()
         for at, part in enumerate(parts)
     )
 

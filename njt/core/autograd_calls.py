@@ -9,7 +9,15 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from njt._torch_subclass import any_requires_grad, without_torch_function
-from njt.core.bridge import adopt, follows_its_data, gradient_for, refresh, stop_following_views, stored, wrap
+from njt.core.bridge import (
+    adopt,
+    follows_its_data,
+    gradient_for,
+    refresh,
+    stop_following_views,
+    stored,
+    wrap,
+)
 from njt.core.rules import Op, rule
 from njt.core.tensor import JaggedTensor, shell
 

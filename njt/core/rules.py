@@ -85,7 +85,7 @@ def rule_names() -> set[str]:
 
 def name_of(op: Op) -> str:
     """The plain name under which the op given to a rule was registered."""
-    return _names[op]
+    return _names.get(op, "")
 
 
 def find(called: Any) -> tuple[Rule, Op] | None:

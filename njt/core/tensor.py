@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from njt import _torch_subclass as private
+from njt._torch import functorch_is_active
 from njt._torch_subclass import NESTED_KEYS, make_wrapper
 from njt.core import rules
 from njt.core.layout import Layout
@@ -68,15 +69,9 @@ class JaggedTensor(Traceable):
         cls, called: Any, types: tuple, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
         """Reached from C++, or with torch functions disabled. Autograd has seen the call."""
-        if (
-            torch.is_grad_enabled()
-            and private.any_requires_grad(*args)
-            and torch.Tag.pointwise not in called.tags
-            and called.overloadpacket.__name__ not in _SIZE_BLIND
-        ):
-            error = NotImplementedError(
-                "njt cannot differentiate this op while torch functions are disabled"
-            )
+        obstacle = _obstacle_to_cpp_autograd(called, args)
+        if obstacle is not None:
+            error = NotImplementedError(obstacle)
             rules.explain(error, called, args, kwargs)
             raise error
         with private.as_if_called_from_python():
@@ -168,12 +163,25 @@ class JaggedTensor(Traceable):
         return run_method("deepcopy", self, memo)
 
 
+def _obstacle_to_cpp_autograd(called: Any, args: tuple) -> str | None:
+    if private.inside_torch_func_grad() and not functorch_is_active():
+        return "torch.func cannot take a jagged tensor: pass values(), and build the batch inside"
+    if (
+        torch.is_grad_enabled()
+        and private.any_requires_grad(*args)
+        and torch.Tag.pointwise not in called.tags
+        and called.overloadpacket.__name__ not in _SIZE_BLIND
+    ):
+        return "njt cannot differentiate this op while torch functions are disabled"
+    return None
+
+
 def _without_rule(called: Any, args: tuple, kwargs: dict) -> Any:
     """Deny a call, unless Python code defines it by other ops: that sees the true shapes."""
     if isinstance(called, private.OpOverloadPacket) and called.overloads() == ["default"]:
         called = called.default
     if isinstance(called, private.OpOverload) and private.is_python_composite(called):
-        return called.decompose(*args, **kwargs)
+        return private.run_composite(called, *args, **kwargs)
     raise rules.deny()
 
 

@@ -20,7 +20,7 @@ from njt.core.grid import Grid
 from njt.core.layout import Gaps, Layout
 from njt.core.nested_int import is_ragged_size
 from njt.core.ragged import Ragged
-from njt.core.rules import run_method
+from njt.core.rules import RULES, run_method
 from njt.core.sizes import Size
 
 # Storage -> the tensor that was handed to a graph with it. AOTAutograd cannot see that a jagged
@@ -205,6 +205,7 @@ def graph_op(schema: str, function: Callable[..., Any]) -> Callable[..., Any]:
     _library.define(schema.replace(") ->", ", str source_hash) ->"))
     _library.impl(name, lambda *args: function(*args[:-1]), "CompositeImplicitAutograd")
     op = getattr(torch.ops.njt, name).default
+    RULES[op] = lambda _, *args: function(*args[:-1]), op
 
     def call(*args: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():

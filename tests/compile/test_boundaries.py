@@ -83,7 +83,9 @@ def test_inside_containers():
         return {"sum": [batch["a"] + batch["rest"][0]], "pooled": (batch["a"].sum(1),)}
 
     for key, expected in (("sum", lambda x: x + x.sin()), ("pooled", lambda x: x.sum(1))):
-        assert_like_dense(lambda x, k=key: compiled(fn)({"a": x, "rest": [x.sin()]})[k][0], expected)
+        assert_like_dense(
+            lambda x, k=key: compiled(fn)({"a": x, "rest": [x.sin()]})[k][0], expected
+        )
 
 
 @pytest.mark.parametrize("dynamic", [None, True])
@@ -111,7 +113,10 @@ def test_a_block_on_inductor():
     graph = compiled(lambda x: block(x) - x.mean(1, True), counter)
     for lengths in random_lengths(3):
         assert_like_dense(
-            graph, lambda x: block(x) - x.mean(1, True), lengths=lengths, parameters=block.parameters()
+            graph,
+            lambda x: block(x) - x.mean(1, True),
+            lengths=lengths,
+            parameters=block.parameters(),
         )
     assert counter.frame_count == 1
 

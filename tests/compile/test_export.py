@@ -70,7 +70,9 @@ def test_decomposed_to_core_aten_it_runs_without_njt(strict, tmp_path):
         if isinstance(node.target, torch._ops.OpOverload)
     }
     # Export's own run-time checks have no core form.
-    assert {op for op in ops if torch.Tag.core not in op.tags and "_assert" not in op.name()} == set()
+    assert {
+        op for op in ops if torch.Tag.core not in op.tags and "_assert" not in op.name()
+    } == set()
     results = core.module()(*inputs(OTHER))
     assert_close(results, expected(model, OTHER))
     assert [t.stride() for t in results] == [t.stride() for t in model(*inputs(OTHER))]
@@ -89,4 +91,6 @@ def test_decomposed_to_core_aten_it_runs_without_njt(strict, tmp_path):
 def test_jagged_inputs_and_results(strict):
     block = Block()
     module = torch.export.export(block, (packed(sequences(EXAMPLE)),), strict=strict).module()
-    assert_sequences(module(packed(sequences(OTHER))), [block(p[None])[0] for p in sequences(OTHER)])
+    assert_sequences(
+        module(packed(sequences(OTHER))), [block(p[None])[0] for p in sequences(OTHER)]
+    )

@@ -248,7 +248,9 @@ def test_what_inference_mode_builds_can_be_trained_on_later():
         y = block(x).add_(1) * x.positions().unsqueeze(-1)
     expected = [(block(p[None])[0] + 1) * torch.arange(len(p))[:, None] for p in sequences()]
     assert_sequences(y, expected)
-    assert_like_dense(lambda t: block(t * x.clone()).cumsum(1), lambda t: block(t * t.detach()).cumsum(1))
+    assert_like_dense(
+        lambda t: block(t * x.clone()).cumsum(1), lambda t: block(t * t.detach()).cumsum(1)
+    )
 
 
 @every_layout
@@ -332,7 +334,13 @@ def test_torch_func_over_values():
     values, offsets = torch.cat(sequences()), offsets_of(LENGTHS)
 
     def jagged(values):
-        return njt.nested_tensor_from_jagged(values, offsets).softmax(1).sum(1, True).mul(values[0]).sum()
+        return (
+            njt.nested_tensor_from_jagged(values, offsets)
+            .softmax(1)
+            .sum(1, True)
+            .mul(values[0])
+            .sum()
+        )
 
     def dense(values):
         return sum(part.softmax(0).sum(0).mul(values[0]).sum() for part in values.split(LENGTHS))
@@ -343,10 +351,17 @@ def test_torch_func_over_values():
     assert_close(*(torch.func.vjp(fn, values)[1](values[0, 0]) for fn in (jagged, dense)))
 
 
-@pytest.mark.parametrize("transform", [torch.func.grad, torch.vmap])
-def test_torch_func_over_the_batch_itself_is_refused(transform):
-    with pytest.raises((RuntimeError, NotImplementedError), match="values"):
-        transform(lambda x: x.mean())(packed(sequences()))
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_torch_func_over_the_batch_itself_is_refused():
+    x = packed(sequences())
+    with pytest.raises(NotImplementedError, match="pass values"):
+        torch.func.grad(torch.mean)(x)
+    with pytest.raises(NotImplementedError, match="pass values"):
+        torch.func.vjp(torch.mean, x)
+    with pytest.raises(RuntimeError):
+        torch.func.jvp(torch.mean, (x,), (x,))
+    with pytest.raises(RuntimeError):
+        torch.vmap(torch.mean)(x)
 
 
 def test_cpp_derivatives_never_see_the_cpp_sizes():

@@ -176,7 +176,10 @@ def test_masked_select():
     dense = torch.arange(12).view(2, 2, 3)
     x = njt.masked_select(dense, dense % 5 > 1)
     assert x.tolist() == [row[row % 5 > 1].tolist() for row in dense.view(4, 3)]
-    assert njt.masked_select(dense[0], torch.tensor([True, False, True])).tolist() == [[0, 2], [3, 5]]
+    assert njt.masked_select(dense[0], torch.tensor([True, False, True])).tolist() == [
+        [0, 2],
+        [3, 5],
+    ]
 
 
 @pytest.mark.parametrize("build", LAYOUTS)
