@@ -38,19 +38,28 @@ def dims_before_indices(indexed: Collection[int], kept: list[int]) -> int:
     return sum(dim < min(indexed) for dim in kept)
 
 
-def layout_of_sequences(layout: Layout, sequences: Tensor, dims: dict[int, int]) -> Layout:
-    """The lengths of these sequences, in the ragged dims that `dims` maps to new ones."""
-    return layout_of(
-        {
-            new: Ragged.from_lengths(look_up(layout.ragged_at(old).lengths, sequences))
-            for old, new in dims.items()
-        }
-    )
+def layout_of_sequences(
+    layout: Layout, sequences: Tensor, dims: dict[int, int], times: Size | None = None
+) -> Layout:
+    """The lengths of these sequences, in the ragged dims that `dims` maps to new ones.
+
+    If each sequence is known to appear as many `times` as the others, no total is read.
+    """
+
+    def total(whole: Layout | Ragged) -> Size | None:
+        return None if times is None else whole.total * times
+
+    def picked(ragged: Ragged) -> Ragged:
+        return Ragged.from_lengths(look_up(ragged.lengths, sequences), total(ragged))
+
+    return layout_of({new: picked(layout.ragged_at(d)) for d, new in dims.items()}, total(layout))
 
 
-def pick_sequences(data: Tensor, layout: Layout, sequences: Tensor) -> JaggedTensor:
+def pick_sequences(
+    data: Tensor, layout: Layout, sequences: Tensor, times: Size | None = None
+) -> JaggedTensor:
     """A copy of the sequences with these numbers, which must be in range."""
-    result = layout_of_sequences(layout, sequences, {dim: dim for dim in layout.dims})
+    result = layout_of_sequences(layout, sequences, {dim: dim for dim in layout.dims}, times)
     places = coordinates(result)
     places[0] = look_up(sequences, places[0])
     return wrap(data.index_select(layout.dim, address(layout, places)), result)

@@ -95,6 +95,16 @@ def resized(
     return Ragged.from_lengths(change(lengths), total).to(ragged.offsets.device)
 
 
+def stretched(layout: Layout, dim: int, times: Size, extra: Size) -> Layout:
+    """The packed layout with the lengths `times * length + extra` in `dim`. Reads no size."""
+    if known(times == 1) and known(extra == 0):
+        return layout.packed
+    own = layout.ragged_at(dim)
+    ragged = resized(own, lambda n: n * times + extra, own.total * times + own.count * extra)
+    across = sum(layout.ragged_at(other).total for other in layout.dims if other != dim)
+    return with_lengths(layout, dim, ragged, layout.total * times + across * extra)
+
+
 def parts_of(tensor: Tensor) -> tuple[Tensor, Layout | None]:
     return unpack(tensor) if isinstance(tensor, JaggedTensor) else (tensor, None)
 
