@@ -39,7 +39,7 @@ def reaches_kernel_unchanged(tensors: tuple[torch.Tensor, ...]) -> bool:
 
 
 def autograd_kernel(op: Any, save: Callable, backward: Callable) -> Callable[..., torch.Tensor]:
-    """The Autograd kernel, taking a keyset, of an op with one result.
+    """The Autograd kernel, taking a keyset, of an op.
 
     Unlike that of `torch.library.register_autograd`, it serves each level of `torch.func`, in a
     compiled graph too, and refuses forward-mode tangents rather than dropping them.
@@ -59,7 +59,7 @@ def autograd_kernel(op: Any, save: Callable, backward: Callable) -> Callable[...
 
     members = {
         "forward": staticmethod(forward),
-        "backward": staticmethod(lambda ctx, grad: (*backward(ctx, grad), None)),
+        "backward": staticmethod(lambda ctx, *grads: (*backward(ctx, *grads), None)),
     }
     name = op.name().partition("::")[2].title().replace("_", "")
     function: Any = type(name, (torch.autograd.function._SingleLevelFunction,), members)
@@ -78,7 +78,10 @@ def check_size(condition: bool | torch.SymBool, message: Callable[[], str]) -> N
     """Raise a RuntimeError unless `condition` holds, in the graph if it depends on data."""
     if condition is False:
         raise RuntimeError(message())
-    torch._check(condition, message)
+    if torch.compiler.is_dynamo_compiling():
+        torch._check(condition)  # Dynamo refuses a message that holds sizes or tensors.
+    else:
+        torch._check(condition, message)
 
 
 def parallel_for_address() -> int:

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from njt._torch import check_size
 from njt.kernels._attention_problem import Problem
-from njt.kernels._attention_reference import key_lengths
 from njt.kernels._indices import lengths_of, positions_of, segment_ids
 from njt.kernels.products import pair_apply, pair_product
 from njt.kernels.segments import segment_reduce
@@ -30,7 +29,7 @@ def attend(
     """The output, lse and max_scores, all in the accumulator's dtype."""
     q, k, v, q_offsets, k_offsets = problem[:5]
     rows, heads, _ = q.shape
-    key_bias, k_lengths = problem.key_bias, key_lengths(problem)
+    key_bias, k_lengths = problem.key_bias, problem.key_lengths()
     if problem.k_lengths is not None:
         k_offsets = offsets_of(k_lengths)
         owners = segment_ids(k_offsets, total_of(k_offsets))
@@ -73,4 +72,4 @@ def attend(
         every_head = torch.arange(heads, device=q.device)
         weights = weights * problem.dropout_factors(row[:, None], every_head, column[:, None])
     out = pair_apply(weights.T, v, q_offsets, k_offsets, rows)
-    return out, highest + total.log(), highest
+    return out, torch.where(highest == math.inf, highest, highest + total.log()), highest

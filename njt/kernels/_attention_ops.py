@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from njt._torch import forward_ad_is_active, functorch_is_active, reaches_kernel_unchanged
+from njt._torch import autograd_kernel, reaches_kernel_unchanged
 from njt.kernels import _attention_reference as reference
 from njt.kernels import native
 from njt.kernels._attention_problem import Problem
-from njt.kernels._define import require
+from njt.kernels._define import _eager_function, _without_autocast, require
 
 Results = tuple[Tensor, ...]
 
@@ -58,9 +58,7 @@ def _run(name: str, problem: Problem, *tensors: Tensor | None) -> None:
             torch.get_num_threads(),
         )
         return
-    device = problem.q.device.type
-    known = torch.amp.is_autocast_available(device)
-    with torch.no_grad(), torch.autocast(device if known else "cpu", enabled=False):
+    with torch.no_grad(), _without_autocast(problem.q.device.type):
         getattr(reference, name)(problem, *tensors)
 
 
@@ -192,7 +190,7 @@ def _refuse_second_derivative(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, 
 
 
 def _define(
-    schema: str, kernel: Callable[..., Results], save: Callable[..., None], derivative: Callable
+    schema: str, kernel: Callable[..., Any], save: Callable[..., None], derivative: Callable
 ) -> Callable[..., Results]:
     """Registers an op, and returns the function that calls it by the quickest correct route."""
     name = schema[: schema.index("(")]
@@ -202,41 +200,19 @@ def _define(
 
     def batched(info: Any, dims: tuple, *args: Any) -> tuple[Results, tuple[int, ...]]:
         each = [
-            call(*(arg if dim is None else arg.select(dim, index) for arg, dim in zip(args, dims)))
+            op(*(arg if dim is None else arg.select(dim, index) for arg, dim in zip(args, dims)))
             for index in range(info.batch_size)
         ]
         return tuple(map(torch.stack, zip(*each))), (0,) * len(each[0])
 
     torch.library.register_fake(op, lambda *args: kernel(*args, fake=True), lib=_library)
-    torch.library.register_autograd(op, derivative, setup_context=save, lib=_library)
     torch.library.register_vmap(op, batched, lib=_library)
+    _library.impl(name, autograd_kernel(op, save, derivative), "Autograd", with_keyset=True)
+    recorded = _eager_function(name, kernel, save, derivative).apply
 
-    def record(ctx: Any, *args: Any) -> Results:
-        results = kernel(*args)
-        save(ctx, args, results)
-        return results
-
-    def function(**methods: Any) -> Callable[..., Results]:
-        members: dict[str, Any] = {key: staticmethod(method) for key, method in methods.items()}
-        members["generate_vmap_rule"] = True
-        cls: Any = type(name.title().replace("_", ""), (torch.autograd.Function,), members)
-        return cls.apply
-
-    recorded = function(forward=record, backward=derivative)
-    transformable = function(
-        forward=lambda *args: op(*args), setup_context=save, backward=derivative
-    )
-
-    def call(*args: Any) -> Results:
-        if functorch_is_active():
-            return transformable(*args)
-        if torch.compiler.is_compiling():
-            return op(*args)
-        if forward_ad_is_active():
-            # A registered op would drop tangents silently; a Function refuses them.
-            return transformable(*args)
+    def call(*args: Any) -> Any:
         tensors = tuple([arg for arg in args if isinstance(arg, Tensor)])
-        if not reaches_kernel_unchanged(tensors):
+        if torch.compiler.is_compiling() or not reaches_kernel_unchanged(tensors):
             return op(*args)
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
             return recorded(*args)

@@ -6,7 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from njt._torch import is_traced
 from njt.kernels._define import require, sequence_count
+from njt.kernels._indices import check_offsets, lengths_of
 from njt.kernels.native import FLOATING_DTYPES
 
 _LOW_BITS = 0xFFFFFFFF
@@ -109,6 +111,20 @@ class Problem(NamedTuple):
             rows = self.k.shape[0]
             _check_shape("key_bias", self.key_bias, (rows, heads), (rows, 1))
 
+    def key_lengths(self) -> Tensor:
+        """Each sequence's number of keys. On the CPU, where reading is free, checks offsets."""
+        offsets, rows = self.k_offsets, self.k.shape[0]
+        room = lengths_of(offsets)
+        lengths = room if self.k_lengths is None else self.k_lengths
+        if offsets.is_cpu and not torch.compiler.is_compiling() and not is_traced(offsets):
+            check_offsets(self.q_offsets, self.q.shape[0])
+            if offsets[0] < 0 or offsets[-1] > rows or ((lengths < 0) | (lengths > room)).any():
+                raise ValueError(
+                    f"attention: keys must lie in order within the buffer's {rows} rows, got "
+                    f"offsets {offsets} and lengths {lengths}"
+                )
+        return lengths
+
     def modify(
         self, products: Tensor, distance: Tensor, slopes: Tensor | None, bias: Tensor | None
     ) -> Tensor:
@@ -133,8 +149,8 @@ class Problem(NamedTuple):
         """
         assert self.seed is not None
         seed, counter = self.seed.reshape(()), rows * self.q.shape[1] + heads
-        low, high = seed & _LOW_BITS, (seed >> 32) & _LOW_BITS
-        row_keys = _mix(_mix((counter & _LOW_BITS) ^ low) ^ (counter >> 32) ^ high)
+        low, high = seed & _LOW_BITS, _shifted(seed, 32) & _LOW_BITS
+        row_keys = _mix(_mix((counter & _LOW_BITS) ^ low) ^ _shifted(counter, 32) ^ high)
         kept = _mix(row_keys ^ _mix((columns & _LOW_BITS) ^ high)) >= int(self.dropout_p * 2**32)
         return kept.to(self.accumulator) * (1 / (1 - self.dropout_p) if self.dropout_p < 1 else 0)
 
@@ -144,10 +160,15 @@ def draw_seed(dropout_p: float, device: torch.device) -> Tensor | None:
     return torch.randint(2**62, (1,), device=device) if dropout_p else None
 
 
+def _shifted(bits: Tensor, places: int) -> Tensor:
+    """`bits >> places`, which core ATen lacks."""
+    return torch.div(bits, 1 << places, rounding_mode="floor")
+
+
 def _mix(bits: Tensor) -> Tensor:
     """Scrambles 32 bits held in an int64. The factors are below 2^31, so nothing overflows."""
-    bits = (bits ^ (bits >> 16)) * 0x21F0AAAD & _LOW_BITS
-    return (bits ^ (bits >> 15)) * 0x735A2D97 & _LOW_BITS
+    bits = (bits ^ _shifted(bits, 16)) * 0x21F0AAAD & _LOW_BITS
+    return (bits ^ _shifted(bits, 15)) * 0x735A2D97 & _LOW_BITS
 
 
 def _check_shape(name: str, tensor: Tensor, *shapes: tuple[int, ...]) -> None:

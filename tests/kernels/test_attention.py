@@ -1,6 +1,5 @@
 """Every backend of the attention kernel against float64 dense attention on each sequence."""
 
-import itertools
 import math
 import random
 
@@ -9,10 +8,17 @@ import torch
 
 from njt.kernels import native
 from njt.kernels.attention import attention, attention_qkvpacked, differentiable_attention
-
-KERNELS = [*native.instruction_sets(), "reference"]
-# Relative to the largest expected value. Outputs are rounded once, and backward reads them.
-TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+from tests.kernels.attention_cases import (
+    KERNELS,
+    LAYOUTS,
+    OPTIONS,
+    TOLERANCE,
+    assert_close,
+    check,
+    dense,
+    dropout_factors,
+    offsets_of,
+)
 
 
 @pytest.fixture(params=[*KERNELS, "differentiable"])
@@ -30,185 +36,6 @@ def kernel(request):
     torch.manual_seed(0)
     with native.use(request.param):
         yield
-
-
-def offsets_of(lengths):
-    return torch.tensor([0, *itertools.accumulate(lengths)])
-
-
-def dense(
-    q, k, v, q_offsets, k_offsets, *, k_lengths=None, factors=None, pair_bias=None, **options
-):
-    """The output, lse and max_scores. `factors` (Tq, H, longest Lk) stands for dropout."""
-    left, right = options.get("window", (-1, -1))
-    heads, results, cell = q.shape[1], [], 0
-    for b in range(len(q_offsets) - 1):
-        rows, start = slice(q_offsets[b], q_offsets[b + 1]), k_offsets[b]
-        keys = slice(start, k_offsets[b + 1] if k_lengths is None else start + k_lengths[b])
-        keyed = [x[keys].repeat_interleave(heads // x.shape[1], 1) for x in (k, v)]
-        scores = torch.einsum("ihd,jhd->hij", q[rows], keyed[0])
-        scores = scores * options.get("scale", max(q.shape[2], 1) ** -0.5)
-        _, height, width = scores.shape
-        i, j = torch.arange(height)[:, None], torch.arange(width)
-        if options.get("bottom_right"):
-            i = i + width - height
-        if cap := options.get("softcap"):
-            scores = cap * torch.tanh(scores / cap)
-        if (slopes := options.get("alibi_slopes")) is not None:
-            scores = scores - (slopes[b] if slopes.ndim == 2 else slopes)[:, None, None] * abs(
-                i - j
-            )
-        if (bias := options.get("key_bias")) is not None:
-            scores = scores + bias[keys].T[:, None]
-        if pair_bias is not None:
-            scores = scores + pair_bias[:, cell : cell + height * width].unflatten(
-                1, (height, width)
-            )
-            cell += height * width
-        hidden = ((j < i - left) & (left >= 0)) | ((j > i + right) & (right >= 0))
-        scores = scores.masked_fill(hidden, -math.inf)
-        blind = (scores == -math.inf).all(-1)
-        finite = scores.masked_fill(blind[..., None], 0)
-        weights = finite.softmax(-1).masked_fill(blind[..., None], 0)
-        if factors is not None:
-            weights = weights * factors[rows, :, :width].transpose(0, 1)
-        out = torch.einsum("hij,jhd->ihd", weights, keyed[1])
-        highest = torch.nn.functional.pad(scores, (0, 1), value=-math.inf).amax(-1)
-        results.append((out, finite.logsumexp(-1).masked_fill(blind, -math.inf).T, highest.T))
-    return [torch.cat(parts) for parts in zip(*results)]
-
-
-def dropout_factors(attend, q, k, q_offsets, k_offsets, k_lengths, p, seed):
-    """Reads the mask off a call with equal scores whose values mark their positions."""
-    lengths = k_offsets.diff() if k_lengths is None else k_lengths
-    v = torch.zeros(*k.shape[:2], max(lengths.tolist()))
-    for start, length in zip(k_offsets, lengths):
-        v[start : start + length, :, :length] = torch.eye(length)[:, None]
-    torch.manual_seed(seed)
-    blank = [torch.zeros(*x.shape[:2], 1) for x in (q, k)]
-    out = attend(*blank, v, q_offsets, k_offsets, k_lengths=k_lengths, dropout_p=p)[0]
-    return (out != 0).double() / (1 - p)
-
-
-def assert_close(actual, expected, dtype, name=""):
-    finite = expected[expected.isfinite()]
-    size = max(1, finite.abs().max().item()) if finite.numel() else 1
-    torch.testing.assert_close(
-        actual.double(),
-        expected,
-        rtol=0,
-        atol=TOLERANCE[dtype] * size,
-        equal_nan=True,
-        msg=lambda text: f"{name}: {text}",
-    )
-
-
-LAYOUTS = {
-    "contiguous": lambda x: x,
-    "heads first": lambda x: x.transpose(0, 1).contiguous().transpose(0, 1),
-    "features first": lambda x: x.permute(2, 1, 0).contiguous().permute(2, 1, 0),
-    "sliced": lambda x: torch.cat([x * math.nan, x, x * math.nan], 2).tensor_split(3, 2)[1],
-}
-
-
-def check(
-    attend,
-    q_lengths=(5, 0, 70, 1, 19, 2, 133),
-    k_lengths=None,
-    *,
-    heads=(2, 2),
-    sizes=(20, 20),
-    dtype=torch.float32,
-    layout="contiguous",
-    gaps=False,
-    slopes=None,
-    bias=None,
-    **options,
-):
-    """Compares the three results and every gradient, which flow from the output and from lse."""
-    k_lengths = q_lengths if k_lengths is None else k_lengths
-    q_offsets = offsets_of(q_lengths)
-    k_offsets = offsets_of(length + 3 * gaps for length in k_lengths) + 2 * gaps
-    rows, keys = sum(q_lengths), int(k_offsets[-1]) + gaps
-    shapes = (rows, heads[0], sizes[0]), (keys, heads[1], sizes[0]), (keys, heads[1], sizes[1])
-    leaves = {name: torch.randn(shape).to(dtype) for name, shape in zip("qkv", shapes)}
-    if bias is not None:
-        values = torch.randn(keys, heads[0] if bias == "per head" else 1)
-        leaves["key_bias"] = values.masked_fill(torch.rand_like(values) < 0.3, -math.inf).to(dtype)
-    if gaps:
-        options["k_lengths"] = torch.tensor(k_lengths)
-        unused = torch.ones(keys, dtype=torch.bool)
-        for start, length in zip(k_offsets, k_lengths):
-            unused[start : start + length] = False
-        for name in leaves.keys() - {"q"}:
-            leaves[name][unused] = math.nan
-    if slopes is not None:
-        shape = (len(q_lengths), heads[0]) if slopes == "per sequence" else (heads[0],)
-        options["alibi_slopes"] = torch.randint(1, 16, shape) / 64
-    options |= {"q_offsets": q_offsets, "k_offsets": k_offsets}
-    factors = None
-    if p := options.get("dropout_p"):
-        where = q_offsets, k_offsets, options.get("k_lengths")
-        factors = dropout_factors(attend, leaves["q"], leaves["k"], *where, p, seed=7)
-
-    exact = {name: x.detach().double().requires_grad_() for name, x in leaves.items()}
-    expected = dense(**exact, **options, factors=factors)
-    leaves |= {name: LAYOUTS[layout](leaves[name]) for name in "qkv"}
-    for leaf in leaves.values():
-        leaf.requires_grad_()
-    incoming = [torch.randn(x.shape).to(dtype) for x in expected[:2]]
-    torch.manual_seed(7)
-    actual = attend(**leaves, **options, want_lse=True, want_max_scores=True)
-
-    accumulator = torch.promote_types(dtype, torch.float32)
-    assert [x.dtype for x in actual] == [dtype, accumulator, accumulator]
-    assert actual[0].is_contiguous() and not actual[2].requires_grad
-    for name, got, want in zip(("out", "lse", "max_scores"), actual, expected):
-        assert_close(got, want, got.dtype, name)
-    flowing = [LAYOUTS[layout](incoming[0]), incoming[1].to(accumulator)]
-    grads = torch.autograd.grad(actual[:2], list(leaves.values()), flowing)
-    wanted = torch.autograd.grad(expected[:2], list(exact.values()), [x.double() for x in incoming])
-    for name, got, want in zip(leaves, grads, wanted):
-        assert got.dtype is dtype
-        assert_close(got, want, dtype, f"gradient of {name}")
-
-
-CROSS = {"q_lengths": (3, 0, 90, 1, 7, 40, 2), "k_lengths": (150, 4, 21, 77, 0, 40, 1)}
-DECODING = {"q_lengths": (1, 1, 1, 1, 1), "k_lengths": (301, 1, 0, 17, 64), "bottom_right": True}
-OPTIONS = {
-    "plain": {},
-    "causal": {"window": (-1, 0)},
-    "scale": {"scale": -0.37},
-    "zero scale": {"scale": 0.0, "window": (-1, 0)},
-    "window": {"window": (9, 3)},
-    "left window": {"window": (40, -1)},
-    "diagonal": {"window": (0, 0)},
-    "huge window": {"window": (2**40, 2**62)},
-    "softcap": {"softcap": 1.5},
-    "slopes": {"slopes": "per head"},
-    "slopes per sequence": {"slopes": "per sequence", **CROSS, "bottom_right": True},
-    "bias": {"bias": "per head"},
-    "shared bias": {"bias": "shared", "window": (-1, 0)},
-    "dropout": {"dropout_p": 0.3},
-    "cross": CROSS,
-    "cross causal": {**CROSS, "window": (-1, 0)},
-    "cross window": {**CROSS, "window": (2, 0)},
-    "bottom right": {**CROSS, "window": (-1, 0), "bottom_right": True},
-    "gaps": {**CROSS, "gaps": True, "bias": "shared"},
-    "grouped heads": {"heads": (6, 2)},
-    "one key head": {"heads": (3, 1), "bias": "per head"},
-    "value size": {"sizes": (7, 83)},
-    "tiny sequences": {
-        "q_lengths": (1, 2, 3, 4, 0, 4, 1, 5, 2),
-        "heads": (4, 4),
-        "sizes": (32, 32),
-    },
-    "decoding": {**DECODING, "gaps": True, "window": (-1, 0)},
-    "grouped decoding": {**DECODING, "heads": (8, 2), "window": (100, 0), "slopes": "per head"},
-    "long": {"q_lengths": (1100,), "heads": (1, 1), "sizes": (16, 16)},
-    "long causal": {"q_lengths": (1100, 3), "heads": (1, 1), "sizes": (8, 8), "window": (-1, 0)},
-    **{name: {"layout": name, "sizes": (32, 19)} for name in list(LAYOUTS)[1:]},
-}
 
 
 @pytest.mark.parametrize("name", OPTIONS)
@@ -267,3 +94,182 @@ def test_packed_operands_match_dense(kernel):
     grads = torch.autograd.grad(out, (qkv, bias), incoming)
     for got, want in zip(grads, torch.autograd.grad(expected, exact, incoming.double())):
         assert_close(got, want, torch.float32)
+
+
+# Backward hands the gradient of q from one part of the keys to the next.
+IN_PARTS = {
+    "window": {"q_lengths": (700,), "window": (70, 9)},
+    "blind first rows": {"q_lengths": (800,), "k_lengths": (390,), "bottom_right": True},
+    "blind last rows": {"q_lengths": (800,), "k_lengths": (390,), "window": (5, 5)},
+    "unseen last keys": {"q_lengths": (70,), "k_lengths": (600,)},
+    "unseen first keys": {
+        "q_lengths": (9,),
+        "k_lengths": (600,),
+        "window": (30, 0),
+        "bottom_right": True,
+    },
+    "no queries": {"q_lengths": (0, 6), "k_lengths": (400, 6)},
+    "grouped heads": {"q_lengths": (300,), "heads": (3, 1), "bias": "per head", "dropout_p": 0.2},
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", IN_PARTS)
+def test_sequences_cut_into_parts_match_dense(kernel, name, dtype):
+    wide = {"heads": (1, 1), "sizes": (4, 260), "window": (-1, 0)}  # Wide heads make short parts.
+    check(attention, **wide | IN_PARTS[name], dtype=dtype)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        {"q_lengths": (0, 0)},
+        {"q_lengths": (0, 0), "k_lengths": (3, 9)},
+        {"q_lengths": (3, 9), "k_lengths": (0, 0), "bias": "shared"},
+        {"sizes": (0, 5)},
+        {"sizes": (5, 0)},
+        {"heads": (0, 2)},
+    ],
+    ids=["no rows", "no queries", "no keys", "no features", "no values", "no heads"],
+)
+def test_empty_sizes_match_dense(attend, case):
+    check(attend, **case)
+
+
+def test_batch_of_no_sequences(attend):
+    q, offsets = torch.zeros(0, 2, 8, requires_grad=True), torch.tensor([0])
+    out, lse, _ = attend(q, q, q, offsets, offsets, want_lse=True)
+    assert (out.shape, lse.shape) == (q.shape, (0, 2))
+    assert torch.autograd.grad(out.sum(), q)[0].shape == q.shape
+
+
+def test_statistics_not_asked_for_are_empty(attend):
+    q, offsets = torch.randn(7, 2, 8, requires_grad=True), offsets_of([7])
+    _, lse, max_scores = attend(q, q, q, offsets, offsets)
+    assert lse.shape == max_scores.shape == (0, 2)
+
+
+def test_many_heads_decode_together(attend):
+    check(attend, (1, 2, 1), (40, 9, 3), heads=(70, 70), sizes=(8, 8), bias="per head")
+
+
+def test_broadcast_operands_match_dense(attend):
+    offsets = offsets_of([20, 2])
+    q, k = torch.randn(22, 3, 1).expand(-1, -1, 8), torch.randn(22, 1, 8).expand(-1, 3, -1)
+    v = torch.randn(22, 3, 5, requires_grad=True)
+    exact = v.detach().double().requires_grad_()
+    out, expected = (
+        attend(q, k, v, offsets, offsets)[0],
+        dense(q.double(), k.double(), exact, offsets, offsets)[0],
+    )
+    assert_close(out, expected, torch.float32)
+    grads = torch.autograd.grad([out.sum(), expected.sum()], [v, exact])
+    assert_close(*grads, torch.float32)
+
+
+@pytest.mark.parametrize("magnitude", [1e3, 1e15])
+def test_huge_scores_stay_finite(attend, magnitude):
+    offsets = offsets_of([150, 2])
+    q, k, v = torch.randn(3, 152, 2, 8).unbind()
+    q = q * magnitude
+    actual = attend(q, k, v, offsets, offsets, scale=magnitude, want_lse=True)
+    expected = dense(q.double(), k.double(), v.double(), offsets, offsets, scale=magnitude)
+    assert_close(actual[0], expected[0], torch.float32)
+    assert_close(actual[1], expected[1], torch.float32)
+
+
+def test_lowest_finite_bias_does_not_hide_keys(attend):
+    offsets, v = offsets_of([20]), torch.randn(20, 1, 4)
+    bias = torch.full((20, 1), torch.finfo(torch.float32).min)
+    out = attend(v, v, v, offsets, offsets, key_bias=bias)[0]
+    torch.testing.assert_close(out, v.mean(0).expand_as(v))
+
+
+@pytest.mark.parametrize("length", [2, 21])
+@pytest.mark.parametrize("poison", [math.nan, math.inf, -math.inf])
+@pytest.mark.parametrize("operand", range(3), ids="qkv".__getitem__)
+def test_nan_and_infinity_act_as_in_dense_and_stay_in_their_sequence(
+    attend, operand, poison, length
+):
+    offsets = offsets_of([18, length, 3, 30])
+    qkv = torch.randn(3, 51 + length, 2, 8)
+    qkv[operand, 19, 0, 2] = poison
+    leaves, exact = qkv.requires_grad_(), qkv.detach().double().requires_grad_()
+    actual = attend(*leaves, offsets, offsets, want_lse=True, want_max_scores=True)
+    expected = dense(*exact, offsets, offsets)
+    for got, want in zip(actual, expected):
+        assert_close(got, want, torch.float32)
+    got, want = torch.autograd.grad([actual[0].sum(), expected[0].sum()], [leaves, exact])
+    for clean in (slice(18), slice(18 + length, None)):
+        assert want[:, clean].isfinite().all()
+        assert_close(got[:, clean], want[:, clean], torch.float32)
+
+
+def results_and_gradients(lengths, dtype):
+    torch.manual_seed(1)
+    offsets = offsets_of(lengths)
+    shapes = [(4, 16), (2, 16), (2, 16), (4,)]
+    q, k, v, bias = [
+        torch.randn(sum(lengths), *shape, dtype=dtype).requires_grad_() for shape in shapes
+    ]
+    options = {"window": (900, 0), "key_bias": bias, "dropout_p": 0.1, "want_lse": True}
+    out, lse, _ = attention(q, k, v, offsets, offsets, **options)
+    return out, lse, *torch.autograd.grad(out, (q, k, v, bias), torch.randn_like(out))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("lengths", [[2100], [300, 1, 70, 0, 2] * 3], ids=["one", "many"])
+def test_results_do_not_depend_on_the_thread_count(lengths, dtype):
+    before, results = torch.get_num_threads(), []
+    try:
+        for count in (1, 2, 7):
+            torch.set_num_threads(count)
+            results.append(results_and_gradients(lengths, dtype))
+    finally:
+        torch.set_num_threads(before)
+    for other in results[1:]:
+        torch.testing.assert_close(other, results[0], rtol=0, atol=0)
+
+
+def kept_weights(attend, seed, p=0.3):
+    offsets, blank = offsets_of([200, 2]), torch.zeros(202, 4, 1)
+    return dropout_factors(attend, blank, blank, offsets, offsets, None, p, seed) != 0
+
+
+def test_dropout_mask_is_the_same_on_every_backend(attend):
+    kept = kept_weights(attend, seed=3)
+    with native.use("reference"):
+        assert torch.equal(kept, kept_weights(attention, seed=3))
+
+
+def test_dropout_mask_is_fair_and_independent():
+    kept = kept_weights(attention, seed=3)[:200].double() - 0.7
+    others = [kept.roll(1, dim) for dim in range(3)]
+    others.append(kept_weights(attention, seed=4)[:200].double() - 0.7)
+    deviation = 0.21**0.5
+    assert kept.mean().abs() < 4 * deviation / kept.numel() ** 0.5
+    for other in others:
+        assert (kept * other).mean().abs() < 4 * deviation**2 / kept.numel() ** 0.5
+
+
+def test_dropping_everything_gives_zeros(attend):
+    q, offsets = torch.randn(20, 2, 8, requires_grad=True), offsets_of([18, 2])
+    out = attend(q, q, q, offsets, offsets, dropout_p=1.0)[0]
+    assert not out.any() and not torch.autograd.grad(out.sum(), q)[0].any()
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_pair_bias_and_slopes_are_twice_differentiable(rows):
+    torch.manual_seed(0)
+    where = offsets_of([3, 0, 2]), offsets_of([2, 1, 3])
+    shapes = (5, 2, 2), (6, 1, 2), (6, 1, 3), (rows, 12), (2,)
+    leaves = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+
+    def run(function, q, k, v, pair_bias, slopes):
+        return function(q, k, v, *where, pair_bias=pair_bias, alibi_slopes=slopes, window=(-1, 0))[
+            0
+        ]
+
+    assert_close(run(differentiable_attention, *leaves), run(dense, *leaves), torch.float64)
+    for gradcheck in (torch.autograd.gradcheck, torch.autograd.gradgradcheck):
+        assert gradcheck(lambda *x: run(differentiable_attention, *x), leaves, fast_mode=True)

@@ -1,0 +1,81 @@
+"""Loading the C++ kernels, choosing their instruction set, and doing without them."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+import njt
+from njt.kernels import native
+from njt.kernels.attention import attention
+from tests.kernels.attention_cases import assert_close, dense, offsets_of
+
+
+def run_python(code, **environment):
+    root = Path(njt.__file__).parent.parent
+    command = [sys.executable, "-c", code]
+    return subprocess.run(
+        command, cwd=root, env=os.environ | environment, capture_output=True, text=True
+    )
+
+
+def test_the_extension_is_built():
+    assert native.available()
+    assert native.instruction_sets()[0] == "baseline"
+
+
+def test_use_selects_a_backend_and_restores_the_last():
+    before = native.C.instruction_set()
+    for name in native.instruction_sets():
+        with native.use(name):
+            assert native.C.instruction_set() == name
+            with native.use("reference"):
+                assert not native.available()
+            assert native.available()
+    assert native.C.instruction_set() == before
+
+
+def test_an_unknown_instruction_set_is_refused():
+    with pytest.raises(ValueError, match="'sve'; it can run baseline"), native.use("sve"):
+        pass
+
+
+def test_the_environment_chooses_the_instruction_set():
+    code = "from njt.kernels import native; print(native.C.instruction_set())"
+    assert run_python(code, NJT_ISA="baseline").stdout.strip() == "baseline"
+
+
+def test_without_the_extension_njt_warns_once_and_works():
+    result = run_python(
+        "import sys, torch, warnings; sys.modules['njt._C'] = None\n"
+        "from njt.kernels.attention import attention\n"
+        "warnings.simplefilter('always')\n"
+        "x, offsets = torch.ones(3, 1, 2), torch.tensor([0, 3])\n"
+        "print([attention(x, x, x, offsets, offsets)[0].sum().item() for _ in range(2)])"
+    )
+    assert result.stdout.strip() == "[6.0, 6.0]"
+    assert result.stderr.count("could not load its CPU kernels") == 1
+
+
+def test_only_cpu_tensors_reach_the_kernels():
+    with pytest.raises(ValueError, match="tensor on meta"):
+        native.array(torch.empty(3, device="meta"))
+
+
+def test_a_failed_allocation_raises():
+    wide, offsets = torch.zeros(()).expand(9, 1, 1 << 48), offsets_of([9])
+    with pytest.raises(MemoryError, match="working memory"):
+        attention(wide, wide, torch.zeros(9, 1, 2), offsets, offsets)
+
+
+def test_python_threads_do_not_share_scratch_memory():
+    torch.manual_seed(0)
+    offsets, inputs = offsets_of([300, 2, 77]), torch.randn(8, 379, 2, 16)
+    with ThreadPoolExecutor(4) as pool:
+        outs = list(pool.map(lambda x: attention(x, x, x, offsets, offsets)[0], inputs))
+    for x, out in zip(inputs.double(), outs):
+        assert_close(out, dense(x, x, x, offsets, offsets)[0], torch.float32)
