@@ -73,6 +73,8 @@ struct Place {
   }
 };
 
+constexpr int64_t kAllSteps = -1;
+
 // Rows [begin, end) of a sequence that has `length` rows from `start`.
 struct Span {
   int64_t sequence, start, length, begin, end;
@@ -94,7 +96,7 @@ struct ColumnStrip : Span {
   // Calls visit(slot, place) for each vector of the steps [from, to).
   template <class Visit>
   NJT_INLINE void walk(int64_t from, int64_t to, Visit visit) const {
-    for (int64_t row = begin + from; row < begin + to; ++row) {
+    for (int64_t row = begin + from; row < (to == kAllSteps ? end : begin + to); ++row) {
       NJT_FOR_SLOTS(slot, ColumnStrip) visit(slot, place(row, slot));
     }
   }
@@ -132,7 +134,8 @@ struct FlatStrip : Span {
   NJT_INLINE int64_t steps() const { return divide_up((end - begin) * lanes, kLanes<T>); }
   template <class Visit>
   NJT_INLINE void walk(int64_t from, int64_t to, Visit visit) const {
-    const int64_t stop = smaller(end * lanes, begin * lanes + to * kLanes<T>);
+    const int64_t stop =
+        to == kAllSteps ? end * lanes : smaller(end * lanes, begin * lanes + to * kLanes<T>);
     int64_t element = begin * lanes + from * kLanes<T>;
     for (; element + kLanes<T> < stop; element += kLanes<T>) visit(0, Place<false>{0, element, 0});
     visit(0, Place<true>{0, element, stop - element});
@@ -164,7 +167,7 @@ struct FlatStrip : Span {
 
 template <class Strip, class Visit>
 NJT_INLINE void walk(const Strip& strip, Visit visit) {
-  strip.walk(0, strip.steps(), visit);
+  strip.walk(0, kAllSteps, visit);
 }
 
 // Each column's term(slot, place), combined in any order.
@@ -190,6 +193,8 @@ NJT_INLINE auto sum(const Strip& strip, Term term) {
     return fold(strip, T{0}, add, term);
   } else {
     const int64_t steps = strip.steps();
+    // In a narrow strip, the bookkeeping below would cost as much as a short sum.
+    if (Strip::kSlots == 1 && steps <= kRun) return fold(strip, T{0}, add, term);
     Sums sums{}, errors{};
     for (int64_t step = 0; step < steps; step += kRun) {
       Sums run{};
@@ -264,6 +269,18 @@ void run_task(const Op op, const Plan& plan, int64_t index, int64_t from, int64_
   const int64_t* offsets = plan.sequences.offsets;
   const int64_t stride = divide_up(plan.width, kLanes<T>);
   if (second_pass && Op::kKind == Kind::kReduction && index != task.first_piece) return;
+
+  // Sequences of scalars are so cheap that they need a loop in which the width is a constant.
+  if constexpr (Flat) {
+    if (plan.width == 1 && !task.is_piece()) {
+      for (int64_t sequence = task.first; sequence < task.last; ++sequence) {
+        const int64_t start = offsets[sequence], stop = offsets[sequence + 1];
+        const FlatStrip<T> strip{{sequence, start, stop - start, start, stop}, 1};
+        op.finish(strip, op.summarize(strip));
+      }
+      return;
+    }
+  }
 
   for (int64_t sequence = task.first; sequence < task.last; ++sequence) {
     const int64_t start = offsets[sequence], stop = offsets[sequence + 1];

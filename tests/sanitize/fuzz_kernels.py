@@ -185,7 +185,7 @@ def attention_options(draw, dtype, count, key_rows, heads):
 
     slopes = sometimes(lambda: draw.tensor(draw.choice([(heads,), (count, heads)]), dtype) / 64)
     bias = sometimes(lambda: draw.tensor((key_rows, draw.choice([1, heads])), dtype))
-    window = [sometimes(lambda: draw.choice([0, draw.size(80), 2**62]), -1) for _ in range(2)]
+    window = [sometimes(lambda: draw.choice([0, draw.size(80), 2**63 - 1]), -1) for _ in range(2)]
     seed, scale = torch.tensor([draw.getrandbits(62)]), sometimes(lambda: draw.uniform(-0.3, 0.3))
     softcap, dropout = sometimes(lambda: 3.0, 0.0), sometimes(lambda: draw.choice([0.3, 1.0]), 0.0)
     return slopes, bias, seed, scale, *window, draw.flag(), softcap, dropout
@@ -292,13 +292,20 @@ def main():
         sys.exit("the C++ kernels are not built")
     print(f"fuzzing {native.C.__file__} on {', '.join(native.instruction_sets())}", flush=True)
     counts, end = collections.Counter(), time.monotonic() + options.seconds
+    failures = []
     for seed in range(options.seed, options.seed + options.rounds):
         # A sanitizer ends the process at once, so the seed is shown first.
         print(f"\rseed {seed} ", end="", file=sys.stderr, flush=True)
-        counts[run_round(seed)] += 1
+        try:
+            counts[run_round(seed)] += 1
+        except AssertionError as error:
+            failures.append(seed)
+            print(f"failed in {CASES[seed % len(CASES)].__name__}: {error}", flush=True)
         if time.monotonic() > end:
             break
     print(f"\npassed {counts.total()} rounds of {len(counts)} ops")
+    if failures:
+        sys.exit(f"failed with the seeds {failures}")
 
 
 if __name__ == "__main__":

@@ -10,9 +10,8 @@ python=$(command -v "${PYTHON:-python}")
 compiler=${CXX:-g++}
 build=build/sanitize
 
-# Outline checks compile several times faster than inline ones in these unrolled loops.
-flags="-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer"
-flags="$flags --param asan-instrumentation-with-call-threshold=0"
+# With the checks in them, inlined and unrolled loops take many times longer to compile.
+flags="-O0 -g1 -Dalways_inline=unused -fsanitize=address,undefined -fno-sanitize-recover=all"
 cmake -S . -B $build -DCMAKE_BUILD_TYPE=Sanitize -DCMAKE_CXX_FLAGS_SANITIZE="$flags" \
   -DCMAKE_CXX_COMPILER="$compiler" -DPython_EXECUTABLE="$python" >/dev/null
 cmake --build $build --parallel "${JOBS:-$(nproc)}"
