@@ -20,7 +20,8 @@ _ACCEPTED = frozenset(
     """
     transpose multi_head_attention_forward detach alias clone contiguous is_contiguous copy_
     zeros_like ones_like empty_like new_empty_strided stride storage_offset numel data_ptr
-    is_floating_point is_complex element_size is_same_size add add_
+    is_floating_point is_complex element_size is_same_size add add_ ctc_loss lstm gru rnn_tanh
+    rnn_relu
 """.split()
 )
 

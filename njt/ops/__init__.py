@@ -1,6 +1,9 @@
 """The rules, one module per family. Importing a module registers its rules."""
 
 from njt.ops import conversions as conversions
+from njt.ops import convolution as convolution
+from njt.ops import ctc as ctc
+from njt.ops import distances as distances
 from njt.ops import embeddings as embeddings
 from njt.ops import extending as extending
 from njt.ops import factories as factories
@@ -11,11 +14,15 @@ from njt.ops import joining as joining
 from njt.ops import layers as layers
 from njt.ops import losses as losses
 from njt.ops import masks as masks
+from njt.ops import norms as norms
 from njt.ops import per_sequence as per_sequence
 from njt.ops import pointwise as pointwise
+from njt.ops import pooling as pooling
 from njt.ops import products as products
 from njt.ops import rearranging as rearranging
+from njt.ops import recurrent as recurrent
 from njt.ops import reductions as reductions
+from njt.ops import resampling as resampling
 from njt.ops import reshaping as reshaping
 from njt.ops import scans as scans
 from njt.ops import slicing as slicing

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from njt.core.bridge import unpack, wrap
+from njt.core.bridge import joined_as, unpack, wrap
 from njt.core.rules import Op, rule
 from njt.core.tensor import JaggedTensor
 
@@ -32,3 +32,20 @@ def _table_first(op: Op, weight: Tensor, indices: JaggedTensor, *args: Any, **kw
 def _one_hot(op: Op, ids: JaggedTensor, num_classes: int = -1) -> Tensor:
     data, layout = unpack(ids)
     return wrap(op(data, num_classes), layout)
+
+
+@rule("F.embedding_bag")
+def _embedding_bag(
+    op: Op, ids: Tensor, weight: Tensor, *, offsets: Any, per_sample_weights: Any, **options: Any
+) -> Tensor:
+    """Each sequence is a bag."""
+    _require_dense_table(weight)
+    if not isinstance(ids, JaggedTensor) or ids.ndim != 2 or offsets is not None:
+        raise ValueError("expected (B, j) ids and no offsets, since each sequence is a bag")
+    data, layout = unpack(ids)
+    if per_sample_weights is not None:
+        if not isinstance(per_sample_weights, JaggedTensor) or per_sample_weights.ndim != 2:
+            raise ValueError("per_sample_weights must be jagged, with the shape of the ids")
+        per_sample_weights = joined_as(per_sample_weights, layout).squeeze(0)
+    options.update(per_sample_weights=per_sample_weights, include_last_offset=True)
+    return op(data.squeeze(0), weight, layout.ragged.offsets.to(data.dtype), **options)

@@ -1,12 +1,15 @@
-"""Layers that act on the last dims of each token."""
+"""Linear layers, and the layers that drop or move whole channels."""
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from njt.core.bridge import unpack, wrap
-from njt.core.rules import Op, rule
+from njt.core.rules import Op, name_of, rule
 from njt.core.tensor import JaggedTensor
+from njt.ops.operands import broadcast
+from njt.ops.pointwise import in_place, pointwise
 
 
 @rule("linear")
@@ -21,9 +24,45 @@ def _linear(op: Op, x: JaggedTensor, weight: Tensor, bias: Tensor | None = None)
     return wrap(op(data, weight, bias), layout)
 
 
-@rule("layer_norm rms_norm")
-def _token_norm(op: Op, x: JaggedTensor, normalized_shape: Any, *args: Any, **kwargs: Any) -> Any:
+@rule("bilinear")
+def _bilinear(op: Op, x: Tensor, input2: Tensor, weight: Tensor, bias: Any = None) -> Tensor:
+    if isinstance(weight, JaggedTensor) or isinstance(bias, JaggedTensor):
+        raise RuntimeError("the weight and bias must be dense")
+    (first, second), layout = broadcast((x, input2))
+    if max(first.ndim, second.ndim) - 1 in layout.dims:
+        raise RuntimeError("the last dim holds the features, so it cannot be ragged")
+    return wrap(op(first, second, weight, bias), layout)
+
+
+@rule(
+    "dropout1d dropout2d dropout3d feature_dropout feature_dropout_",
+    "feature_alpha_dropout feature_alpha_dropout_",
+)
+def _channel_dropout(op: Op, x: JaggedTensor, *args: Any, **kwargs: Any) -> Tensor:
+    """One draw for each sequence and channel."""
+    name = name_of(op)
+    options = {**dict(zip(("p", "train"), args)), **kwargs}
+    is_in_place = name.endswith("_") or options.get("inplace", False)
+    # These take dim 0 as the channels when they get too few dims.
+    has_channels = x.ndim >= {"dropout1d": 3, "dropout3d": 5}.get(name, 0)
+    is_active = options.get("train", options.get("training")) and options["p"] != 0
+    if not is_active or (has_channels and 1 in x._layout.dims):
+        return (in_place if is_in_place else pointwise)(op, x, *args, **kwargs)
+
+    # The dense op draws on a stand-in that has one element for each sequence and channel.
+    shape = [x.size(0), x.size(1) if has_channels else 1, *[1] * (x.ndim - 2)]
+    if "alpha" in name:  # affine, so its results for 0 and 1 tell it all
+        ends = torch.arange(2, device=x.device, dtype=torch.promote_types(x.dtype, torch.float32))
+        shift, one = op(ends.repeat(shape), *args, **kwargs).chunk(2, -1)
+        result = torch.addcmul(shift, x, one - shift).to(x.dtype)
+        return x.copy_(result) if is_in_place else result
+    scale = op(torch.ones(shape, dtype=x.dtype, device=x.device), *args, **kwargs)
+    return x.mul_(scale) if is_in_place else x * scale
+
+
+@rule("channel_shuffle native_channel_shuffle")
+def _channel_shuffle(op: Op, x: JaggedTensor, groups: int) -> Tensor:
     data, layout = unpack(x)
-    if max(layout.dims) >= data.ndim - len(normalized_shape):
-        raise RuntimeError("normalized_shape cannot include a ragged dim")
-    return wrap(op(data, normalized_shape, *args, **kwargs), layout)
+    if 1 in layout.dims:
+        raise RuntimeError("dim 1 holds the channels, so it cannot be ragged")
+    return wrap(op(data, groups), layout)

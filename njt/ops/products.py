@@ -13,7 +13,7 @@ from njt.core.tensor import JaggedTensor
 from njt.ops.contraction import Label, Term, autocast_operand, contract
 
 
-def _require_contractible(a: Tensor, a_dim: int, b: Tensor, b_dim: int) -> None:
+def require_contractible(a: Tensor, a_dim: int, b: Tensor, b_dim: int) -> None:
     """Unlike those of `einsum`, these dims do not broadcast."""
     a_is_ragged, b_is_ragged = (
         isinstance(x, JaggedTensor) and dim % x.ndim in x._layout.dims
@@ -37,7 +37,7 @@ def _matmul(op: Op | None, a: Tensor, other: Tensor) -> Tensor:
             return wrap(data @ other, layout)
     if a.ndim == 0 or other.ndim == 0:
         raise RuntimeError("both operands need at least one dim")
-    _require_contractible(a, -1, other, -min(other.ndim, 2))
+    require_contractible(a, -1, other, -min(other.ndim, 2))
     ndim = max(a.ndim, other.ndim)
     if any(isinstance(x, JaggedTensor) and x.ndim < max(ndim, 3) for x in (a, other)):
         raise RuntimeError(
@@ -111,7 +111,7 @@ def _tensordot(op: Op, a: Tensor, b: Tensor, dims: Any = 2, dims_other: Any = No
 def _inner(op: Op, a: Tensor, other: Tensor) -> Tensor:
     if a.ndim == 0 or other.ndim == 0:
         return a * other
-    _require_contractible(a, -1, other, -1)
+    require_contractible(a, -1, other, -1)
     return _tensordot(op, a, other, ([-1], [-1]))
 
 
