@@ -1,0 +1,156 @@
+"""What njt counts on each private PyTorch name to do. A failure here explains many elsewhere."""
+
+import ast
+import importlib
+from pathlib import Path
+
+import pytest
+import torch
+import torch._dynamo
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensorMode
+from torch.autograd import forward_ad
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils.flop_counter import FlopCounterMode
+
+from njt import _torch
+from njt import _torch_subclass as private
+
+
+def dotted_torch_names():
+    for path in Path(_torch.__file__).parent.glob("_torch*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            name = ast.unparse(node) if isinstance(node, ast.Attribute) else ""
+            if name.startswith("torch.") and all(map(str.isidentifier, name.split("."))):
+                yield name
+
+
+@pytest.mark.parametrize("name", sorted(set(dotted_torch_names())))
+def test_the_name_exists(name):
+    found = torch
+    for part in name.split(".")[1:]:
+        has_it = hasattr(found, part)
+        found = getattr(found, part) if has_it else importlib.import_module(f"{found.__name__}.{part}")
+    assert found is not None
+
+
+def observed_in(transform, probe):
+    seen = []
+    transform(lambda t: seen.append(probe(t)) or t.sum())(torch.ones(2))
+    return seen[0]
+
+
+def test_transforms_are_detected():
+    for probe in (_torch.functorch_is_active, private.inside_torch_func_grad):
+        assert observed_in(torch.func.grad, lambda _, probe=probe: probe()) and not probe()
+    assert observed_in(torch.vmap, _torch.is_vmapped)
+    assert observed_in(torch.func.grad, private.without_functorch_wrappers).numpy().shape == (2,)
+    with forward_ad.dual_level():
+        assert _torch.forward_ad_is_active()
+    assert not _torch.forward_ad_is_active()
+
+
+def test_modes_are_detected_and_escaped():
+    plain = (torch.ones(1),)
+    assert _torch.reaches_kernel_unchanged(plain)
+    with FlopCounterMode(display=False):
+        assert not _torch.reaches_kernel_unchanged(plain)
+    with FakeTensorMode(), torch.inference_mode():
+        assert _torch.is_traced(torch.ones(1))
+        with private.outside_transforms():
+            ordinary = torch.ones(1)
+    assert not _torch.is_traced(ordinary) and not ordinary.is_inference()
+
+
+def test_the_state_inside_a_custom_function():
+    seen = {}
+
+    class Probe(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            seen["forward"] = private.forward_grad_is_enabled(), private.in_custom_backward()
+            return x * 1
+
+        @staticmethod
+        def backward(ctx, gradient):
+            seen["backward"] = private.in_custom_backward()
+            return gradient
+
+    result = private.bare_apply(Probe)(torch.ones((), requires_grad=True))
+    result.backward()
+    assert isinstance(result.grad_fn, private.node_class(Probe))
+    assert seen == {"forward": (False, False), "backward": True}
+    with torch.no_grad():
+        assert private.forward_grad_is_enabled()
+
+
+def test_versions_and_bases():
+    base = torch.zeros(2)
+    view = base[:1].add_(1)
+    assert private.version(base) == private.raw_version(view) == 1
+    assert private.base_of(view) is base is private.base_of(base)
+    assert private.any_requires_grad(1, [torch.ones(1, requires_grad=True)])
+    assert not private.any_requires_grad(base)
+
+
+def test_ops_describe_themselves():
+    assert private.qualified_name(torch.ops.aten.add.Tensor) == "aten::add"
+    assert private.output_names(torch.ops.aten.max.dim_max) == ["max", "max_values"]
+    assert private.is_python_composite(torch.ops.njt.jagged_from_list.default)
+    assert not private.is_python_composite(torch.ops.aten.expand_as.default)
+
+
+def test_checks_raise():
+    with pytest.raises(RuntimeError, match="no"):
+        private.assert_on_device(torch.tensor(False), "no")
+    with pytest.raises(RuntimeError, match="no"):
+        private.check(False, lambda: "no")
+
+
+def test_symbols():
+    shapes = ShapeEnv()
+    with FakeTensorMode(shape_env=shapes):
+        first, second = torch.zeros(3), torch.zeros(3)
+        symbol = private.symbolic_nested_int(first)
+        private.bind_nested_int(second, symbol)
+        assert symbol.node.is_nested_int()
+        assert private.symbolic_nested_int(second).node.expr == symbol.node.expr
+        size = first.long()[0].item()
+        private.allow_unused_symbol(size)
+    assert shapes.ignorable_fresh_unbacked_symbols == [size.node.expr]
+    with FunctionalTensorMode():
+        private.trace_notes()["key"] = 1
+        assert private.trace_notes() == {"key": 1}
+    assert private.trace_notes() == {}
+
+
+def test_dynamo_obeys_the_marks():
+    def constant():
+        return len(Path(__file__).read_text()) * 0 + 3
+
+    def skipped(t):
+        return t.sin()
+
+    private.assume_constant_result(constant)
+    private.skip_frames([skipped.__code__])
+    graphs, marked = [], torch.ones(3)
+    for attribute in private.DYNAMIC_DIMS_ATTRIBUTES:
+        setattr(marked, attribute, {0})
+
+    def backend(module, _):
+        graphs.append(module)
+        return module
+
+    torch.compiler.reset()
+    torch.compile(skipped, backend=backend)(marked)
+    assert not graphs
+    graph = torch.compile(lambda t: t * constant(), backend=backend, fullgraph=True)
+    assert [graph(t).sum() for t in (marked, torch.ones(5))] == [9, 15] and len(graphs) == 1
+
+
+def test_other_tensor_classes():
+    nested = torch.nested.nested_tensor([torch.ones(2, 3), torch.ones(1, 3)], layout=torch.jagged)
+    assert private.torch_nested_ragged_dim(nested.transpose(1, 2)) == 2
+    assert private.is_parameter(torch.nn.Parameter(nested)) and not private.is_parameter(nested)
+    assert private.format_elements(torch.tensor([1, 2])) == "[1, 2]"
+    assert isinstance(nested.shape[1].node, private.NestedIntNode)
