@@ -213,7 +213,7 @@ UNARY = [
         """abs absolute __abs__, neg negative __neg__, positive __pos__, sign, sgn, angle, square,
         ceil, floor, trunc fix, frac, exp, exp2 special_exp2, expm1 special_expm1, sin, cos,
         tan, sinh, cosh, tanh, atan arctan, asinh arcsinh, sinc special_sinc, deg2rad, rad2deg,
-        sigmoid special_expit, erf special_erf, erfc special_erfc, i0 special_i0, 
+        sigmoid special_expit, erf special_erf, erfc special_erfc, i0 special_i0,
         conj_physical _conj_physical,
         special_erfcx, special_i0e, special_i1, special_i1e, special_ndtr, special_log_ndtr"""
     ),
