@@ -44,7 +44,7 @@ def _public(name: str) -> str:
 
 
 def _spell(op: Op) -> str:
-    is_code = not op.title or any(sign in op.title for sign in ".[(")
+    is_code = op.title in ("", op.names) or any(sign in op.title for sign in ".[(")
     words = f"`{_public(op.name)}`" if is_code else op.title
     aliases = [] if op.title else op.names.split()[1:]
     return words + (f" ({', '.join(f'`{_public(name)}`' for name in aliases)})" if aliases else "")
@@ -69,7 +69,8 @@ def _is_internal(op: Op) -> bool:
 
 def _section(family: str) -> str:
     ops = [op for op in OPS if op.family == family and not _is_internal(op)]
-    plain = sorted((op for op in ops if not op.title and not op.note), key=lambda op: op.name)
+    plain = [op for op in ops if op.title in ("", op.names) and not op.note]
+    plain.sort(key=lambda op: op.name)
     listing = ", ".join(map(_spell, plain))
     blocks = [f"## {FAMILIES[family]}", _fill(listing)]
     others = [op for op in ops if op not in plain]

@@ -61,6 +61,7 @@ class Op:
     `names` holds the op's name, then its aliases and operators. Every function, method, in-place,
     `out=` and aten form of each is found by name. The first form, or `call` if given, must suit
     every sample in the first dtype. Other forms and dtypes run wherever dense PyTorch takes them.
+    With both `title` and `call`, no forms are looked up, and the name is the rule that it reaches.
     """
 
     names: str
@@ -97,7 +98,8 @@ class Op:
             in_place = name.endswith("_") and not name.endswith("__")
             return Variant(name, "custom", spelling, call, mutates=self.mutates or in_place)
 
-        found = [variant for name in self.names.split() for variant in discover(name)]
+        names = [] if self.call and self.title else self.names.split()
+        found = [variant for name in names for variant in discover(name)]
         if self.mutates:
             found = [replace(variant, mutates=True) for variant in found]
         if self.call:

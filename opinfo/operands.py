@@ -238,7 +238,10 @@ class Ragged(Operand):
         # Each sequence gets its own version counter, or a write to one would block the
         # backward of the others.
         parts = [binding.operand(view) for view in self._views(leaf)]
-        probe = None if parts else binding.operand(binding.leaf(self.rows, self.differentiable))
+        # The probe hangs on the leaf, so that a derivative which PyTorch lacks shows here too.
+        probe = None if parts else self.rows.to(binding.device, copy=True)
+        if probe is not None and leaf.requires_grad:
+            probe = probe + leaf.flatten()[:0].sum()
 
         def contents() -> list[Tensor]:
             if not binding.mutable:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..batches import FEATURES_LAST, WITH_PAIRS, Batch
-from ..entry import EVERY_DTYPE, FLOATS, REALS, WIDE_FLOATS, Generator, Op
+from ..entry import EVERY_DTYPE, FLOATS, REALS, WIDE_FLOATS, Generator, Op, Skip
 from ..operands import B, J
 from ..references import picks_sequences
 from ..sample import Sample, call
@@ -115,6 +115,7 @@ SOFTMAX = along({"dtype": torch.float64}, edits=(with_masked, with_large, with_n
 SCANS = (with_nans, with_infinity_first, with_huge_first)
 SORT = along({"descending": True, "stable": True}, edits=(with_nans,))
 STABLE = along({"descending": True}, edits=(with_ties,))
+GRADIENTS = ("backward", "double_backward", "compile", "inductor")
 PAIRS: dict[str, Any] = {"layouts": WITH_PAIRS}
 
 OPS = [
@@ -127,7 +128,8 @@ OPS = [
        dtypes=(*WIDE_FLOATS, torch.int64)),
     Op("cummax", along(edits=(with_nans, with_ties)), dtypes=REALS),
     Op("cummin", along(edits=(with_nans, with_ties)), dtypes=REALS),
-    Op("logcumsumexp", along(edits=(with_large, with_huge_first)), dtypes=WIDE_FLOATS),
+    Op("logcumsumexp", along(edits=(with_large, with_huge_first)), dtypes=WIDE_FLOATS,
+       marks=[Skip("the dense gradient is lost to rounding after a huge value", "huge", GRADIENTS)]),
     Op("sort", SORT, **DISTINCT),
     Op("sort", STABLE, title="stable sort", dtypes=REALS,
        call=lambda x, **kwargs: torch.sort(x, stable=True, **kwargs)),

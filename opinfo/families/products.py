@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..batches import FEATURES_LAST, MISMATCH, STORAGES, TWO_RAGGED, Batch
-from ..entry import FLOATS, WIDE_FLOATS, Op
+from ..entry import FLOATS, WIDE_FLOATS, Op, Skip
 from ..operands import B, J, K
 from ..sample import Sample, call
 
@@ -131,10 +131,15 @@ def inner(b: Batch) -> list[Sample]:
     return [call(b.jagged(), b.dense(shape)) for shape in ((6,), (3, 6))]
 
 
+EQUAL_BY_CHANCE = Skip(
+    "a ragged dim never matches a fixed size, even if every sequence has that length",
+    r"__rmatmul__ \[square",
+)
 DTYPES = (*FLOATS[:3], torch.int64, torch.complex128)
 
 OPS = [
-    Op("matmul linalg_matmul __matmul__", matmul, dtypes=DTYPES, layouts=STORAGES),
+    Op("matmul linalg_matmul __matmul__", matmul, dtypes=DTYPES, layouts=STORAGES,
+       marks=[EQUAL_BY_CHANCE]),
     Op("matmul", two_ragged_products, title="matmul with two ragged dims", dtypes=DTYPES[:3],
        layouts=[TWO_RAGGED]),
     Op("", attention_inputs, title="attention by hand", call=attention_by_hand, dtypes=WIDE_FLOATS,
