@@ -1,8 +1,12 @@
 """A jagged tensor for PyTorch: variable-length batches with no padding and no masks."""
 
+import importlib as _importlib
+import typing as _typing
+
 from njt import attention as attention
 from njt import core as core
 from njt import ops as ops
+from njt.arrow import from_arrow
 from njt.attention import (
     AuxOutput,
     AuxRequest,
@@ -37,6 +41,7 @@ __all__ = [
     "decomposition_table",
     "explain_attention",
     "flex_attention",
+    "from_arrow",
     "from_padded",
     "from_torch",
     "map",
@@ -53,3 +58,15 @@ __all__ = [
 ]
 
 _hide_from_dynamo("njt.core", "njt.ops")
+
+if _typing.TYPE_CHECKING:
+    from njt import data as data
+    from njt import distributed as distributed
+    from njt import hf as hf
+else:
+
+    def __getattr__(name: str) -> object:
+        """The integrations are imported on first use."""
+        if name in ("data", "distributed", "hf"):
+            return _importlib.import_module(f"njt.{name}")
+        raise AttributeError(f"module 'njt' has no attribute {name!r}")

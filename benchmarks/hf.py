@@ -1,0 +1,125 @@
+"""all-MiniLM-L6-v2, stock and after `njt.hf.unpad`, on the paragraphs of Python's own help.
+
+Both get the same padded batches of 32. All the paragraphs are batched, and then evenly spaced
+batches are timed: a quarter for inference by default, and all of them with `--budget 0.8`.
+"""
+
+import copy
+import functools
+import time
+from collections.abc import Callable
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import njt
+from benchmarks.common import Report, main, ratio
+
+NAME = "sentence-transformers/all-MiniLM-L6-v2"
+BATCH_SIZE, MAX_TOKENS = 32, 256  # the defaults of sentence-transformers for this model
+
+Batch = dict[str, Tensor]
+
+
+@functools.cache
+def batches_by_order() -> dict[str, list[Batch]]:
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(NAME)
+    tokenize = functools.partial(tokenizer, truncation=True, max_length=MAX_TOKENS)
+    texts = [text for topic in topics.values() for text in topic.split("\n\n") if text.strip()]
+    orders = {
+        "given order": texts,
+        "sorted by length": sorted(texts, key=len),
+        "sorted by tokens": sorted(texts, key=lambda text: len(tokenize(text)["input_ids"])),
+    }
+    return {
+        order: [
+            dict(tokenize(texts[start : start + BATCH_SIZE], padding=True, return_tensors="pt"))
+            for start in range(0, len(texts), BATCH_SIZE)
+        ]
+        for order, texts in orders.items()
+    }
+
+
+def models(device: str) -> dict[str, Any]:
+    from transformers import AutoModel
+
+    stock = AutoModel.from_pretrained(NAME).to(device)
+    return {"njt": njt.hf.unpad(copy.deepcopy(stock)), "stock": stock}
+
+
+def embed(model: Any, batch: Batch) -> Tensor:
+    mask = batch["attention_mask"].unsqueeze(-1)
+    return F.normalize((model(**batch).last_hidden_state * mask).sum(1) / mask.sum(1))
+
+
+def compare(
+    report: Report, title: str, steps: dict[str, Callable[[Batch], Tensor]], share: float
+) -> None:
+    """Each batch is run once by each model in turn, as in real use, where no batch recurs."""
+    table, wait = report.table(title), torch.get_device_module(report.device).synchronize
+    stride = max(1, round(1 / share))
+    for order, every_batch in batches_by_order().items():
+        batches = [
+            {name: tensor.to(report.device) for name, tensor in batch.items()}
+            for batch in every_batch[stride // 2 :: stride] or every_batch[:1]
+        ]
+        for step in steps.values():
+            step({name: tensor[:2] for name, tensor in batches[0].items()})
+        seconds, difference = dict.fromkeys(steps, 0.0), 0.0
+        for batch in batches:
+            results = {}
+            for name, step in steps.items():
+                wait()
+                start = time.perf_counter()
+                results[name] = step(batch)
+                wait()
+                seconds[name] += time.perf_counter() - start
+            difference = max(difference, float((results["njt"] - results["stock"]).abs().max()))
+        real = torch.cat([batch["attention_mask"].flatten() for batch in batches])
+        texts = sum(len(batch["input_ids"]) for batch in batches)
+        cells = {
+            "batches": f"{len(batches)} of {len(every_batch)}",
+            "padding %": 100 * (1 - float(real.float().mean())),
+            **{f"{name} texts/s": texts / spent for name, spent in seconds.items()},
+            "x stock": ratio(seconds, "stock"),
+        }
+        if not torch.is_grad_enabled():  # in training, the two draw different dropout masks
+            cells["largest difference"] = f"{difference:.0e}"
+        table.add(order, cells)
+    table.note("Length is in characters, by which SentenceTransformer.encode sorts.")
+
+
+@torch.no_grad()
+def inference(report: Report) -> None:
+    steps = {name: functools.partial(embed, model) for name, model in models(report.device).items()}
+    compare(report, "MiniLM sentence embeddings", steps, share=report.budget / 0.8)
+
+
+def fine_tuning(report: Report) -> None:
+    def trainer(model: Any) -> Callable[[Batch], Tensor]:
+        optimizer = torch.optim.AdamW(model.train().parameters(), lr=1e-5, fused=True)
+
+        def step(batch: Batch) -> Tensor:
+            embeddings = embed(model, batch)
+            targets = torch.arange(len(embeddings), device=report.device)
+            loss = F.cross_entropy(embeddings @ embeddings.T, targets)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            return loss.detach()
+
+        return step
+
+    steps = {name: trainer(model) for name, model in models(report.device).items()}
+    compare(report, "MiniLM fine-tuning, with dropout and AdamW", steps, share=report.budget / 4)
+
+
+SECTIONS = {"inference": inference, "fine-tuning": fine_tuning}
+
+if __name__ == "__main__":
+    main(SECTIONS, __doc__)
