@@ -74,16 +74,17 @@ def contract(terms: Sequence[Term], output: Sequence[Label]) -> Tensor:
     return _summed(terms[0], set(output)).in_order(output)
 
 
+def is_autocast(operand: Tensor) -> bool:
+    """Whether autocast is on, and would change the dtype of `operand` for an op that it covers."""
+    device, dtype = operand.device.type, operand.dtype
+    is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return is_on and dtype.is_floating_point and dtype is not torch.float64
+
+
 def autocast_operand(operand: Tensor) -> Tensor:
     """`operand` as autocast would hand it to a matrix product."""
-    device = operand.device.type
-    if (
-        operand.dtype.is_floating_point
-        and operand.dtype is not torch.float64
-        and torch.amp.is_autocast_available(device)
-        and torch.is_autocast_enabled(device)
-    ):
-        return operand.to(torch.get_autocast_dtype(device))
+    if is_autocast(operand):
+        return operand.to(torch.get_autocast_dtype(operand.device.type))
     return operand
 
 
@@ -198,8 +199,9 @@ class _Pair:
             tensor = tensor.expand([sizes[label] for label in labels])
         return tensor.reshape([prod(sizes[label] for label in group) for group in groups])
 
-    def split(self, product: Tensor, labels: list[Label], **rows: Size) -> Term:
-        sizes = {**self.sizes, **rows}
+    def split(self, product: Tensor, labels: list[Label], rows: Size = None) -> Term:
+        """The inverse of `merged`. `rows` is the product's number of rows, if that is new."""
+        sizes = self.sizes if rows is None else {**self.sizes, _ROWS: rows}
         return Term(product.reshape([sizes[label] for label in labels]), labels)
 
 

@@ -9,8 +9,9 @@ from torch.linalg import vector_norm
 from njt.core.bridge import wrap
 from njt.core.rules import Op, name_of, rule
 from njt.core.sizes import known, wrap_dim
+from njt.core.tensor import JaggedTensor
 from njt.kernels._indices import widest
-from njt.ops.contraction import autocast_operand
+from njt.ops.contraction import autocast_operand, is_autocast
 from njt.ops.operands import broadcast, common_layout
 from njt.ops.products import require_contractible
 
@@ -83,17 +84,17 @@ def _cdist(op: Op, x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: Any = N
     mode = compute_mode if isinstance(compute_mode, str) else _COMPUTE_MODES[compute_mode or 0]
     if mode not in _COMPUTE_MODES or p < 0:
         raise ValueError(f"expected p >= 0 and a compute_mode among {', '.join(_COMPUTE_MODES)}")
-    layout, ndim = common_layout([x1 if hasattr(x1, "_layout") else x2])
+    layout, ndim = common_layout([x1 if isinstance(x1, JaggedTensor) else x2])
     if min(x1.ndim, x2.ndim) < 2 or ndim < 3:
         raise RuntimeError("expected batches of matrices")
     require_contractible(x1, -1, x2, -1)
-    device = x1.device.type
-    is_autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    if is_autocast:
+    if is_autocast(x1):
         x1, x2 = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in (x1, x2))
     if x1.dtype is not x2.dtype or not x1.dtype.is_floating_point:
         raise RuntimeError(f"expected one floating dtype, got {x1.dtype} and {x2.dtype}")
     is_narrow = ndim - 1 not in layout.dims and known(x1.size(-1) <= _NARROW_WIDTH)
+    if p == 0:  # a count, but with dense's gradient of zeros
+        return (x1.unsqueeze(-2) - x2.unsqueeze(-3)).abs().ceil().clamp_max(1).sum(-1)
     if p != 2 or mode == _COMPUTE_MODES[2] or (mode == _COMPUTE_MODES[0] and is_narrow):
         return vector_norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, -1)
     # In double precision: the terms cancel for near points, which dense avoids on short inputs.

@@ -89,7 +89,10 @@ def layout_for(sizes: list[Size]) -> tuple[Layout, list[Size]]:
     count = raggeds[0].count
     require(
         sizes[0] == count,
-        lambda: f"{sizes[dims[0]]} holds {count} lengths, but the batch size is {sizes[0]}",
+        lambda: (
+            f"{sizes[dims[0]]} holds {count} lengths, but the batch size is {sizes[0]}. Was a "
+            "recurrent layer built without batch_first=True?"
+        ),
     )
     layout = Layout(raggeds[0], dims[0])
     if len(dims) == 2:

@@ -14,6 +14,7 @@ from njt._torch import is_traced
 from njt.core.bridge import joined, unpack, wrap
 from njt.core.rules import Op, name_of, rule
 from njt.core.tensor import JaggedTensor
+from njt.ops.contraction import is_autocast
 from njt.ops.distances import at_least
 from njt.ops.operands import align, broadcast, common_layout
 
@@ -239,7 +240,7 @@ def _among_positions(
         )
     if not 0 <= label_smoothing <= 1:
         raise RuntimeError(f"label_smoothing must be between 0 and 1, got {label_smoothing}")
-    if torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type):
+    if is_autocast(x):
         x = x.to(torch.promote_types(x.dtype, torch.float32))  # type: ignore[assignment]
     log_probs = x.log_softmax(1) if takes_logits else x
     if is_soft:

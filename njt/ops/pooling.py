@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -40,11 +39,11 @@ def on_each_token(op: Op, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
     return tuple(wrap(result.transpose(0, 1), layout) for result in results)
 
 
-def along_dense_dim(x: Tensor, dim: int, pool: Callable[[Tensor], Tensor]) -> Tensor:
+def along_dense_dim(x: Tensor, dim: int, pool: Op, *options: Any) -> Tensor:
     """Run a 1-D `pool` along a dim that is not ragged."""
     data, layout = unpack(x) if isinstance(x, JaggedTensor) else (x, None)
     lines = data.movedim(dim, -1)
-    pooled = pool(lines.flatten(0, -2).unsqueeze(1))
+    pooled = pool(lines.flatten(0, -2).unsqueeze(1), *options)
     result = pooled.reshape(*lines.shape[:-1], pooled.shape[-1]).movedim(-1, dim)
     return result if layout is None else wrap(result, layout)
 
@@ -106,8 +105,7 @@ def _avg_pool(
             window = _window(own[0], own[1], own[2], 1, ceil_mode)
             result = _ragged_avg_pool(result, dim, window, count_include_pad)
         else:
-            own = (*own, ceil_mode, count_include_pad)
-            result = along_dense_dim(result, dim, lambda lines, own=own: F.avg_pool1d(lines, *own))  # type: ignore[misc]
+            result = along_dense_dim(result, dim, F.avg_pool1d, *own, ceil_mode, count_include_pad)
     return result.to(x.dtype)
 
 
@@ -137,9 +135,11 @@ def _lp_pool(
         return on_each_token(op, x, norm_type, kernel_size, stride, ceil_mode)
     if abs(norm_type) == math.inf:
         sign, pool = math.copysign(1, norm_type), getattr(torch, f"max_pool{len(dims)}d")
-        return sign * _max_pool(pool, sign * x.abs(), kernel_size, stride, ceil_mode=ceil_mode)
+        return sign * pool(sign * x.abs(), kernel_size, stride or [], ceil_mode=ceil_mode)
+    if norm_type == 0:
+        raise ValueError("norm_type cannot be 0")
     pool = getattr(F, f"avg_pool{len(dims)}d")
-    means = _avg_pool(pool, x.pow(norm_type), kernel_size, stride, 0, ceil_mode)  # type: ignore[arg-type]
+    means = pool(x.pow(norm_type), kernel_size, stride or [], 0, ceil_mode)
     # The detour keeps the root's infinite slope at 0 out of the gradient.
     sums = means.sign() * means.abs().relu() * math.prod(per_dim(kernel_size, len(dims)))
     return sums.pow(1 / norm_type)
@@ -172,7 +172,7 @@ def _max_pool(
         if dim == layout.dim:
             result, indices = _ragged_max_pool(result, dim, _window(*own), own[0], own[3])
         else:
-            result = along_dense_dim(result, dim, lambda lines, own=own: F.max_pool1d(lines, *own))  # type: ignore[misc]
+            result = along_dense_dim(result, dim, F.max_pool1d, *own)
     return (result, indices) if with_indices else result
 
 

@@ -1,7 +1,6 @@
 """Adaptive pooling and interpolation, which map each sequence onto a chosen length."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from njt.core.layout import Layout
 from njt.core.nested_int import is_ragged_size
 from njt.core.ragged import Ragged
 from njt.core.rules import Op, name_of, rule
-from njt.core.sizes import Size, known, require
+from njt.core.sizes import known, require
 from njt.core.tensor import JaggedTensor
 from njt.kernels._indices import as_column, at_least_single
 from njt.kernels.segments import segment_argreduce, segment_reduce
@@ -27,7 +26,7 @@ from njt.ops.windows import per_dim, relengthed, stretched
 class _Resampling:
     """From the rows of `x` to `size` of them in each sequence: a number, or ragged lengths."""
 
-    def __init__(self, x: JaggedTensor, dim: int, size: Size | Ragged) -> None:
+    def __init__(self, x: JaggedTensor, dim: int, size: Any) -> None:
         along = Along(x, dim)
         self.rows, self.source, self.dim = along.rows, along.segments, dim
         self.source.require_at_least(1, "resampling needs at least one element")
@@ -126,7 +125,7 @@ def _adaptive_pool(op: Op, x: JaggedTensor, output_size: Any, return_indices: bo
         if size is None:
             continue
         if dim != layout.dim:
-            result = along_dense_dim(result, dim, partial(pool, output_size=size))
+            result = along_dense_dim(result, dim, pool, size)
         elif is_max:
             result, indices = _Resampling(result, dim, size).maxima()
         else:
@@ -151,7 +150,7 @@ def _interpolate(op: Op, x: JaggedTensor, **options: Any) -> Tensor:
         "scale_factor": None if factor is None else 1.0,
     }
     stand_in = torch.zeros((1, 1, 1), dtype=x.dtype, device=x.device)
-    x = x.to(op(stand_in, **{**options, **checked}).dtype)
+    x = x.to(op(stand_in, **{**options, **checked}).dtype)  # type: ignore[assignment]
     if size is None:
         (factor,) = per_dim(factor, 1)
         size = _scaled(x._layout.ragged, factor)
