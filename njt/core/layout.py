@@ -18,7 +18,10 @@ from njt.core.sizes import Size
 
 
 class Gaps:
-    """Which rows of a larger buffer are real. No row belongs to two sequences."""
+    """Which rows of a larger buffer are real.
+
+    They rise, and within a sequence they are evenly spaced along each ragged dim.
+    """
 
     def __init__(
         self, ragged: Ragged, *, offsets: Tensor | None = None, rows: Tensor | None = None
@@ -28,6 +31,8 @@ class Gaps:
         self.offsets = None if offsets is None else lasting(offsets)
         if rows is not None:
             vars(self)["rows"] = lasting(rows)
+        elif self.traced:
+            vars(self)["rows"] = self.rows  # the compiler asks for them outside its trace
 
     @derived
     def rows(self) -> Tensor:

@@ -75,7 +75,13 @@ class JaggedTensor(Traceable):
             rules.explain(error, called, args, kwargs)
             raise error
         with private.as_if_called_from_python():
-            return cls.__torch_function__(called, types, args, kwargs)
+            result = cls.__torch_function__(called, types, args, kwargs)
+        if not called.is_view:
+            return result
+        # C++ goes on to record a view, and refuses a tensor that is recorded as one already.
+        if isinstance(result, (tuple, list)):
+            return [_unrecorded(view) for view in result]
+        return _unrecorded(result)
 
     # Sizes
 
@@ -174,6 +180,10 @@ def _obstacle_to_cpp_autograd(called: Any, args: tuple) -> str | None:
     ):
         return "njt cannot differentiate this op while torch functions are disabled"
     return None
+
+
+def _unrecorded(view: Tensor) -> Tensor:
+    return view if isinstance(view, JaggedTensor) else torch.ops.aten.alias(view)
 
 
 def _without_rule(called: Any, args: tuple, kwargs: dict) -> Any:

@@ -17,6 +17,7 @@ from njt.core.sizes import Size, require, wrap_dim
 from njt.core.tensor import JaggedTensor
 from njt.kernels.padding import to_padded
 from njt.ops.along import to_rows
+from njt.ops.slicing import spaced_sequences
 
 # torch.nested combines two batches only if they hold the same offsets object.
 _offsets_given_to_torch: weakref.WeakKeyDictionary[Ragged, tuple[Tensor, int]]
@@ -89,7 +90,11 @@ def sequences(x: JaggedTensor) -> tuple[Tensor, ...]:
     layout, dim = x._layout, x._layout.dim - 1
     if layout.gaps is not None and layout.gaps.offsets is not None and not layout.ragged.traced:
         return _sequences_between_gaps(stored(x).squeeze(0), layout)
-    data, layout = unpack(x)
+    if layout.gaps is not None and not layout.ragged.traced:
+        return spaced_sequences(stored(x), layout)
+    if layout.gaps is not None:
+        return tuple(x.select(0, at) for at in range(layout.ragged.count))
+    data = stored(x)
     if layout.grid is None:
         return data.squeeze(0).split_with_sizes(layout.ragged.length_list(), dim)
     shapes = list(zip(layout.grid.major.length_list(), layout.grid.minor.length_list()))

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import SymInt, Tensor
 
-from njt.core.bridge import mutate_stored, stored, unpack, view_of, wrap
+from njt.core.bridge import mutate, mutate_stored, stored, unpack, view_of, wrap
 from njt.core.layout import Layout
 from njt.core.rules import Op, name_of, rule
 from njt.core.sizes import Size, known, require
@@ -286,6 +286,9 @@ def put(x: Tensor, key: Any, value: Tensor, accumulate: bool = False) -> Tensor:
         # A fill needs no count of the mask, which a graph or a device would have to read.
         _check_mask(items[0], x._data, layout, 0)
         return x.masked_fill_(items[0][(..., *[None] * (x.ndim - items[0].ndim))], value)
+    if layout.ragged.traced and layout.grid is not None:
+        # There one sequence of a batch with gaps is a copy.
+        return mutate(x, lambda data: _put_jagged(data, layout.packed, items, value, accumulate))
     return mutate_stored(x, lambda data: _put_jagged(data, layout, items, value, accumulate))
 
 

@@ -1,7 +1,4 @@
-"""`select`, `narrow` and slices. A jagged result is a view, and so is a single sequence.
-
-A view's `Gaps.rows` rise, and are evenly spaced along each ragged dim of each sequence.
-"""
+"""`select`, `narrow` and slices. A jagged result is a view, and so is a single sequence."""
 
 import operator
 import sys
@@ -75,7 +72,7 @@ def sequence_at(data: Tensor, layout: Layout, index: Size) -> Tensor:
         if layout.ragged.traced:
             return _spaced_in_a_graph(data, layout, rows, shape)
         first, last = rows[[0, -1]].tolist() if size else (0, -1)
-        return spaced(data.narrow(dim, first, last + 1 - first), layout, rows, shape)
+        return _spaced(data.narrow(dim, first, last + 1 - first), layout, rows, shape)
     if gaps is not None and gaps.offsets is not None:
         start = read_size(gaps.offsets.narrow(0, 0, count).select(0, index))
     return _as_sequence(narrowed(data, dim, start, size), layout, shape)
@@ -90,7 +87,7 @@ def _as_sequence(cells: Tensor, layout: Layout, shape: list[Size]) -> Tensor:
     return cells.squeeze(0)
 
 
-def spaced(span: Tensor, layout: Layout, rows: Tensor, shape: list[int]) -> Tensor:
+def _spaced(span: Tensor, layout: Layout, rows: Tensor, shape: list[int]) -> Tensor:
     """The sequence at `rows`, as a view of the `span` of data from its first row to its last."""
     if len(rows) < 2:
         return _as_sequence(span, layout, shape)
@@ -104,7 +101,34 @@ def spaced(span: Tensor, layout: Layout, rows: Tensor, shape: list[int]) -> Tens
 
 
 def _spaced_in_a_graph(data: Tensor, layout: Layout, rows: Tensor, shape: list[Size]) -> Tensor:
-    return _as_sequence(data.index_select(layout.dim, rows), layout, shape)
+    if layout.grid is not None:
+        # A copy, since `unfold` needs sizes that a graph does not know.
+        return _as_sequence(data.index_select(layout.dim, rows), layout, shape)
+    padded = torch.nn.functional.pad(rows, (0, 2))
+    first, step = read_size(padded[0]), read_size((padded[1] - padded[0]).clamp_min(1))
+    require(step > 0, lambda: "the rows must rise")
+    span = (shape[0] - 1) * step + 1
+    require(span >= 0, lambda: "the rows must rise")
+    cells = torch.ops.aten.slice(narrowed(data, layout.dim, first, span), layout.dim, 0, None, step)
+    return cells.squeeze(0)
+
+
+def spaced_sequences(data: Tensor, layout: Layout) -> tuple[Tensor, ...]:
+    """A view of each sequence of a batch that has `Gaps.rows`. Not for a graph."""
+    assert layout.gaps is not None
+    with private.outside_transforms():
+        rows = layout.gaps.rows.cpu().split(layout.blocks.length_list())
+    sizes, end = [], 0
+    for own in rows:
+        first, stop = (int(own[0]), int(own[-1]) + 1) if len(own) else (end, end)
+        sizes += [first - end, stop - first]
+        end = stop
+    # One split, not a slice each: the gradient of each slice would be as large as the buffer.
+    spans = data.split_with_sizes([*sizes, data.shape[layout.dim] - end], layout.dim)[1::2]
+    shapes = zip(*(layout.ragged_at(dim).length_list() for dim in layout.dims))
+    return tuple(
+        _spaced(span, layout, own, [*shape]) for span, own, shape in zip(spans, rows, shapes)
+    )
 
 
 # Slices
