@@ -2,6 +2,7 @@
 
 import contextlib
 import operator
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType
 from typing import Any
@@ -167,6 +168,21 @@ def skip_frames(codes: Iterable[CodeType]) -> None:
 def assume_constant_result(function: Callable[..., Any]) -> None:
     """As `torch.compiler.assume_constant_result`, which would import Dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def keep_graph_whole() -> None:
+    """Stop DistributedDataParallel from splitting the graph that Dynamo is tracing, and no other.
+
+    To compile the next part it fakes a part's results, which fails if one is a tensor subclass.
+    """
+    state = getattr(sys.modules.get("torch._dynamo.symbolic_convert"), "tls", None)
+    tracer = getattr(state, "current_tx", None)
+    backend = None if tracer is None else tracer.output.compiler_fn
+    while backend is not None:
+        splitter: Any = getattr(backend, "__self__", None)
+        if type(splitter).__name__ == "DDPOptimizer":
+            splitter.first_bucket_cap = splitter.bucket_bytes_cap = sys.maxsize
+        backend = getattr(backend, "_torchdynamo_orig_backend", None)
 
 
 def break_graph() -> None:

@@ -7,12 +7,14 @@ from pathlib import Path
 import pytest
 import torch
 import torch._dynamo
+from torch._dynamo.backends.distributed import DDPOptimizer
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils.flop_counter import FlopCounterMode
 
+import njt
 from njt import _torch
 from njt import _torch_subclass as private
 
@@ -154,3 +156,16 @@ def test_other_tensor_classes():
     assert private.is_parameter(torch.nn.Parameter(nested)) and not private.is_parameter(nested)
     assert private.format_elements(torch.tensor([1, 2])) == "[1, 2]"
     assert isinstance(nested.shape[1].node, private.NestedIntNode)
+
+
+def test_ddp_splits_only_graphs_without_jagged_tensors():
+    layers = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+
+    def parts(x):
+        splitter = DDPOptimizer(1, lambda graph, inputs, **_: graph, first_bucket_cap=1)
+        torch._dynamo.reset()
+        torch._dynamo.optimize(splitter.compile_fn)(lambda x: layers(x))(x)
+        return len(splitter.buckets)
+
+    assert parts(torch.ones(1, 3, 2)) == 2
+    assert parts(njt.nested_tensor([torch.ones(3, 2)])) == 1

@@ -92,6 +92,7 @@ class Ragged:
         self._max_length_bound = max_length_bound
         self._on_devices: dict[torch.device, Ragged] = {}
         if self.traced:
+            private.keep_graph_whole()
             self._symbol = private.symbolic_nested_int(offsets)
             # The first structure of a symbol wins, because inputs come before their gradients.
             private.trace_notes().setdefault(self._symbol.node.expr, self)
