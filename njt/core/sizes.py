@@ -29,6 +29,14 @@ def require(condition: Any, message: Callable[[], str]) -> None:
         private.check(condition, lambda: message())
 
 
+def is_negative(size: Size) -> bool:
+    """Whether `size` is negative. A graph that cannot tell checks that it is not."""
+    if known(size < 0):
+        return True
+    require(size >= 0, lambda: "in a graph, a number read from a tensor cannot be negative here")
+    return False
+
+
 def read_size(scalar: Tensor) -> Size:
     """A size held in a tensor. In a graph this needs `capture_scalar_outputs`, or breaks it."""
     size: Size = scalar.item()

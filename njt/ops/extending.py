@@ -8,7 +8,7 @@ from torch import Tensor
 
 from njt.core.bridge import unpack, wrap
 from njt.core.rules import Op, rule
-from njt.core.sizes import Size, known, require
+from njt.core.sizes import Size, is_negative, known, require
 from njt.core.tensor import JaggedTensor
 from njt.ops.places import address, coordinates, stretched
 from njt.ops.rearranging import is_feature, on_features, remapped
@@ -38,7 +38,7 @@ def _require_size(x: JaggedTensor, dim: int, least: Size, purpose: str) -> None:
 
 def _cropped(x: JaggedTensor, dim: int, before: Size, after: Size) -> JaggedTensor:
     """`x` without what the negative widths remove."""
-    if not (known(before < 0) or known(after < 0)):
+    if not (is_negative(before) | is_negative(after)):
         return x
     start, end = torch.sym_max(-before, 0), torch.sym_max(-after, 0)
     _require_size(x, dim, start + end, "to be cropped")

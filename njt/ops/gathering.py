@@ -52,7 +52,8 @@ class _Operand:
             rows = address(self.layout, places)
             places = {d: place for d, place in places.items() if d and d not in self.ragged_dims}
             places[self.layout.dim] = rows
-        terms, stride = [], 1
+        terms: list[Tensor] = []
+        stride = 1
         for dim in sorted(places, reverse=True):
             terms.append(places[dim] * stride if terms else places[dim])
             stride = stride * self.data.shape[dim]
@@ -105,7 +106,8 @@ def _flat_index(
     """
     leading = _leading_dims(x, index, dim)
     trailing = index.data.shape[leading:]
-    positions = as_positions(index.data[(..., *[0] * len(trailing))], x.data.device)
+    first: Any = (..., *[0] * len(trailing))
+    positions = as_positions(index.data[first], x.data.device)
     places, size = element_coordinates(positions, index.layout), x.size(dim)
     size = look_up(size, places[0]) if isinstance(size, Tensor) else size
     places[dim] = in_range(positions, size, dim, places[0], from_end)

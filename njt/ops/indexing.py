@@ -1,5 +1,10 @@
-"""`x[key]` and `x[key] = value`, and the ops that spell them otherwise."""
+"""`x[key]` and `x[key] = value`, and the ops that spell them otherwise.
 
+Ints, slices and None give a view, with one exception: an int in the only ragged dim picks rows that
+no stride describes, so `x[:, 0]` is a dense copy. `x[:, 0] += 1` still works, being an assignment.
+"""
+
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -39,6 +44,8 @@ def _item(item: Any, device: torch.device) -> Any:
     """None, an ellipsis, a slice, an int, a mask, or a tensor of int64 with at least one dim."""
     if item is None or item is ... or isinstance(item, (slice, SymInt)) or type(item) is int:
         return item
+    if isinstance(item, Integral) and not isinstance(item, bool):
+        return int(item)
     if not isinstance(item, Tensor):
         try:
             item = torch.as_tensor(item, device=device)
@@ -227,7 +234,7 @@ def _take(op: Op, table: Tensor, index: Tensor) -> Tensor:
 def _contains(op: Op, x: Tensor, element: Any) -> bool:
     if not isinstance(element, (Tensor, int, float, complex, SymInt)):
         raise RuntimeError(f"expected a tensor or a number, got {type(element).__name__}")
-    return bool((x == element).any())
+    return bool(torch.eq(x, element).any())  # type: ignore[arg-type]
 
 
 # Writing
@@ -297,7 +304,7 @@ def as_value(value: Any, x: Tensor) -> Tensor:
         return value.to(x.device, x.dtype)
     if not isinstance(value, (int, float, complex, SymInt, torch.SymFloat, torch.SymBool)):
         raise TypeError(f"expected a tensor or a number to assign, got {type(value).__name__}")
-    return torch.full((), value, dtype=x.dtype, device=x.device)
+    return torch.full((), value, dtype=x.dtype, device=x.device)  # type: ignore[arg-type]
 
 
 @rule("__setitem__")

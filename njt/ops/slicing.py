@@ -13,7 +13,7 @@ from njt.core.layout import Gaps, Layout
 from njt.core.nested_int import is_ragged_size
 from njt.core.ragged import Ragged
 from njt.core.rules import Op, rule
-from njt.core.sizes import Size, known, read_size, require, wrap_dim
+from njt.core.sizes import Size, is_negative, known, read_size, require, wrap_dim
 from njt.core.tensor import JaggedTensor
 from njt.ops.factories import structure_of
 from njt.ops.picking import Picked
@@ -138,7 +138,7 @@ def sliced(data: Tensor, layout: Layout, dim: int, piece: slice) -> Batch:
     """The view that has `piece` of `dim`, with Python's rules applied to each sequence."""
     start, stop = (None if end is None else _as_bound(end) for end in (piece.start, piece.stop))
     step = 1 if piece.step is None else as_int(piece.step)
-    if known(step <= 0):
+    if is_negative(step - 1):
         raise ValueError("step must be greater than zero; to reverse a dim, use flip")
     if known(step == 1) and _is(start, None, 0) and _is(stop, None, sys.maxsize):
         return data, layout
@@ -266,7 +266,7 @@ def narrow(op: Op | None, x: JaggedTensor, dim: int, start: Any, length: Any) ->
     if dim == 0:
         count = layout.ragged.count
         _ = data.new_empty(count, 0).narrow(0, start, length)  # for its checks
-        start = start + count if known(start < 0) else start
+        start = start + count if is_negative(start) else start
         return slice_view(x, 0, slice(start, start + length))
     if dim not in layout.dims:
         return view_of(x, data.narrow(dim, start, length), layout)
@@ -278,7 +278,7 @@ def narrow(op: Op | None, x: JaggedTensor, dim: int, start: Any, length: Any) ->
         wanted.require_same(result._layout.ragged_at(dim))
         return result
     require(length >= 0, lambda: "length must not be negative")
-    from_end = known(start < 0)
+    from_end = is_negative(start)
     if from_end:
         require(start + length <= 0, lambda: "start + length is past the end")
     needed = -start if from_end else start + length

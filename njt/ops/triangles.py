@@ -1,5 +1,7 @@
 """The diagonals and triangles of each sequence's matrices."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -49,7 +51,10 @@ def _diagonal(
     width = data.shape[other]
 
     def diagonal_lengths(lengths: Tensor) -> Tensor:
-        across = width if layout.grid is None else layout.grid.minor.lengths.to(lengths.device)
+        across: Any = width
+        if layout.grid is not None:
+            minor = layout.grid.minor
+            across = minor.host_lengths if lengths.is_cpu else minor.lengths
         return (lengths - skipped[layout.dim]).clamp_max(across - skipped[other]).clamp_min(0)
 
     result = Layout(resized(layout.ragged, diagonal_lengths), x.ndim - 2)

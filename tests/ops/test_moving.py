@@ -53,7 +53,7 @@ ON_LONG_SEQUENCES = {
     "unfold": lambda x, dim: x.unfold(dim, 2, 2),
     "unfold densely": lambda x, dim: x.unfold(dim, 3, 1),
     "glu": lambda x, dim: F.glu(x.repeat_interleave(2, dim), dim),
-    "crop": lambda x, dim: F.pad(x, widths(dim, -1, 2) + (0, 0)),
+    "crop": lambda x, dim: F.pad(x, (*widths(dim, -1, 2), 0, 0)),
     **{
         f"{mode} {pair}": lambda x, dim, mode=mode, pair=pair: F.pad(
             x, widths(dim, *pair) + (0, 0) * (dim - 1), mode=mode
