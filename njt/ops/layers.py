@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from njt.core.bridge import unpack, wrap
+from njt.core.layout import Layout
 from njt.core.rules import Op, name_of, rule
 from njt.core.tensor import JaggedTensor
 from njt.ops.operands import broadcast
@@ -46,17 +47,27 @@ def _channel_dropout(op: Op, x: JaggedTensor, *args: Any, **kwargs: Any) -> Tens
     # These take dim 0 as the channels when they get too few dims.
     has_channels = x.ndim >= {"dropout1d": 3, "dropout3d": 5}.get(name, 0)
     is_active = options.get("train", options.get("training")) and options["p"] != 0
-    if not is_active or (has_channels and 1 in x._layout.dims):
+    if not is_active:
         return (in_place if is_in_place else pointwise)(op, x, *args, **kwargs)
 
-    # The dense op draws on a stand-in that has one element for each sequence and channel.
-    shape = [x.size(0), x.size(1) if has_channels else 1, *[1] * (x.ndim - 2)]
+    # The dense op draws on a stand-in that has one element for each channel of each sequence.
+    shape = [x.size(0), 1, *[1] * (x.ndim - 2)]
+    tokens = x._layout.ragged_at(1) if has_channels and 1 in x._layout.dims else None
+    if tokens is not None:
+        shape[:2] = 1, tokens.total
+    elif has_channels:
+        shape[1] = x.size(1)
+
+    def batched(draws: Tensor) -> Tensor:
+        return draws if tokens is None else wrap(draws, Layout(tokens, 1))
+
     if "alpha" in name:  # affine, so its results for 0 and 1 tell it all
         ends = torch.arange(2, device=x.device, dtype=torch.promote_types(x.dtype, torch.float32))
-        shift, one = op(ends.repeat(shape), *args, **kwargs).chunk(2, -1)
-        result = torch.addcmul(shift, x, one - shift).to(x.dtype)
+        drawn = op(ends.repeat(*shape, 1), *args, **kwargs)
+        shift, scale = drawn[..., 0], drawn[..., 1] - drawn[..., 0]
+        result = (x * batched(scale) + batched(shift)).to(x.dtype)
         return x.copy_(result) if is_in_place else result
-    scale = op(torch.ones(shape, dtype=x.dtype, device=x.device), *args, **kwargs)
+    scale = batched(op(torch.ones(shape, dtype=x.dtype, device=x.device), *args, **kwargs))
     return x.mul_(scale) if is_in_place else x * scale
 
 

@@ -67,10 +67,10 @@ def _without_broadcasting(op: Op, x: Tensor, target: Tensor, *args: Any, **kwarg
 def _l1(op: Op, x: Tensor, target: Tensor, **options: Any) -> Tensor:
     # F.l1_loss does not pass its weight on to a subclass. Ignoring it would give a wrong loss.
     frame = inspect.currentframe()
-    while frame is not None and frame.f_code is not F.l1_loss.__code__:
+    while frame is not None and options.get("weight") is None:
+        if frame.f_code is F.l1_loss.__code__:  # each torch function mode adds a call without it
+            options["weight"] = frame.f_locals["weight"]
         frame = frame.f_back
-    if frame is not None:
-        options.setdefault("weight", frame.f_locals["weight"])
     return _elementwise(op, x, target, **options)
 
 

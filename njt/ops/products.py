@@ -30,11 +30,10 @@ def require_contractible(a: Tensor, a_dim: int, b: Tensor, b_dim: int) -> None:
 def _matmul(op: Op | None, a: Tensor, other: Tensor) -> Tensor:
     if not isinstance(other, Tensor):
         return NotImplemented
-    if not isinstance(other, JaggedTensor) and 0 < other.ndim <= 2:
-        assert isinstance(a, JaggedTensor)
-        if a._data.ndim - 1 not in a._layout.dims:
-            data, layout = unpack(a)
-            return wrap(data @ other, layout)
+    by_one_matrix = not isinstance(other, JaggedTensor) and 0 < other.ndim <= 2
+    if by_one_matrix and isinstance(a, JaggedTensor) and a._data.ndim - 1 not in a._layout.dims:
+        data, layout = unpack(a)
+        return wrap(data @ other, layout)
     if a.ndim == 0 or other.ndim == 0:
         raise RuntimeError("both operands need at least one dim")
     require_contractible(a, -1, other, -min(other.ndim, 2))

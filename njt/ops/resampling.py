@@ -14,7 +14,7 @@ from njt.core.ragged import Ragged
 from njt.core.rules import Op, name_of, rule
 from njt.core.sizes import known, require
 from njt.core.tensor import JaggedTensor
-from njt.kernels._indices import as_column, at_least_single
+from njt.kernels._indices import as_column, at_least_single, widest
 from njt.kernels.segments import segment_argreduce, segment_reduce
 from njt.ops.along import Along, to_joined
 from njt.ops.factories import structure_of
@@ -84,13 +84,14 @@ class _Resampling:
         self.target.require_at_least(1, "each result needs at least one element")
         length, count = self.per_output(self.source.lengths), self.per_output(self.target.lengths)
         steps, starts = self.target.positions.to(real), self.per_output(self.source.starts)
-        scale: Any = length.to(real) / count if factor is None else 1 / factor
+        scale = length.to(real) / count if factor is None else steps.new_full((), 1 / factor)
         if align_corners:
             places = (length - 1).to(real) / (count - 1).clamp_min(1) * steps
         elif mode == "nearest":
             places = scale * steps
         else:
-            places = (scale * (steps + 0.5) - 0.5).clamp_min(0)
+            # The dense kernel rounds once here, in a fused multiply-add.
+            places = (widest(scale) * widest(steps + 0.5) - 0.5).to(real).clamp_min(0)
         if mode != "linear":
             places = places + 0.5 if mode == "nearest-exact" else places
             nearest = places.float().long().minimum(length - 1)

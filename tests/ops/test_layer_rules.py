@@ -147,8 +147,10 @@ def test_channel_dropout_draws_once_per_sequence_and_channel(dropout, shape, in_
 
 
 def test_channel_dropout_drops_whole_tokens_when_they_are_the_channels():
-    kept = F.dropout1d(batch((None, 4), (30, 20))).count_nonzero(-1)
-    assert kept.values().unique().tolist() == [0, 4]
+    x = batch((None, 4), (30, 20))
+    for tokens in (x, x @ x.mT):
+        kept = (F.dropout1d(tokens) != 0).double().mean(-1)
+        assert kept.values().unique().tolist() == [0, 1]
 
 
 # Recurrent layers
@@ -163,6 +165,12 @@ def test_recurrent_layers_take_the_sequence_first_form(kind):
         return output.transpose(0, 1), (state[1] if kind is nn.LSTM else state).transpose(0, 1)
 
     check(call, batch((None, 3), LENGTHS), parameters=layer.parameters())
+
+
+def test_dropout_acts_between_recurrent_layers_only():
+    layer = nn.GRU(3, 4, 2, batch_first=True, dropout=1.0).double()
+    check(lambda x: layer(x)[0], batch((None, 3), LENGTHS))
+    check(lambda x: layer(x)[1].transpose(0, 1), batch((None, 3), LENGTHS))
 
 
 def test_a_recurrent_layer_does_not_pad():

@@ -126,6 +126,14 @@ def test_interpolation_picks_the_rows_that_dense_picks(rng, mode, dtype):
         check_or_refused(partial(F.interpolate, mode=mode, **options), x, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
+def test_interpolation_rounds_halfway_places_as_dense_does(mode):
+    x = batch((1, None), range(2, 40, 2), torch.float32, grad=False)
+    for size in range(1, 120, 2):
+        wanted = torch.cat([F.interpolate(row[None], size, mode=mode) for row in x])
+        assert F.interpolate(x, size, mode=mode).equal(wanted)
+
+
 @pytest.mark.parametrize("mode", ["nearest", "linear", "area"])
 def test_interpolation_to_the_lengths_of_another_batch(mode):
     x, skip = batch((2, None), (3, 6, 1)), batch((2, None), (7, 5, 4))
