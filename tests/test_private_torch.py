@@ -169,3 +169,24 @@ def test_ddp_splits_only_graphs_without_jagged_tensors():
 
     assert parts(torch.ones(1, 3, 2)) == 2
     assert parts(njt.nested_tensor([torch.ones(3, 2)])) == 1
+
+
+def test_the_priority_order_follows_sdpa_kernel():
+    backends = torch.nn.attention.SDPBackend
+    order = [backends.MATH, backends.FLASH_ATTENTION]
+    with torch.nn.attention.sdpa_kernel(order, set_priority=True):
+        assert _torch.sdpa_priority_order()[:2] == [backend.value for backend in order]
+
+
+def test_the_node_and_the_frame_that_dynamo_is_at_can_be_read():
+    seen = []
+
+    @torch.compiler.allow_in_graph
+    def probe(x):
+        if call := _torch.dynamo_call(probe):
+            seen.append((call[0].op, call[1]("flag")))
+        return x + 1
+
+    compiled = torch.compile(lambda x, flag: probe(x) * flag, backend="eager", fullgraph=True)
+    compiled(torch.ones(1), True)
+    assert seen == [("call_function", True)]

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from njt._torch import is_traced
 from njt.kernels._indices import lengths_of, segment_ids
 from njt.kernels.cuda_adapters import ADAPTERS, Launch, Triple
 
@@ -27,7 +28,7 @@ _OPTIONS = (
 _library = torch.library.Library("njt", "FRAGMENT")
 _library.define(
     "cuda_attention(Tensor q, Tensor k, Tensor v, Tensor q_offsets, Tensor k_offsets, "
-    f"Tensor? k_lengths, {_OPTIONS}, bool want_lse) -> (Tensor, Tensor, Tensor)",
+    f"Tensor? k_lengths, Tensor? nonce, {_OPTIONS}, bool want_lse) -> (Tensor, Tensor, Tensor)",
     tags=(torch.Tag.pt2_compliant_tag, torch.Tag.nondeterministic_seeded),
 )
 _library.define(
@@ -69,7 +70,9 @@ def cuda_attention(
     """
     trains = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
     options = max_q, max_k, kernel, scale, *window, dropout_p, unpaired, want_lse or trains
-    out, lse, _ = _forward_op(q, k, v, q_offsets, k_offsets, k_lengths, *options)
+    # The compiler merges equal calls, which would share a dropout mask, unless an input is random.
+    nonce = torch.rand((), device=q.device) if dropout_p and is_traced(q) else None
+    out, lse, _ = _forward_op(q, k, v, q_offsets, k_offsets, k_lengths, nonce, *options)
     return out, lse.masked_fill(lse == math.inf, -math.inf).mT if want_lse else None
 
 
@@ -166,6 +169,7 @@ def _forward(
     q_offsets: Tensor,
     k_offsets: Tensor,
     k_lengths: Tensor | None,
+    nonce: Tensor | None,
     max_q: int,
     max_k: int,
     kernel: str,
@@ -249,7 +253,7 @@ def _backward(
 
 
 def _save(ctx: Any, inputs: tuple, output: Triple) -> None:
-    q, k, v, q_offsets, k_offsets, k_lengths, *ctx.options, want_lse = inputs
+    q, k, v, q_offsets, k_offsets, k_lengths, _, *ctx.options, want_lse = inputs
     if k_lengths is not None or not want_lse:
         raise RuntimeError("cuda_attention: backward needs want_lse, and keys without gaps")
     ctx.save_for_backward(q, k, v, *output, q_offsets, k_offsets)
@@ -262,7 +266,7 @@ def _differentiate(
 ) -> tuple[Tensor | None, ...]:
     saved = ctx.saved_tensors
     grad = torch.zeros_like(saved[3]) if grad is None else grad
-    return *_backward_op(grad, grad_lse, *saved, *ctx.options), *[None] * 12
+    return *_backward_op(grad, grad_lse, *saved, *ctx.options), *[None] * 13
 
 
 _library.impl("cuda_attention", _forward, "CompositeExplicitAutograd")

@@ -135,6 +135,16 @@ def test_dropout_runs_on_flash(machine):
         check_dropout(torch.float16, machine.device)
 
 
+def test_equal_calls_in_a_graph_drop_different_weights(machine):
+    def difference(q, k, v):
+        first, second = (njt.varlen_attention(q, k, v, dropout_p=0.5) for _ in range(2))
+        return first - second
+
+    compiled = torch.compile(difference, backend="aot_eager", fullgraph=True)
+    with machine.only("flash"):
+        assert compiled(*machine.operands(LENGTHS).jagged).values().any()
+
+
 def test_cudnn_infers_but_does_not_train_before_its_fix(monkeypatch):
     with pretend(monkeypatch, (2, 13, 0)) as machine, machine.only("cudnn"):
         with torch.no_grad():
@@ -251,7 +261,7 @@ def test_lengths_that_the_host_has_never_seen_are_not_fetched(monkeypatch, kerne
     with pretend(monkeypatch), sdpa_kernel(SWITCHES[kernel]), OpLog() as log:
         out = F.scaled_dot_product_attention(x, x, x, is_causal=True)
         assert torch.autograd.grad(out.values().sum(), values)[0].shape == values.shape
-    ((*_, max_q, max_k, name),) = (a[:9] for a in log.arguments_of(torch.ops.njt.cuda_attention))
+    ((*_, max_q, max_k, name),) = (a[:10] for a in log.arguments_of(torch.ops.njt.cuda_attention))
     assert (max_q, max_k, name) == (20, 20, kernel)
 
 
