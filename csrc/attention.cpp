@@ -53,7 +53,9 @@ Attention read_attention(Arguments& args) {
   a.key_size = a.q.size[2];
   a.value_size = a.v.size[2];
   with_floating_type(a.q.dtype, [](auto) {});
-  require(a.heads <= INT32_MAX, "attention: too many heads");
+  // Expanded tensors can claim sizes at which those of scratch memory would overflow.
+  require(a.heads <= INT32_MAX && (a.key_size | a.value_size) < int64_t{1} << 45,
+          "attention: too many heads or features");
   require(0 <= a.dropout && a.dropout <= 1, "attention: dropout_p must be from 0 to 1");
   check("q", a.q, a.q.dtype, {query_rows, a.key_heads * a.group, a.key_size});
   check("k", a.k, a.q.dtype, {key_rows, a.key_heads, a.key_size});

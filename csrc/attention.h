@@ -7,6 +7,8 @@
 //   attention_tile.h                a block of queries, and the keys that it sees
 //   attention_rows.h                copies between tensors and scratch memory
 //   attention_products.h            the matrix products of a tile
+//   attention_direct.h              the same for a sequence with very few queries
+//   attention_prefetch.h            fetches the next rows while a product runs
 //   attention_scores.h              masks, biases, dropout and softmax
 //
 // The queries of a sequence that share a key head form one list of "rows", ordered by position and
@@ -85,12 +87,14 @@ struct Attention {
            v.stride[2] == 1;
   }
 
-  // The most rows (forward) or keys (backward) that a task keeps in scratch memory, so that they
-  // stay in the second-level cache. It fixes the order of sums, so it ignores the thread count.
-  NJT_INLINE int64_t part_size() const {
+  // The most keys that a backward task keeps in scratch memory, so that they stay in the
+  // second-level cache. It fixes the order of sums, so it ignores the thread count.
+  NJT_INLINE int64_t most_part_keys() const {
     const int64_t width = key_size + value_size;
     return width <= 128 ? 512 : width <= 256 ? 256 : 128;
   }
+  // The same for the rows of a forward task, which have no gradients beside them.
+  NJT_INLINE int64_t most_part_rows() const { return 2 * most_part_keys(); }
 };
 
 struct AttentionResults {

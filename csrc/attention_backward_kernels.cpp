@@ -7,6 +7,7 @@
 //   grad_v += weights * grad_out,  grad_k += grad_scores * q,  grad_q += grad_scores * k
 
 #include "attention.h"
+#include "attention_direct.h"
 #include "attention_products.h"
 #include "attention_scores.h"
 
@@ -21,7 +22,8 @@ class Backward {
  public:
   Backward(const Attention& a, const AttentionResults& results, const AttentionGradients& grads)
       : a_(a), results_(results), grads_(grads) {
-    const int64_t keys = smaller(a.part_size(), a.keys.longest);
+    for (T& one : ones_) one = 1;
+    const int64_t keys = smaller(a.most_part_keys(), a.keys.longest);
     Arena::divide([&](Arena& arena) {
       weights_ = arena.take<T>(kBlockKeys * kRows);
       grad_scores_ = arena.take<T>(kBlockKeys * kRows);
@@ -69,20 +71,27 @@ class Backward {
     const int64_t earlier_parts_end = part.begin > 0 ? rows_for(sequence, {0, part.begin}).end : 0;
     const int64_t later_parts_begin =
         part.end < sequence.keys ? rows_for(sequence, {part.end, sequence.keys}).begin : rows.end;
+    const Unit unit{sequence, head};
+    prefetch_for_later(unit, part, unit_after(a_, task, unit));
     for (int64_t row = rows.end - kRows; row >= rows.begin; row -= kRows) {
-      start(sequence, {head, head + 1}, {row, smaller(row + kRows, sequence.rows)});
+      const Range own{row, smaller(row + kRows, sequence.rows)};
+      prefetcher_.soon.clear();
+      prefetcher_.soon.add_queries<Stored>(grads_.q, unit, own, a_.group);
+      if (row > rows.begin) prefetch_queries(prefetcher_.soon, unit, {row - kRows, row});
+      start(sequence, {head, head + 1}, own);
       transpose_block(query_columns_, queries_, block_.count);
       transpose_block(grad_output_columns_, grad_outputs_, block_.count);
       for_each_key_block(block_.keys().within(part), [&](Range keys) {
         const Tile tile(block_, keys);
         const int64_t key = keys.begin - part.begin;
-        pair_up(weights_, tile, keys_.from(key), query_columns_);
-        pair_up(grad_scores_, tile, values_.from(key), grad_output_columns_);
+        pair_up(weights_, tile, keys_.from(key), query_columns_, prefetcher_);
+        pair_up(grad_scores_, tile, values_.from(key), grad_output_columns_, prefetcher_);
         differentiate_softmax(sequence, tile);
-        sum_over_queries(grad_values_.from(key), weights_, tile, block_, grad_outputs_);
-        sum_over_queries(grad_keys_.from(key), grad_scores_, tile, block_, queries_);
-        sum_over_keys<false, T>(grad_queries_, nullptr, grad_scores_, tile, block_,
-                                keys_.from(key));
+        sum_over_queries(grad_values_.from(key), weights_, tile, block_, grad_outputs_,
+                         prefetcher_);
+        sum_over_queries(grad_keys_.from(key), grad_scores_, tile, block_, queries_, prefetcher_);
+        sum_over_keys(grad_queries_, ones_, grad_scores_, tile, block_, keys_.from(key),
+                      prefetcher_);
       });
       if (row < earlier_parts_end) {
         wait_until_passed(*task.previous, row);
@@ -111,6 +120,10 @@ class Backward {
       sum_over_queries_direct(in(grads_.k, keys), grad_scores_, queries_, summed_rows);
     };
     start(sequence, heads, {0, rows});
+    prefetch_following<Stored>(a_.q, block_);
+    prefetch_following<Stored>(results_.out, block_);
+    prefetch_following<Stored>(grads_.out, block_);
+    prefetch_following<Stored>(grads_.q, block_);
     write_key_gradients({0, block_.keys().begin}, 0);
     for_each_key_block(block_.keys(), [&](Range keys) {
       pair_up_direct(weights_, in(a_.k, keys), queries_, rows);
@@ -130,6 +143,23 @@ class Backward {
     const int64_t begin = keys.begin == 0 ? 0 : positions.begin * a_.group;
     const int64_t end = keys.end == sequence.keys ? sequence.rows : positions.end * a_.group;
     return {begin / kRows * kRows, round_up(end, kRows)};
+  }
+
+  void prefetch_for_later(const Unit& unit, Range part, const Unit& next) {
+    PrefetchQueue& queue = prefetcher_.later;
+    queue.clear();
+    queue.add_keys<Stored>(grads_.k, unit, part);
+    queue.add_keys<Stored>(grads_.v, unit, part);
+    if (a_.is_direct(next.sequence)) return;
+    queue.add_keys<Stored>(a_.k, next, {0, next.sequence.keys});
+    queue.add_keys<Stored>(a_.v, next, {0, next.sequence.keys});
+    prefetch_queries(queue, next, {(next.sequence.rows - 1) / kRows * kRows, next.sequence.rows});
+  }
+
+  void prefetch_queries(PrefetchQueue& queue, const Unit& unit, Range rows) {
+    queue.add_queries<Stored>(a_.q, unit, rows, a_.group);
+    queue.add_queries<Stored>(grads_.out, unit, rows, a_.group);
+    queue.add_queries<Stored>(results_.out, unit, rows, a_.group);
   }
 
   void start(const AttentionSequence& sequence, Range heads, Range rows) {
@@ -162,18 +192,17 @@ class Backward {
       column.modify(weights, cap_slopes_);
       const Vec<T> shift = softmax_shift(load(lse_ + column.lane));
       const Vec<T> mean = load(mean_ + column.lane);
-      const auto differentiate = [&](int64_t key, auto dropout) NJT_INLINE_LAMBDA {
-        const Vec<T> weight = softmax_weight(load(column.at(weights, key)) - shift);
-        const Vec<T> grad_weight = load(column.at(grad_scores, key)) * dropout;
-        store(column.at(weights, key), weight * dropout);
-        store(column.at(grad_scores, key), weight * (grad_weight - mean));
+      const auto drop = [&](T* tile) NJT_INLINE_LAMBDA {
+        column.for_each_dropout([&](int64_t key, Vec<T> factors) NJT_INLINE_LAMBDA {
+          store(column.at(tile, key), load(column.at(tile, key)) * factors);
+        });
       };
-      if (a_.dropout > 0) {
-        column.for_each_dropout(differentiate);
-      } else {
-        for (int64_t key = column.keys.begin; key < column.keys.end; ++key)
-          differentiate(key, T(1));
-      }
+      if (a_.dropout > 0) drop(grad_scores);
+      column.for_each_weight(weights, shift, [&](int64_t key, Vec<T> weight) NJT_INLINE_LAMBDA {
+        store(column.at(weights, key), weight);
+        store(column.at(grad_scores, key), weight * (load(column.at(grad_scores, key)) - mean));
+      });
+      if (a_.dropout > 0) drop(weights);
       if (grads_.key_bias.given) add_bias_gradient(column, sequence, tile);
       if (a_.softcap > 0) {
         for (int64_t key = column.keys.begin; key < column.keys.end; ++key) {
@@ -231,11 +260,12 @@ class Backward {
   const Attention& a_;
   const AttentionResults& results_;
   const AttentionGradients& grads_;
+  Prefetcher prefetcher_;
   // For one tile.
   T *weights_, *grad_scores_, *cap_slopes_;
   // For one block of queries, which are scaled.
   QueryBlock<T> block_;
-  alignas(kVectorBytes) T lse_[kRows], mean_[kRows];
+  alignas(kVectorBytes) T lse_[kRows], mean_[kRows], ones_[kRows];
   Rows<T> queries_, grad_queries_, outputs_, grad_outputs_;
   T *query_columns_, *grad_output_columns_;
   // For all the task's keys.

@@ -2,6 +2,7 @@
 // by them a block at a time. No more than one tile of scores ever exists.
 
 #include "attention.h"
+#include "attention_direct.h"
 #include "attention_products.h"
 #include "attention_scores.h"
 
@@ -15,7 +16,8 @@ class Forward {
 
  public:
   Forward(const Attention& a, const AttentionResults& results) : a_(a), results_(results) {
-    const int64_t rows = smaller(a.part_size(), round_up(a.queries.longest * a.group + 1, kRows));
+    const int64_t rows =
+        smaller(a.most_part_rows(), round_up(a.queries.longest * a.group + 1, kRows));
     Arena::divide([&](Arena& arena) {
       blocks_ = arena.take<QueryBlock<T>>(rows / kRows);
       softmaxes_ = arena.take<RunningSoftmax<T>>(rows / kRows);
@@ -36,14 +38,17 @@ class Forward {
                                [&](Range heads) { direct(sequence, heads); });
       } else if (sequence.rows > 0) {
         for (int64_t head = task.key_heads.begin; head < task.key_heads.end; ++head) {
-          tiled(sequence, head, task.part.within({0, sequence.rows}));
+          const Unit unit{sequence, head};
+          tiled(unit, task.part.within({0, sequence.rows}), unit_after(a_, task, unit));
         }
       }
     }
   }
 
  private:
-  void tiled(const AttentionSequence& sequence, int64_t head, Range rows) {
+  void tiled(const Unit& unit, Range rows, const Unit& next) {
+    const AttentionSequence& sequence = unit.sequence;
+    const int64_t head = unit.head;
     const int64_t count = divide_up(rows.size(), kRows);
     for (int64_t index = 0; index < count; ++index) {
       const int64_t row = rows.begin + index * kRows;
@@ -51,16 +56,20 @@ class Forward {
       transpose_block(columns(index), queries_, blocks_[index].count);
     }
     const Range seen{blocks_[0].keys().begin, blocks_[count - 1].keys().end};
+    prefetch_for_later(unit, rows, next);
     for_each_key_block(seen, [&](Range keys) {
+      prefetcher_.soon.clear();
+      prefetch_keys(prefetcher_.soon, unit, {keys.end, seen.end});
       read_keys<Stored>(keys_, a_.k, sequence.first_key + keys.begin, keys.size(), head);
       read_keys<Stored>(values_, a_.v, sequence.first_key + keys.begin, keys.size(), head);
       for (int64_t index = 0; index < count; ++index) {
         const QueryBlock<T>& block = blocks_[index];
         const Tile tile(block, keys);
         if (tile.empty()) continue;
-        pair_up(scores_, tile, keys_, columns(index));
+        pair_up(scores_, tile, keys_, columns(index), prefetcher_);
         softmaxes_[index].absorb(scores_, a_, sequence, block, tile);
-        sum_over_keys<true>(sums(index), softmaxes_[index].rescale, scores_, tile, block, values_);
+        sum_over_keys(sums(index), softmaxes_[index].rescale, scores_, tile, block, values_,
+                      prefetcher_);
       }
     });
     for (int64_t index = 0; index < count; ++index) finish(index);
@@ -70,6 +79,8 @@ class Forward {
     start(0, sequence, heads, {0, sequence.rows});
     const QueryBlock<T>& block = blocks_[0];
     RunningSoftmax<T>& softmax = softmaxes_[0];
+    prefetch_following<Stored>(a_.q, block);
+    prefetch_following<Stored>(results_.out, block);
     for_each_key_block(block.keys(), [&](Range keys) {
       pair_up_direct(scores_, DirectKeys<Stored>(a_.k, sequence, keys, heads), queries_,
                      sequence.rows);
@@ -83,6 +94,21 @@ class Forward {
                            sequence.rows);
     });
     finish(0);
+  }
+
+  void prefetch_for_later(const Unit& unit, Range rows, const Unit& next) {
+    PrefetchQueue& queue = prefetcher_.later;
+    queue.clear();
+    queue.add_queries<Stored>(results_.out, unit, rows, a_.group);
+    queue.add_queries<Stored>(a_.q, next, {0, next.sequence.rows}, a_.group);
+    prefetch_keys(queue, next, next.sequence.keys_seen_by({0, next.sequence.queries}));
+  }
+
+  // Only the first block of them.
+  void prefetch_keys(PrefetchQueue& queue, const Unit& unit, Range keys) {
+    keys.end = smaller(keys.end, keys.begin + kBlockKeys);
+    queue.add_keys<Stored>(a_.k, unit, keys);
+    queue.add_keys<Stored>(a_.v, unit, keys);
   }
 
   void start(int64_t index, const AttentionSequence& sequence, Range heads, Range rows) {
@@ -137,6 +163,7 @@ class Forward {
 
   const Attention& a_;
   const AttentionResults& results_;
+  Prefetcher prefetcher_;
   T* scores_;                        // One tile.
   Rows<T> queries_, keys_, values_;  // One block of each.
   QueryBlock<T>* blocks_;            // From here on, for all the task's rows.

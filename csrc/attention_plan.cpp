@@ -115,7 +115,7 @@ void run_attention_forward(const Attention& a, const AttentionResults& results, 
   const auto split_rows = [&](const AttentionSequence& sequence, double grain, auto& tasks) {
     if (sequence.rows <= kLeastPartRows) return false;
     // Each part copies the keys again, so parts shrink only where the threads need them to.
-    int64_t size = a.part_size();
+    int64_t size = a.most_part_rows();
     const double row_cost = cost_of(a, sequence) / sequence.rows;
     while (size > kLeastPartRows && row_cost * std::min(size, sequence.rows) > 4 * grain) size /= 2;
     if (sequence.rows <= size) return false;
@@ -146,7 +146,7 @@ void run_attention_backward(const Attention& a, const AttentionResults& results,
 
   std::vector<std::unique_ptr<Progress[]>> progress;
   const auto split_keys = [&](const AttentionSequence& sequence, double, auto& tasks) {
-    const int64_t size = a.part_size();
+    const int64_t size = a.most_part_keys();
     if (sequence.keys <= size || a.is_direct(sequence)) return false;
     const int64_t parts = (sequence.keys + size - 1) / size;
     Progress* next = progress.emplace_back(new Progress[parts * a.key_heads]).get();

@@ -6,21 +6,42 @@
 
 namespace njt::NJT_ISA {
 
-// e^x for x <= 0, as exp_nonpositive. For float it takes fewer steps, and so gives up a few bits
-// of results that are tiny beside the largest weight, e^0.
-template <class V>
-NJT_INLINE V softmax_weight(V x) {
+// Replaces each x <= 0 by e^x, as exp_nonpositive does. For float it takes fewer steps, and so
+// gives up a few bits of results that are tiny beside the largest weight, e^0. Each step waits for
+// the one before, so several vectors take it together.
+template <class V, int Count>
+NJT_INLINE void exponentiate(V (&x)[Count]) {
   if constexpr (std::is_same_v<Lane<V>, double>) {
-    return exp_nonpositive(x);
+    NJT_UNROLL for (V& each : x) each = exp_nonpositive(each);
   } else {
+    // e^x = 2^power = 2^n * 2^r, where n is whole. A series, highest term first, gives 2^r.
     using Parts = ExpParts<V>;
-    const V power = max_or_second(broadcast(-127.f), x * (1 / Parts::kLn2));
-    const V biased = power + Parts::kRounder;
-    const V r = power - (biased - Parts::kRounder);
-    const V series =
-        (((1.32647274e-3f * r + 9.67151288e-3f) * r + 5.55073375e-2f) * r + 2.40222421e-1f) * r +
-        6.93146978e-1f;
-    return (series * r + 1) * Parts::power_of_two(biased);
+    V power[Count], r[Count];
+    NJT_UNROLL for (int i = 0; i < Count; ++i) power[i] = x[i] * (1 / Parts::kLn2);
+    const auto sum_series = [&](const float (&series)[6]) NJT_INLINE_LAMBDA {
+      NJT_UNROLL for (V& each : x) each = broadcast(series[0]);
+      NJT_UNROLL for (int term = 1; term < 6; ++term) {
+        NJT_UNROLL for (int i = 0; i < Count; ++i) x[i] = x[i] * r[i] + series[term];
+      }
+    };
+#if defined(__AVX512F__)
+    // One instruction takes the fraction, 0 <= r < 1, and one multiplies by 2^n.
+    constexpr int kFloor = _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC;
+    NJT_UNROLL for (int i = 0; i < Count; ++i) r[i] = _mm512_reduce_ps(power[i], kFloor);
+    sum_series({1.86713103e-3f, 9.01702829e-3f, 5.57999146e-2f, 2.40164450e-1f, 6.93151312e-1f, 1});
+    NJT_UNROLL for (int i = 0; i < Count; ++i) {
+      const __mmask16 is_normal = _mm512_cmp_ps_mask(power[i], broadcast(-126.f), _CMP_NLT_UQ);
+      x[i] = _mm512_maskz_scalef_ps(is_normal, x[i], power[i]);
+    }
+#else
+    // Here |r| <= 1/2.
+    V biased_n[Count];
+    NJT_UNROLL for (V& each : power) each = max_or_second(broadcast(-127.f), each);
+    NJT_UNROLL for (int i = 0; i < Count; ++i) biased_n[i] = power[i] + Parts::kRounder;
+    NJT_UNROLL for (int i = 0; i < Count; ++i) r[i] = power[i] - (biased_n[i] - Parts::kRounder);
+    sum_series({1.32647272e-3f, 9.67151265e-3f, 5.55073374e-2f, 2.40222421e-1f, 6.93146978e-1f, 1});
+    NJT_UNROLL for (int i = 0; i < Count; ++i) x[i] *= Parts::power_of_two(biased_n[i]);
+#endif
   }
 }
 
@@ -55,6 +76,27 @@ class Column {
     hide_outside_window(scores);
   }
 
+  // The maximum of the scores and `floor`, in which NaN does not count.
+  NJT_INLINE Vec<T> highest(const T* scores, Vec<T> floor) const {
+    Vec<T> partial[4] = {floor, floor, floor, floor};
+    int64_t key = keys.begin;
+    for (; key + 4 <= keys.end; key += 4) {
+      NJT_UNROLL for (int i = 0; i < 4; ++i) {
+        partial[i] = max_or_second(load(at(scores, key + i)), partial[i]);
+      }
+    }
+    for (; key < keys.end; ++key) floor = max_or_second(load(at(scores, key)), floor);
+    NJT_UNROLL for (const Vec<T>& each : partial) floor = max_or_second(each, floor);
+    return floor;
+  }
+
+  // Calls visit(key, e^(score - shift)).
+  template <class Visit>
+  NJT_INLINE void for_each_weight(const T* scores, Vec<T> shift, Visit visit) const {
+    const int64_t key = weigh_in_groups<kVectorRegisters / 4>(keys.begin, scores, shift, visit);
+    weigh_in_groups<1>(key, scores, shift, visit);
+  }
+
   // Calls visit(key, factors), where each factor is 0 or 1 / (1 - p).
   template <class Visit>
   NJT_INLINE void for_each_dropout(Visit visit) const {
@@ -72,6 +114,19 @@ class Column {
   }
 
  private:
+  // Returns the first key that is left over.
+  template <int Count, class Visit>
+  NJT_INLINE int64_t weigh_in_groups(int64_t key, const T* scores, Vec<T> shift,
+                                     Visit visit) const {
+    for (; key + Count <= keys.end; key += Count) {
+      Vec<T> weights[Count];
+      NJT_UNROLL for (int i = 0; i < Count; ++i) weights[i] = load(at(scores, key + i)) - shift;
+      exponentiate(weights);
+      NJT_UNROLL for (int i = 0; i < Count; ++i) visit(key + i, weights[i]);
+    }
+    return key;
+  }
+
   // Each lane's position, less that of the block's first.
   NJT_INLINE Vec<T> steps() const {
     Vec<IntLike<T>> whole;
@@ -162,28 +217,18 @@ struct alignas(kVectorBytes) RunningSoftmax {
       const Column<T> column(a, sequence, block, tile, vector);
       if (column.keys.empty()) continue;
       column.modify(scores, nullptr);
-      T *const begin = column.at(scores, column.keys.begin), *const end =
-                                                                 column.at(scores, column.keys.end);
 
       const Vec<T> before = load(highest + column.lane);
-      Vec<T> even = before, odd = before;
-      for (const T *low = begin, *high = end - kBlockRows<T>; low <= high;
-           low += kBlockRows<T>, high -= kBlockRows<T>) {
-        even = max_or_second(load(low), even);
-        odd = max_or_second(load(high), odd);
-      }
-      const Vec<T> after = max_or_second(even, odd), shift = softmax_shift(after);
-      const Vec<T> factor = softmax_weight(before - shift);
-      Vec<T> sum{};
-#pragma GCC unroll 2
-      for (T* score = begin; score < end; score += kBlockRows<T>) {
-        const Vec<T> weight = softmax_weight(load(score) - shift);
-        store(score, weight);
+      const Vec<T> after = column.highest(scores, before), shift = softmax_shift(after);
+      Vec<T> factor[] = {before - shift}, sum{};
+      exponentiate(factor);
+      column.for_each_weight(scores, shift, [&](int64_t key, Vec<T> weight) NJT_INLINE_LAMBDA {
+        store(column.at(scores, key), weight);
         sum += weight;
-      }
+      });
       store(highest + column.lane, after);
-      store(total + column.lane, load(total + column.lane) * factor + sum);
-      store(rescale + column.lane, factor);
+      store(total + column.lane, load(total + column.lane) * factor[0] + sum);
+      store(rescale + column.lane, factor[0]);
 
       if (a.dropout > 0) {
         column.for_each_dropout([&](int64_t key, Vec<T> factors) NJT_INLINE_LAMBDA {

@@ -138,6 +138,19 @@ struct Tile {
   }
 };
 
+// One key head of one sequence.
+struct Unit {
+  AttentionSequence sequence;
+  int64_t head;
+};
+
+// The unit that a task takes after this one. After its last, that is an empty sequence.
+NJT_INLINE Unit unit_after(const Attention& a, const AttentionTask& task, const Unit& unit) {
+  if (unit.head + 1 < task.key_heads.end) return {unit.sequence, unit.head + 1};
+  if (unit.sequence.index + 1 == task.sequences.end) return {};
+  return {a.sequence(unit.sequence.index + 1), task.key_heads.begin};
+}
+
 // Calls visit(part) for each part of `keys` between multiples of kBlockKeys.
 template <class Visit>
 NJT_INLINE void for_each_key_block(Range keys, Visit visit) {

@@ -63,12 +63,18 @@ NJT_INLINE void multiply_tile(LeftOperand<T> a, RightOperand<T> b, int64_t depth
   }
 }
 
+struct DoNothing {
+  NJT_INLINE void operator()() const {}
+};
+
 // All `rows` of a panel of a @ b that is `Vectors` wide and begins at `column`.
-template <int Vectors, class T, class Start, class Finish>
+template <int Vectors, class T, class Start, class Finish, class BeforeTile = DoNothing>
 NJT_INLINE void multiply_panel(LeftOperand<T> a, RightOperand<T> b, int64_t rows, int64_t depth,
-                               int64_t column, Start start, Finish finish) {
+                               int64_t column, Start start, Finish finish,
+                               BeforeTile before_tile = {}) {
   constexpr int kRows = kTileRows<Vectors>;
   for (int64_t row = 0; row < rows; row += kRows) {
+    before_tile();
     with_constant<kRows>(rows - row, [&](auto height) NJT_INLINE_LAMBDA {
       multiply_tile<decltype(height)::value, Vectors>(a, b, depth, row, column, start, finish);
     });
@@ -77,13 +83,14 @@ NJT_INLINE void multiply_panel(LeftOperand<T> a, RightOperand<T> b, int64_t rows
 
 // (rows x depth) @ (depth x columns). The rows of `b` must be readable up to a whole vector.
 // This expands to every shape of tile, so call it from a function that is not itself inlined.
-template <int MaxVectors = kTileVectors, class T, class Start, class Finish>
+template <int MaxVectors = kTileVectors, class T, class Start, class Finish,
+          class BeforeTile = DoNothing>
 NJT_INLINE void multiply(LeftOperand<T> a, RightOperand<T> b, int64_t rows, int64_t columns,
-                         int64_t depth, Start start, Finish finish) {
+                         int64_t depth, Start start, Finish finish, BeforeTile before_tile = {}) {
   for (int64_t column = 0; column < columns; column += MaxVectors * kLanes<T>) {
     const int64_t vectors = divide_up(columns - column, kLanes<T>);
     with_constant<MaxVectors>(vectors, [&](auto width) NJT_INLINE_LAMBDA {
-      multiply_panel<decltype(width)::value>(a, b, rows, depth, column, start, finish);
+      multiply_panel<decltype(width)::value>(a, b, rows, depth, column, start, finish, before_tile);
     });
   }
 }

@@ -67,7 +67,7 @@ def test_only_cpu_tensors_reach_the_kernels():
 
 
 def test_a_failed_allocation_raises():
-    wide, offsets = torch.zeros(()).expand(9, 1, 1 << 48), offsets_of([9])
+    wide, offsets = torch.zeros(()).expand(9, 1, 1 << 44), offsets_of([9])
     with pytest.raises(MemoryError, match="working memory"):
         attention(wide, wide, torch.zeros(9, 1, 2), offsets, offsets)
 
