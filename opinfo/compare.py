@@ -54,14 +54,16 @@ def _compare_form(got: Any, expected: Tensor, what: str) -> None:
             raise Wrong(f"{what} has {attribute} {found}, expected {wanted}")
 
 
-def compare_tensors(got: Any, expected: Tensor, what: str) -> None:
+def compare_tensors(got: Any, expected: Tensor, what: str, via: Any = ()) -> None:
+    """`via` holds the dtypes that the values passed through on their way."""
     _compare_form(got, expected, what)
     if expected.is_meta:
         return
     got, expected = got.detach(), expected.detach()
     if torch.equal(got, expected):
         return
-    if tolerance := TOLERANCES.get(expected.dtype):
+    if expected.dtype in TOLERANCES:
+        tolerance = max(TOLERANCES.get(dtype, 0) for dtype in (expected.dtype, *via))
         wide = torch.complex128 if expected.is_complex() else torch.float64
         got, expected = got.to(wide), expected.to(wide)
         scale = float(expected.abs().nan_to_num(0, 0, 0).max()) or 1.0

@@ -22,6 +22,7 @@ from .sample import Inputs, Sample
 from .variants import Variant
 
 GRADIENT_ORDERS = {"backward": 1, "double_backward": 2, "compile": 1, "inductor": 1}
+UPSTREAM = "the gradient of upstream"
 
 
 class NotApplicable(Exception):
@@ -78,7 +79,7 @@ def _gradients(roots: list[Tensor], inputs: Inputs, order: int) -> dict[str, Ten
     named = {f"the second gradient of {name}": g for name, g in zip(leaves, as_buffers(second))}
     for i, (root, grad) in enumerate(zip(roots, second[len(tensors) :])):
         grad = torch.zeros_like(root) if grad is None else grad
-        named[f"the gradient of upstream {i}"] = grad.where(root.isfinite(), torch.nan)
+        named[f"{UPSTREAM} {i}"] = grad.where(root.isfinite(), torch.nan)
     return named
 
 
@@ -208,11 +209,14 @@ class Trial:
                 roots += pieces_like(found, wanted)
         with njt.strict():
             found_gradients = _gradients(roots, inputs, order)
+        via = {gradient.dtype for gradient in gradients.values()}
         for name, wanted in gradients.items():
             # Where dense PyTorch's formula gives NaN there is no gradient to agree with.
             found = found_gradients[name]
-            found = found.where(~wanted.isnan(), wanted) if found.shape == wanted.shape else found
-            compare_tensors(found.to(found_gradients[name].dtype), wanted, name)
+            if found.shape == wanted.shape:
+                found = found.masked_fill(wanted.isnan(), torch.nan)
+                wanted = wanted.masked_fill(wanted.isnan(), torch.nan)
+            compare_tensors(found, wanted, name, via if name.startswith(UPSTREAM) else ())
 
     def check_error(self) -> Exception:
         """The call must raise, say the right thing and change nothing."""

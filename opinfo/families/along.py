@@ -115,7 +115,11 @@ SOFTMAX = along({"dtype": torch.float64}, edits=(with_masked, with_large, with_n
 SCANS = (with_nans, with_infinity_first, with_huge_first)
 SORT = along({"descending": True, "stable": True}, edits=(with_nans,))
 STABLE = along({"descending": True}, edits=(with_ties,))
-GRADIENTS = ("backward", "double_backward", "compile", "inductor")
+LOST_TO_ROUNDING = Skip(
+    "the dense gradient is lost to rounding after a huge value",
+    "huge",
+    modes=("backward", "double_backward", "compile", "inductor"),
+)
 PAIRS: dict[str, Any] = {"layouts": WITH_PAIRS}
 
 OPS = [
@@ -129,7 +133,7 @@ OPS = [
     Op("cummax", along(edits=(with_nans, with_ties)), dtypes=REALS),
     Op("cummin", along(edits=(with_nans, with_ties)), dtypes=REALS),
     Op("logcumsumexp", along(edits=(with_large, with_huge_first)), dtypes=WIDE_FLOATS,
-       marks=[Skip("the dense gradient is lost to rounding after a huge value", "huge", GRADIENTS)]),
+       marks=[LOST_TO_ROUNDING]),
     Op("sort", SORT, **DISTINCT),
     Op("sort", STABLE, title="stable sort", dtypes=REALS,
        call=lambda x, **kwargs: torch.sort(x, stable=True, **kwargs)),
@@ -141,7 +145,8 @@ OPS = [
     Op("roll", roll),
     Op("diff", diff),
     Op("normalize", along({"p": 1}, {"eps": 10.0}), dtypes=FLOATS),
-    Op("unfold", unfold, call=lambda x, *args: x.unfold(*args)),
+    Op("unfold", unfold, title="unfold", call=lambda x, *args: x.unfold(*args),
+       aten={"unfold": lambda op, *args: op(*args)}),
     Op("glu", lambda b: [call(b.jagged())], dtypes=FLOATS, layouts=FEATURES_LAST),
     Op("searchsorted", searchsorted, dtypes=WIDE_FLOATS, differentiable=False),
 ]  # fmt: skip

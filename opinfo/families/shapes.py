@@ -19,7 +19,7 @@ from ..batches import (
     Batch,
     longer,
 )
-from ..entry import WIDE_FLOATS, Generator, Op
+from ..entry import WIDE_FLOATS, ExpectedFailure, Generator, Op
 from ..operands import B, J, Sequences
 from ..references import concatenated, picks_sequences
 from ..sample import Sample, call
@@ -94,7 +94,7 @@ def transpose(b: Batch) -> Iterator[Sample]:
         yield call(b.jagged(), second - b.ndim, first)
     yield call(b.jagged(), 1, 1)
     if b.plain:
-        yield call(b.jagged(), 0, 1).raises()
+        yield call(b.jagged(), 0, 2).raises()
 
 
 def permute(b: Batch) -> Iterator[Sample]:
@@ -258,6 +258,8 @@ def uneven_sizes(size: int) -> list[int]:
     return [1, 0, size - 1]
 
 
+FIXED_SHAPE = ExpectedFailure("a jagged tensor cannot change its shape in place", r"^\S+_ ")
+
 OPS = [
     Op("view", view, aten={"_unsafe_view": lambda op, *args: op(*args)}),
     Op("view", lambda b: [call(b.jagged(), torch.int64)], title="view as a dtype",
@@ -268,13 +270,13 @@ OPS = [
     Op("flatten", flatten),
     Op("ravel", lambda b: [call(b.jagged()).using(concatenated)]),
     Op("unflatten", unflatten, layouts=WITH_FEATURES),
-    Op("transpose swapaxes swapdims", transpose, layouts=WITH_PAIRS),
+    Op("transpose swapaxes swapdims", transpose, layouts=WITH_PAIRS, marks=[FIXED_SHAPE]),
     Op("mT", alone, layouts=MATRICES),
     Op("mH adjoint", alone, layouts=WITH_FEATURES, dtypes=(torch.complex128, torch.float32)),
     Op("permute", permute),
     Op("movedim moveaxis", movedim),
-    Op("squeeze", squeeze),
-    Op("unsqueeze", unsqueeze),
+    Op("squeeze", squeeze, marks=[FIXED_SHAPE]),
+    Op("unsqueeze", unsqueeze, marks=[FIXED_SHAPE]),
     Op("atleast_1d atleast_2d atleast_3d", alone),
     Op("_conj _neg_view", alone, dtypes=(torch.complex128,)),
     Op("expand broadcast_to", expand),
