@@ -13,6 +13,10 @@ import torch.nn.functional as F
 NAMESPACES = {"special_": torch.special, "linalg_": torch.linalg, "fft_": torch.fft}
 
 
+def as_given(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return op(*args, **kwargs)
+
+
 @dataclass(frozen=True)
 class Variant:
     name: str  # the rule that it reaches, as `njt.core.rules.rule_names()` spells it
@@ -21,7 +25,7 @@ class Variant:
     call: Callable[..., Any]
     mutates: bool = False
     returns_self: bool = False
-    adapter: Callable[..., Any] = lambda op, *args, **kwargs: op(*args, **kwargs)
+    adapter: Callable[..., Any] = as_given
 
 
 def method(name: str) -> Callable[..., Any]:

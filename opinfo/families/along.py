@@ -141,7 +141,7 @@ OPS = [
     Op("topk", topk, **DISTINCT),
     Op("flip", flip),
     Op("fliplr", lambda b: [call(b.jagged())]),
-    Op("flipud", lambda b: [call(b.jagged()).using(picks_sequences)]),
+    Op("flipud __reversed__", lambda b: [call(b.jagged()).using(picks_sequences)]),
     Op("roll", roll),
     Op("diff", diff),
     Op("normalize", along({"p": 1}, {"eps": 10.0}), dtypes=FLOATS),

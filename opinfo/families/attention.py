@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import njt
 
 from ..batches import MISMATCH, NONEMPTY_STORAGES, STORAGES, Batch
-from ..entry import FLOATS, WIDE_FLOATS, Op
+from ..entry import FLOATS, WIDE_FLOATS, Op, Skip
 from ..operands import B, J, K, Storage
 from ..references import each_sequence
 from ..sample import Sample, call
@@ -123,7 +123,7 @@ def decoder(b: Batch) -> Iterator[Sample]:
 def fused_attention(b: Batch) -> Iterator[Sample]:
     """What `nn.MultiheadAttention` calls in inference."""
     x, weights = b.jagged(TOKENS), map(b.dense, [(24, 8), (24,), (8, 8), (8,)])
-    yield call(x, x, x, 8, 2, *weights)
+    yield call(x, x, x, 8, 2, *weights, need_weights=False)
 
 
 def fused_encoder_layer(b: Batch) -> Iterator[Sample]:
@@ -143,10 +143,10 @@ def apply(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return module(*args, **kwargs)
 
 
-def late(name: str) -> Any:
-    return lambda *args, **kwargs: getattr(njt, name)(*args, **kwargs)
-
-
+FUSED_ONCE = Skip(
+    "the fused kernel has no second derivative: use `sdpa_kernel(SDPBackend.MATH)`",
+    modes=("double_backward",),
+)
 FUNCTION: dict[str, Any] = {"dtypes": WIDE_FLOATS, "layouts": STORAGES}
 MODULE: dict[str, Any] = {"call": apply, "dtypes": WIDE_FLOATS, "layouts": NONEMPTY_STORAGES}
 FUSED: dict[str, Any] = {
@@ -156,12 +156,13 @@ FUSED: dict[str, Any] = {
 }
 
 OPS = [
-    Op("scaled_dot_product_attention", sdpa, dtypes=FLOATS, layouts=STORAGES),
+    Op("scaled_dot_product_attention", sdpa, dtypes=FLOATS, layouts=STORAGES, marks=[FUSED_ONCE]),
     Op("", sdpa, title="attention on the math backend", call=sdpa_by_math, **FUNCTION,
        note="under `sdpa_kernel(SDPBackend.MATH)`, which allows double backward"),
-    Op("", varlen, title="njt.varlen_attention", call=late("varlen_attention"), **FUNCTION),
-    Op("", qkvpacked, title="njt.varlen_attention_qkvpacked",
-       call=late("varlen_attention_qkvpacked"), **FUNCTION),
+    Op("varlen_attention", varlen, title="njt.varlen_attention", call=njt.varlen_attention,
+       marks=[FUSED_ONCE], **FUNCTION),
+    Op("varlen_attention_qkvpacked", qkvpacked, title="njt.varlen_attention_qkvpacked",
+       call=njt.varlen_attention_qkvpacked, marks=[FUSED_ONCE], **FUNCTION),
     Op("multi_head_attention_forward", multihead, title="nn.MultiheadAttention", **MODULE),
     Op("_native_multi_head_attention", fused_attention, **FUSED),
     Op("_transformer_encoder_layer_fwd", fused_encoder_layer, **FUSED),

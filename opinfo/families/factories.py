@@ -94,10 +94,27 @@ def undo_dropout(x: Any) -> Any:
     return dropped + 2 * x * (dropped == 0)
 
 
-def channels_agree(x: Any) -> Any:
+def channels_agree(drop: Any, x: Any) -> Any:
     """Channel dropout keeps or drops a channel of a sequence as a whole."""
-    kept = F.dropout1d(x, 0.5) != 0
-    return kept.any(2) == kept.all(2)
+    dropped = drop(x, 0.5, True).flatten(2)
+    return dropped.amax(2) == dropped.amin(2)
+
+
+def channel_dropout(name: str, *sizes: int) -> Op:
+    def form(namespace: Any, name: str) -> Any:
+        return lambda x: channels_agree(getattr(namespace, name), x.clone())
+
+    forms = {each: form(torch, each) for each in (name, f"{name}_") if hasattr(torch, each)}
+    return constant(
+        name,
+        lambda b: [call(b.jagged((B, 6, J, *sizes)))],
+        title=name,
+        call=forms.get(name) or form(F, name),
+        extra=forms,
+        dtypes=WIDE_FLOATS,
+        layouts=NONEMPTY,
+        domain=(1, 1),
+    )
 
 
 def within(low: float, high: float) -> Any:
@@ -190,6 +207,9 @@ OPS = [
     ),
     Op("", given(), title="dropout's scale", call=undo_dropout, dtypes=WIDE_FLOATS,
        layouts=WITH_PAIRS, domain=(1, 2)),
-    constant("dropout1d", lambda b: [call(b.jagged((B, 6, J)))], call=channels_agree,
-             dtypes=WIDE_FLOATS, layouts=NONEMPTY, domain=(1, 2)),
+    channel_dropout("dropout1d"),
+    channel_dropout("dropout2d", 2),
+    channel_dropout("dropout3d", 2, 2),
+    channel_dropout("feature_dropout"),
+    channel_dropout("feature_alpha_dropout"),
 ]  # fmt: skip

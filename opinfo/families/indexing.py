@@ -11,8 +11,10 @@ import torch
 from ..batches import MISMATCH, NONEMPTY, STORAGES, Batch, names_sequence
 from ..entry import WIDE_FLOATS, Generator, Op
 from ..operands import B, J, Sequences
-from ..references import concatenated, each_without_batch_dim, picks_sequences
+from ..references import concatenated, each_without_batch_dim, picks_sequences, real_elements
 from ..sample import Sample, call
+from ..variants import as_given
+from . import gathers
 
 ALL = slice(None)
 RAGGED_SLICES = (
@@ -25,25 +27,6 @@ SUMMABLE = (*WIDE_FLOATS, torch.int64)
 
 def at(dim: int, index: Any) -> tuple[Any, ...]:
     return (*[ALL] * dim, index)
-
-
-def positions(b: Batch, shape: Any, lengths: Any = None, unique: bool = False) -> Any:
-    """Jagged indices into the ragged dim, as long as `lengths` says."""
-    limits = iter(b.lengths or [5])
-
-    def make(n: int) -> torch.Tensor:
-        limit = next(limits)
-        sizes = b.sequence_shape(n, shape)
-        if unique:
-            return torch.rand(b.sequence_shape(limit, shape)).argsort(shape.index(J) - 1)
-        return torch.randint(max(limit, 1), sizes)
-
-    return b.each(make, shape.index(J), lengths)
-
-
-def row_positions(b: Batch, count: int) -> Any:
-    """Dense indices: `count` for each sequence."""
-    return b.rows(lambda n: torch.randint(max(n, 1), b.sequence_shape(count)))
 
 
 def basic_keys(b: Batch) -> Iterator[tuple[Any, int]]:
@@ -193,78 +176,6 @@ def index_select(b: Batch) -> Iterator[Sample]:
     yield call(b.jagged(), 0, order).using(picks_sequences)
 
 
-def gather_indices(b: Batch) -> Iterator[tuple[int, Any, int]]:
-    for dim in b.features:
-        yield dim, b.ids(b.shape[dim], b.resized(dim, 3)), 0
-    yield b.ragged, positions(b, b.shape), 0
-    yield b.ragged, positions(b, b.shape, b.other_lengths), 0
-    yield b.ragged, row_positions(b, 2), 1
-
-
-def gather(b: Batch) -> Iterator[Sample]:
-    for dim, index, length in gather_indices(b):
-        yield b.needs(length, call(b.jagged(), dim, index))
-    yield call(b.dense(b.resized(b.ragged, 5)), b.ragged, b.ids(5))
-    if b.plain:
-        # In range for the buffer and for the longest sequence, but not for sequence 1.
-        ones = b.each(lambda n: torch.ones(n, 6, dtype=torch.int64))
-        yield call(b.jagged(), 1, ones).raises(names_sequence(1))
-
-
-def take_along_dim(b: Batch) -> Iterator[Sample]:
-    for dim, index, length in gather_indices(b):
-        yield b.needs(length, call(b.jagged(), index, dim))
-
-
-def scatters(*args: Any, repeats: bool = True, **kwargs: Any) -> Generator:
-    """Without `repeats`, no place is written twice, since which write wins is not defined."""
-
-    def generate(b: Batch) -> Iterator[Sample]:
-        for dim in b.features:
-            shape = b.resized(dim, 3 if repeats else 1)
-            yield call(b.jagged(), dim, b.ids(b.shape[dim], shape), b.other(shape), *args, **kwargs)
-        index = positions(b, b.shape, unique=not repeats)
-        yield call(b.jagged(), b.ragged, index, b.other(), *args, **kwargs)
-        count = 3 if repeats else 1
-        source = b.dense(b.resized(b.ragged, count))
-        yield b.needs(
-            1, call(b.jagged(), b.ragged, row_positions(b, count), source, *args, **kwargs)
-        )
-        if repeats:
-            bins = b.dense(b.resized(b.ragged, 3))
-            yield call(bins, b.ragged, b.ids(3), b.other(), *args, **kwargs)
-        if b.plain:
-            ones = b.each(lambda n: torch.ones(n, 6, dtype=torch.int64))
-            yield call(b.jagged(), 1, ones, b.jagged(), *args).raises(names_sequence(1))
-
-    return generate
-
-
-def scatter(b: Batch) -> Iterator[Sample]:
-    yield from scatters(repeats=False)(b)
-    yield call(b.jagged(), b.ragged, positions(b, b.shape), 1)
-
-
-def scatter_reduce(b: Batch) -> Iterator[Sample]:
-    yield from scatters("amax")(b)
-    if b.thorough:
-        yield from scatters("mean", include_self=False)(b)
-
-
-def index_writes(source: bool) -> Generator:
-    def generate(b: Batch) -> Iterator[Sample]:
-        for dim in b.features:
-            value = b.other(b.resized(dim, 2)) if source else 1
-            yield call(b.jagged(), dim, torch.tensor([1, 0]), value)
-        value = b.dense(b.resized(b.ragged, 1)) if source else 1
-        if all(b.lengths):
-            yield call(b.jagged(), b.ragged, torch.tensor([0]), value)
-        if b.plain:
-            yield b.needs(2, call(b.jagged(), b.ragged, torch.tensor([1]), value))
-
-    return generate
-
-
 def index_put(b: Batch) -> Iterator[Sample]:
     yield call(b.jagged(), (b.mask(),), b.dense(()))
     yield call(b.jagged(), (b.mask(),), b.dense(()), accumulate=True)
@@ -305,6 +216,11 @@ def iterate(b: Batch) -> list[Sample]:
     return [call(b.jagged()).gives(lambda x: x.parts)]
 
 
+def contains(b: Batch) -> list[Sample]:
+    """2**40 is what the gaps hold."""
+    return [call(b.jagged(), value).using(real_elements) for value in (1, 2**40)]
+
+
 def nonzero(b: Batch) -> Iterator[Sample]:
     def expected(x: Sequences) -> torch.Tensor:
         return x.padded().nonzero()
@@ -320,7 +236,8 @@ def index_tensors(op: Any, x: Any, key: Any) -> Any:
 
 
 OPS = [
-    Op("__getitem__", getitem, title="x[:, ...]", aten={"index": index_tensors},
+    Op("__getitem__", getitem, title="x[:, ...]",
+       aten=dict.fromkeys(["index", "_unsafe_index"], index_tensors),
        note="ints, slices, `None`, ellipsis, lists and tensors"),
     Op("__getitem__", getitem_batch, title="x[i]", note="picks whole sequences"),
     Op("__getitem__", getitem_mask, title="x[mask]", note="gives the dense concatenation"),
@@ -330,19 +247,14 @@ OPS = [
     Op("", views, title="writing through a view", call=write_through, mutates=True,
        dtypes=SUMMABLE),
     Op("__iter__", iterate, title="iteration", call=lambda x: [*x]),
+    Op("__contains__", contains, dtypes=[torch.int64], differentiable=False),
     Op("narrow", narrow),
     Op("select", select),
     Op("slice", slices),
     Op("index_select", index_select),
-    Op("gather", gather),
-    Op("take_along_dim", take_along_dim),
-    Op("scatter", scatter),
-    Op("scatter_add", scatters(), dtypes=SUMMABLE),
-    Op("scatter_reduce", scatter_reduce, dtypes=WIDE_FLOATS),
-    Op("index_add", index_writes(source=True), dtypes=SUMMABLE),
-    Op("index_copy", index_writes(source=True)),
-    Op("index_fill", index_writes(source=False)),
-    Op("index_put", index_put, dtypes=SUMMABLE),
+    *gathers.OPS,
+    Op("index_put", index_put, dtypes=SUMMABLE,
+       aten=dict.fromkeys(["_unsafe_index_put", "_index_put_impl_"], as_given)),
     Op("index_put", index_put_at, title="index_put by position", dtypes=SUMMABLE,
        layouts=FOUR_SEQUENCES),
     Op("index_put_", index_put_in_place, mutates=True, layouts=FOUR_SEQUENCES),

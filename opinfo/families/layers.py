@@ -191,6 +191,51 @@ def aten_batch_norm(op: Any, x: Any, mean: Any, var: Any, w: Any, bias: Any, *mo
     return op(x, w, bias, mean, var, mode[0], mode[-1] or 0.1, 1e-5, False)
 
 
+def native_batch_norm(op: Any, x: Any, mean: Any, var: Any, w: Any, bias: Any, *mode: Any) -> Any:
+    return op(x, w, bias, mean, var, mode[0], mode[-1] or 0.1, 1e-5)[0]
+
+
+def frozen_batch_norm(op: Any, x: Any, mean: Any, var: Any, w: Any, bias: Any, train: bool) -> Any:
+    return op(x, w, bias, mean, var, 0.1, 1e-5)[0]
+
+
+def upsampling(*args: Any) -> Generator:
+    return lambda b: [call(b.jagged(CHANNELS), [6], *args), call(b.jagged((B, J, 6)), [4], *args)]
+
+
+def grids(b: Batch, dims: int) -> Iterator[Any]:
+    """Images or volumes, ragged in their first or in their last spatial dim."""
+    yield b.jagged((B, 2, J, *[4] * (dims - 1)))
+    yield b.jagged((B, 2, *[4] * (dims - 1), J))
+
+
+def on_grids(dims: int, *args: Any) -> Generator:
+    return lambda b: [call(x, *args) for x in grids(b, dims)]
+
+
+def grid_convolution(dims: int) -> Generator:
+    def generate(b: Batch) -> Iterator[Sample]:
+        for stride, x in enumerate(grids(b, dims), 1):
+            yield call(x, b.dense((2, 2, *[3] * dims)), b.dense((2,)), stride, 1)
+
+    return generate
+
+
+def grid_ops(dims: int) -> Iterator[Op]:
+    fields: dict[str, Any] = {"layouts": ROOMY_BATCHES[::3], "dtypes": WIDE_FLOATS[:1]}
+    for name in ("conv", "conv_transpose"):
+        yield Op(f"{name}{dims}d", grid_convolution(dims), **fields)
+    for name in (f"avg_pool{dims}d", f"max_pool{dims}d", f"max_pool{dims}d_with_indices"):
+        yield Op(name, on_grids(dims, 3, 2, 1), **fields)
+    yield Op(f"lp_pool{dims}d", on_grids(dims, 2, 2), **fields)
+    for names in (
+        f"adaptive_avg_pool{dims}d _adaptive_avg_pool{dims}d",
+        f"adaptive_max_pool{dims}d",
+        f"adaptive_max_pool{dims}d_with_indices",
+    ):
+        yield Op(names, on_grids(dims, [3] * dims), **fields)
+
+
 def op(names: str, generate: Generator, **fields: Any) -> Op:
     return Op(names, generate, **{"dtypes": WIDE_FLOATS, "layouts": ROOMY_BATCHES, **fields})
 
@@ -209,9 +254,12 @@ OPS = [
     Op("one_hot", lambda b: [call(b.ids(5), 5)], dtypes=(torch.int64,), differentiable=False),
     Op("layer_norm", feature_norm(bias=True), dtypes=FLOATS, layouts=FEATURES_LAST,
        aten={"native_layer_norm": native_layer_norm}),
-    Op("rms_norm", feature_norm(bias=False), dtypes=FLOATS, layouts=FEATURES_LAST),
+    Op("rms_norm", feature_norm(bias=False), dtypes=FLOATS, layouts=FEATURES_LAST,
+       aten={"_fused_rms_norm": lambda op, x, shape, weight, eps: op(x, shape, weight, eps)[0]}),
     op("batch_norm", batch_norm, layouts=STORAGES, note="statistics count real elements only",
-       aten={"batch_norm": aten_batch_norm}),
+       aten={"batch_norm": aten_batch_norm, "native_batch_norm": native_batch_norm,
+             "_native_batch_norm_legit": native_batch_norm,
+             "_native_batch_norm_legit_no_training": frozen_batch_norm}),
     op("", batch_norm_module, title="nn.BatchNorm1d", call=apply, layouts=NONEMPTY_STORAGES),
     op("group_norm", group_norm, layouts=ROOMY),
     op("instance_norm", instance_norm),
@@ -226,6 +274,13 @@ OPS = [
     op("adaptive_max_pool1d", adaptive_pooling),
     op("adaptive_max_pool1d_with_indices", adaptive_pooling),
     op("interpolate", interpolate),
+    op("upsample_nearest1d _upsample_nearest_exact1d", upsampling()),
+    op("upsample_linear1d", upsampling(False)),
+    *grid_ops(2),
+    *grid_ops(3),
+    op("channel_shuffle native_channel_shuffle", lambda b: [call(b.jagged(CHANNELS), 2)]),
+    op("_pack_padded_sequence", lambda b: [call(b.jagged(), torch.arange(4), True).raises()],
+       layouts=STORAGES[:1], differentiable=False),
     op("lstm", recurrent(nn.LSTM, proj_size=2), title="nn.LSTM", **RECURRENT),
     op("gru", recurrent(nn.GRU), title="nn.GRU", **RECURRENT),
     op("rnn_tanh", recurrent(nn.RNN), title="nn.RNN", **RECURRENT),

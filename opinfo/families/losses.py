@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
-from ..batches import FEATURES_LAST, MISMATCH, STORAGES, Batch
+from ..batches import FEATURES_LAST, MISMATCH, NONEMPTY_STORAGES, STORAGES, Batch
 from ..entry import FLOATS, WIDE_FLOATS, Generator, Op
 from ..operands import B, J
-from ..references import real_elements
+from ..references import each_sequence, real_elements
 from ..sample import Sample, call
 
 Operands = Callable[[Batch], tuple[Any, ...]]
@@ -19,7 +20,7 @@ Operands = Callable[[Batch], tuple[Any, ...]]
 def in_each_reduction(*args: Any, **kwargs: Any) -> Iterator[Sample]:
     yield call(*args, **kwargs, reduction="none")
     yield call(*args, **kwargs, reduction="sum").using(real_elements)
-    yield call(*args, **kwargs).using(real_elements)
+    yield call(*args, **kwargs, reduction="mean").using(real_elements)
 
 
 def loss(operands: Operands, *choices: Callable[[Batch], dict[str, Any]]) -> Generator:
@@ -79,14 +80,49 @@ def kl_div(b: Batch) -> Iterator[Sample]:
     yield from loss(probabilities, lambda b: {"log_target": True})(b)
 
     def batch_mean(x: Any, target: Any, reduction: str) -> Any:
-        return torch.nn.functional.kl_div(x.joined(), target.joined(), reduction="sum") / len(x)
+        return F.kl_div(x.joined(), target.joined(), reduction="sum") / len(x)
 
     if b.size:
         yield call(*probabilities(b), reduction="batchmean").gives(batch_mean)
 
 
+def per_sequence(operands: Operands) -> Generator:
+    """Losses on a 2-D input, whose features or classes run along the ragged dim."""
+
+    def generate(b: Batch) -> Iterator[Sample]:
+        def mean(op: Any, args: Any, kwargs: Any) -> Any:
+            return torch.stack(each_sequence(op, args, {"reduction": "none"}).parts).mean()
+
+        yield call(*operands(b), reduction="none")
+        yield call(*operands(b), reduction="mean").using(mean)
+
+    return generate
+
+
+def ctc(b: Batch) -> Iterator[Sample]:
+    counts = tuple(n // 2 for n in b.lengths)
+    yield call(b.jagged((B, J, 5)), b.other((B, J), torch.int64, 1, 5, lengths=counts))
+
+
+def ctc_of_each(scores: Any, labels: Any) -> Any:
+    lengths = [x.lengths() if hasattr(x, "lengths") else [x.size(1)] for x in (scores, labels)]
+    return F.ctc_loss(scores.log_softmax(-1).transpose(0, 1), labels, *lengths, reduction="none")
+
+
+def by_number(op: Any, *args: Any, reduction: str, **kwargs: Any) -> Any:
+    return op(*args, reduction=("none", "mean", "sum").index(reduction), **kwargs)
+
+
+TAKE_A_NUMBER = """mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy kl_div
+    binary_cross_entropy_with_logits soft_margin_loss hinge_embedding_loss margin_ranking_loss
+    triplet_margin_loss cross_entropy_loss nll_loss_nd nll_loss2d""".split()  # noqa: SIM905
+ROWS = (B, J)
+SIGNS = torch.tensor([1, -1])
+
+
 def op(names: str, generate: Generator, **fields: Any) -> Op:
-    return Op(names, generate, **{"dtypes": WIDE_FLOATS, **fields})
+    aten = {name: by_number for name in names.split() if name in TAKE_A_NUMBER}
+    return Op(names, generate, **{"dtypes": WIDE_FLOATS, "aten": aten, **fields})
 
 
 OPS = [
@@ -110,6 +146,32 @@ OPS = [
     op("hinge_embedding_loss", loss(signed, lambda b: {"margin": 0.5})),
     op("margin_ranking_loss", loss(lambda b: (*regression(b), signs(b)))),
     op("triplet_margin_loss", loss(lambda b: (*regression(b), b.jagged())), layouts=FEATURES_LAST),
+    op(
+        "triplet_margin_with_distance_loss",
+        loss(lambda b: (*regression(b), b.jagged()), lambda b: {"swap": True}),
+        layouts=FEATURES_LAST,
+    ),
+    op(
+        "cosine_embedding_loss",
+        per_sequence(lambda b: (b.jagged(ROWS), b.other(ROWS), b.rows(lambda n: SIGNS[n % 2]))),
+        layouts=NONEMPTY_STORAGES,
+    ),
+    op(
+        "multi_margin_loss",
+        per_sequence(lambda b: (b.jagged(ROWS), b.rows(lambda n: torch.tensor(n // 2)))),
+        layouts=NONEMPTY_STORAGES,
+    ),
+    op(
+        "multilabel_margin_loss",
+        per_sequence(lambda b: (b.jagged(ROWS), b.each(lambda n: torch.randperm(n) - 1, dim=1))),
+        layouts=NONEMPTY_STORAGES,
+    ),
+    op(
+        "multilabel_soft_margin_loss",
+        per_sequence(lambda b: (b.jagged(ROWS), b.other(ROWS, low=0, high=1))),
+        layouts=NONEMPTY_STORAGES,
+    ),
+    op("ctc_loss", ctc, title="ctc_loss", call=ctc_of_each, layouts=NONEMPTY_STORAGES),
     op("pairwise_distance", lambda b: [call(*regression(b))], layouts=FEATURES_LAST),
     op(
         "cross_entropy cross_entropy_loss",

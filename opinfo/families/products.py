@@ -135,6 +135,12 @@ EQUAL_BY_CHANCE = Skip(
     "a ragged dim never matches a fixed size, even if every sequence has that length",
     r"__rmatmul__ \[square",
 )
+def cdist(b: Batch) -> Iterator[Sample]:
+    yield call(b.jagged((B, J, 6)), b.dense((B, 3, 6)), 2.0)
+    yield call(b.dense((3, 6)), b.jagged((B, J, 6)), 1.0)
+    yield call(b.jagged((B, J, 6)), b.other((B, J, 6), lengths=b.other_lengths), 2.0)
+
+
 DTYPES = (*FLOATS[:3], torch.int64, torch.complex128)
 
 OPS = [
@@ -154,5 +160,7 @@ OPS = [
     Op("bilinear", bilinear, dtypes=WIDE_FLOATS, layouts=FEATURES_LAST),
     Op("linalg_vecdot", along_any_dim, dtypes=WIDE_FLOATS),
     Op("cosine_similarity", along_any_dim, dtypes=WIDE_FLOATS),
+    Op("cdist", cdist, dtypes=WIDE_FLOATS, layouts=STORAGES,
+       aten={"_cdist_forward": lambda op, *args: op(*args, None)}),
     Op("linalg_cross cross", cross, dtypes=WIDE_FLOATS, layouts=STORAGES),
 ]  # fmt: skip

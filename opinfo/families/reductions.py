@@ -135,6 +135,10 @@ def quantile(b: Batch) -> Iterator[Sample]:
         yield call(b.jagged(), 0.3).using(real_elements)
 
 
+def whole(*args: Any, **kwargs: Any) -> Generator:
+    return lambda b: [call(b.jagged(), *args, **kwargs).using(real_elements)]
+
+
 def op(names: str, generate: Generator, **fields: Any) -> Op:
     return Op(names, generate, **{"dtypes": EVERY_DTYPE, "layouts": WITH_PAIRS, **fields})
 
@@ -148,6 +152,7 @@ SPREAD = reduction({"correction": 0}, {"unbiased": False}, {"correction": 0.5})
 MEDIAN = reduction(several=False, identity=False, edits=(), exact=True)
 TRUTH = reduction(edits=(with_zeros,))
 ORDERS = (1, 3, 0, torch.inf, -torch.inf)
+COUNTING: dict[str, Any] = {"dtypes": [torch.int64], "layouts": STANDARD, "differentiable": False}
 INEXACT = (*FLOATS, torch.complex128)
 
 OPS = [
@@ -184,6 +189,8 @@ OPS = [
     op("mode", lambda b: [call(b.jagged(), -1)], layouts=FEATURES_LAST, **DISTINCT),
     op("quantile", quantile, dtypes=WIDE_FLOATS, layouts=NONEMPTY),
     op("nanquantile", quantile, dtypes=WIDE_FLOATS, layouts=NONEMPTY),
+    op("unique", whole(return_counts=True), **COUNTING),
+    op("histc", whole(4, -2, 2), **{**COUNTING, "dtypes": WIDE_FLOATS}),
     op("any", TRUTH, dtypes=(torch.bool, torch.uint8, torch.float32), differentiable=False),
     op("all", TRUTH, dtypes=(torch.bool, torch.uint8, torch.float32), differentiable=False),
     op("count_nonzero", reduction(keepdim=False, edits=(with_zeros,)), differentiable=False),
@@ -198,7 +205,7 @@ OPS = [
         "",
         reduce_with_default,
         title="njt.reduce",
-        call=lambda *args, **kwargs: njt.reduce(*args, **kwargs),
+        call=njt.reduce,
         dtypes=WIDE_FLOATS,
         note="reduces the ragged dim, with a value for empty sequences",
     ),
