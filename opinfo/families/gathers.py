@@ -10,7 +10,6 @@ import torch
 from ..batches import NONEMPTY, STORAGES, Batch, names_sequence
 from ..entry import WIDE_FLOATS, Generator, Op
 from ..operands import B, J
-from ..references import real_elements
 from ..sample import Sample, call
 
 SUMMABLE = (*WIDE_FLOATS, torch.int64)

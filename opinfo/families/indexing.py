@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..batches import MISMATCH, NONEMPTY, STORAGES, Batch, names_sequence
-from ..entry import WIDE_FLOATS, Generator, Op
+from ..entry import WIDE_FLOATS, Op
 from ..operands import B, J, Sequences
 from ..references import concatenated, each_without_batch_dim, picks_sequences, real_elements
 from ..sample import Sample, call

@@ -245,6 +245,11 @@ NO_SECOND_GRADIENT_OF_NOTHING = Skip(
     r"empty\]|no sequences",
     modes=("double_backward",),
 )
+CRASHES_ON_NOTHING = Skip(
+    "the backward of dense `aten.native_batch_norm` divides by zero on an empty input",
+    r"native_batch_norm.*(empty\]|no sequences)",
+    modes=("backward",),
+)
 RECURRENT: dict[str, Any] = {"call": run_recurrent, "layouts": NONEMPTY_STORAGES}
 
 OPS = [
@@ -257,6 +262,7 @@ OPS = [
     Op("rms_norm", feature_norm(bias=False), dtypes=FLOATS, layouts=FEATURES_LAST,
        aten={"_fused_rms_norm": lambda op, x, shape, weight, eps: op(x, shape, weight, eps)[0]}),
     op("batch_norm", batch_norm, layouts=STORAGES, note="statistics count real elements only",
+       marks=[CRASHES_ON_NOTHING],
        aten={"batch_norm": aten_batch_norm, "native_batch_norm": native_batch_norm,
              "_native_batch_norm_legit": native_batch_norm,
              "_native_batch_norm_legit_no_training": frozen_batch_norm}),
@@ -279,7 +285,7 @@ OPS = [
     *grid_ops(2),
     *grid_ops(3),
     op("channel_shuffle native_channel_shuffle", lambda b: [call(b.jagged(CHANNELS), 2)]),
-    op("_pack_padded_sequence", lambda b: [call(b.jagged(), torch.arange(4), True).raises()],
+    op("_pack_padded_sequence", lambda b: [call(b.jagged(), torch.arange(4), True).raises("pack")],
        layouts=STORAGES[:1], differentiable=False),
     op("lstm", recurrent(nn.LSTM, proj_size=2), title="nn.LSTM", **RECURRENT),
     op("gru", recurrent(nn.GRU), title="nn.GRU", **RECURRENT),

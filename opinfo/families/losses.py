@@ -115,7 +115,7 @@ def by_number(op: Any, *args: Any, reduction: str, **kwargs: Any) -> Any:
 
 TAKE_A_NUMBER = """mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy kl_div
     binary_cross_entropy_with_logits soft_margin_loss hinge_embedding_loss margin_ranking_loss
-    triplet_margin_loss cross_entropy_loss nll_loss_nd nll_loss2d""".split()  # noqa: SIM905
+    triplet_margin_loss cross_entropy_loss nll_loss_nd nll_loss2d""".split()
 ROWS = (B, J)
 SIGNS = torch.tensor([1, -1])
 

@@ -135,6 +135,8 @@ EQUAL_BY_CHANCE = Skip(
     "a ragged dim never matches a fixed size, even if every sequence has that length",
     r"__rmatmul__ \[square",
 )
+
+
 def cdist(b: Batch) -> Iterator[Sample]:
     yield call(b.jagged((B, J, 6)), b.dense((B, 3, 6)), 2.0)
     yield call(b.dense((3, 6)), b.jagged((B, J, 6)), 1.0)
