@@ -1,4 +1,4 @@
-"""Every `torch.ops.njt` op in terms of ATen ops, for programs that run without njt.
+"""Every kernel's op in terms of ATen ops, for programs that run without njt.
 
 The graphs hold for any batch size and token count. They trust the offsets, since core ATen has no
 assertions.
@@ -10,14 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from njt.kernels import (  # noqa: F401  (The public modules define the ops.)
-    _product_decompositions,
-    _scan_decompositions,
-    padding,
-    products,
-    scans,
-    segments,
-)
+from njt.kernels import _attention_decomposition, _product_decompositions, _scan_decompositions
 from njt.kernels._define import DEFINITIONS, Layout
 
 # The other ops' references trace as they are. These loop over classes of lengths or over sizes.
@@ -38,7 +31,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
 
     Merged into `torch.export.default_decompositions()`, it leaves only core ATen ops.
     """
-    return {
+    return _attention_decomposition.DECOMPOSITIONS | {
         getattr(torch.ops.njt, name).default: _laid_out(_TRACEABLE.get(name, reference), layout)
         for name, (layout, reference) in DEFINITIONS.items()
     }

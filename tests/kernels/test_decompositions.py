@@ -5,6 +5,7 @@ import operator
 import pytest
 import torch
 
+from njt.kernels._define import DEFINITIONS
 from njt.kernels.decompositions import decompositions
 from tests.kernels.segment_cases import (
     CASES,
@@ -63,10 +64,9 @@ def foreign_ops(program):
 
 
 def test_every_op_has_a_decomposition():
-    ops = {getattr(torch.ops.njt, name).default for name in torch.ops.njt}
-    assert {op for op in ops if op.name().startswith(("njt::segment", "njt::pair"))} <= set(
-        decompositions()
-    )
+    names = {"attention", "attention_qkvpacked"}
+    names |= {f"{name}_backward" for name in names} | set(DEFINITIONS)
+    assert set(decompositions()) == {getattr(torch.ops.njt, name).default for name in names}
 
 
 @pytest.mark.parametrize("case", [c for c in CASES if c.name not in REPEATS], ids=str)
