@@ -97,9 +97,7 @@ def compiled(report: Report) -> None:
         x = njt.nested_tensor_from_jagged(values, offsets)
         steps = {
             "njt": training_step(on_jagged, lambda m, x=x: m(x)),
-            "by hand": training_step(
-                by_hand, lambda m, v=values, o=offsets: m(v, o)
-            ),
+            "by hand": training_step(by_hand, lambda m, v=values, o=offsets: m(v, o)),
             "eager": training_step(model, lambda m, x=x: m(x)),
         }
         for step in steps.values():

@@ -76,9 +76,13 @@ def building(report: Report) -> None:
 
 
 def importing(report: Report) -> None:
-    script = "import time, torch; t = time.perf_counter(); import njt; print(time.perf_counter() - t)"
+    script = (
+        "import time, torch; t = time.perf_counter(); import njt; print(time.perf_counter() - t)"
+    )
     environment = {key: value for key, value in os.environ.items() if "BYTECODE" not in key}
-    runs = [subprocess.check_output([sys.executable, "-c", script], env=environment) for _ in range(5)]
+    runs = [
+        subprocess.check_output([sys.executable, "-c", script], env=environment) for _ in range(5)
+    ]
     report.table("import njt").add("after torch", {"ms": statistics.median(map(float, runs)) * 1e3})
 
 
@@ -111,7 +115,10 @@ def scaling(report: Report) -> None:
     for count in (100_000, 300_000, 1_000_000):
         with ProcessPoolExecutor(1, get_context("spawn")) as pool:
             seconds, megabytes = pool.submit(_step_at_scale, count).result()
-        cells = {"µs per sequence": seconds / count * 1e6, "kB per sequence": megabytes / count * 1e3}
+        cells = {
+            "µs per sequence": seconds / count * 1e6,
+            "kB per sequence": megabytes / count * 1e3,
+        }
         table.add(f"{count:,} sequences", cells)
     table.note(f"Memory is capped at {MEMORY_CAP >> 30} GiB.")
 

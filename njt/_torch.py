@@ -17,7 +17,11 @@ functorch_is_active = torch._C._are_functorch_transforms_active
 
 def is_traced(tensor: torch.Tensor) -> bool:
     """Whether `tensor` is a compiler's stand-in, which has sizes but no data."""
-    return type(tensor) is not torch.Tensor and isinstance(tensor, (FakeTensor, FunctionalTensor))
+    if type(tensor) is not torch.Tensor:
+        return isinstance(tensor, (FakeTensor, FunctionalTensor))
+    if functorch_is_active() and torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        return is_traced(torch._C._functorch.get_unwrapped(tensor))
+    return False
 
 
 def forward_ad_is_active() -> bool:

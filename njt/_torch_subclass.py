@@ -3,6 +3,7 @@
 import contextlib
 import operator
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType
 from typing import Any
@@ -147,6 +148,34 @@ def trace_notes() -> dict[Any, Any]:
     """A dict that lives as long as AOTAutograd's current pass over a graph."""
     mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL)
     return {} if mode is None else vars(mode).setdefault("_njt_notes", {})
+
+
+def dynamo_inputs() -> list[Tensor]:
+    """The fake inputs of the frame that is being compiled, as Dynamo's trace has left them."""
+    context = torch._guards.TracingContext.try_get()
+    shapes = context and context.fake_mode and context.fake_mode.shape_env
+    tracked = (shapes.tracked_fakes or ()) if shapes else ()
+    return list({id(t.fake): t.fake for t in tracked if isinstance(t.fake, Tensor)}.values())
+
+
+def _is_called_from(name: str) -> bool:
+    return any(frame.f_code.co_name == name for frame, _ in traceback.walk_stack(sys._getframe()))
+
+
+# Export has no hook for these two, and would store a jagged result as a constant without a word.
+
+
+def export_is_taking_an_input() -> bool:
+    return _is_called_from("fakify")
+
+
+def export_is_taking_a_result() -> bool:
+    return _is_called_from("create_arg")
+
+
+def has_no_traced_history(tensor: Tensor) -> bool:
+    """True of a graph's inputs. AOTAutograd gives one that is no leaf a node that only fails."""
+    return tensor.grad_fn is None or type(tensor.grad_fn).__name__ == "Error"
 
 
 def allow_unused_symbol(size: SymInt) -> None:

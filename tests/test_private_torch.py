@@ -32,7 +32,9 @@ def test_the_name_exists(name):
     found = torch
     for part in name.split(".")[1:]:
         has_it = hasattr(found, part)
-        found = getattr(found, part) if has_it else importlib.import_module(f"{found.__name__}.{part}")
+        found = (
+            getattr(found, part) if has_it else importlib.import_module(f"{found.__name__}.{part}")
+        )
     assert found is not None
 
 

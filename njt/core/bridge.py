@@ -31,6 +31,10 @@ _CHANGED_THROUGH_VIEW = (
     "to a custom autograd.Function or a compiled function, which cannot see that change. Modify "
     "the jagged tensor itself, or pass a clone() of it"
 )
+_CHANGED_UNDER_VIEW = (
+    "this is a view that a compiled function returned, and its base has been modified in place "
+    "since. Return a clone() from that function"
+)
 
 
 def wrap(data: Tensor, layout: Layout) -> JaggedTensor:
@@ -55,6 +59,8 @@ def stored(x: JaggedTensor) -> Tensor:
     if node is None:
         return _unwrap(x, True)  # not kept: the data would lead back to x, a cycle
     if node is not x._link:
+        if x._viewed_at is not None and x._viewed_at != private.version(x._data):
+            raise RuntimeError(_CHANGED_UNDER_VIEW)
         x._data, x._link = _unwrap(x, x._is_untracked_view), node
     return x._data
 
@@ -98,12 +104,15 @@ def follows_its_data(x: JaggedTensor) -> bool:
 
 
 @rule("JaggedTensor.from_graph")
-def _from_graph(_: None, data: Tensor, layout: Layout, source: JaggedTensor | None) -> Tensor:
+def _from_graph(
+    _: None, data: Tensor, layout: Layout, is_view: bool, source: JaggedTensor | None
+) -> Tensor:
     """Part of a compiled graph's input or result. `source` is an input whose memory it shares."""
     x = shell(data, layout)
     if source is not None:
         adopt(source, x)
-        x._is_untracked_view = True
+    if is_view or source is not None:
+        x._is_untracked_view, x._viewed_at = True, private.version(data)
     return x
 
 
@@ -160,7 +169,7 @@ def mutate(x: JaggedTensor, change: Callable[[Tensor], object]) -> JaggedTensor:
     def change_between_gaps(data: Tensor) -> None:
         packed = layout.pack(data)
         change(packed)
-        data.index_copy_(layout.dim, layout.gaps.rows, packed)  # type: ignore[union-attr]
+        layout.put(data, packed)
 
     return mutate_stored(x, change_between_gaps)
 

@@ -12,7 +12,13 @@ from njt.core.sizes import Size, read_size, require
 class Grid:
     """Each sequence is a block of `major` by `minor` cells, in row-major order, end to end."""
 
-    def __init__(self, major: Ragged, minor: Ragged, total: Size | None = None) -> None:
+    def __init__(
+        self,
+        major: Ragged,
+        minor: Ragged,
+        total: Size | None = None,
+        rulers: tuple[Tensor, ...] | None = None,
+    ) -> None:
         require(
             major.count == minor.count,
             lambda: f"the batches hold {major.count} and {minor.count} sequences",
@@ -21,6 +27,13 @@ class Grid:
         if total is None:
             total = read_size((major.host_lengths * minor.host_lengths).sum())
         self.total = total
+        if self.traced:  # the compiler asks a result for these when it is too late to trace them
+            vars(self)["rulers"] = rulers or self.rulers
+
+    @derived
+    def rulers(self) -> tuple[Tensor, ...]:
+        """Tensors without elements, whose sizes tell a graph the totals of `major` and `minor`."""
+        return tuple(axis.offsets.new_empty(axis.total, 0) for axis in (self.major, self.minor))
 
     @derived
     def cells(self) -> Ragged:

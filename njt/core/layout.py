@@ -29,10 +29,9 @@ class Gaps:
         """Give `offsets` (each start, then an end) if each sequence is one run, else `rows`."""
         self.ragged, self.traced = ragged, ragged.traced
         self.offsets = None if offsets is None else lasting(offsets)
-        if rows is not None:
-            vars(self)["rows"] = lasting(rows)
-        elif self.traced:
-            vars(self)["rows"] = self.rows  # the compiler asks for them outside its trace
+        # The compiler asks a result for its rows when it is too late to trace anything.
+        if rows is not None or self.traced:
+            vars(self)["rows"] = lasting(self.rows if rows is None else rows)
 
     @derived
     def rows(self) -> Tensor:
@@ -124,6 +123,14 @@ class Layout:
         shape = list(joined.shape)
         shape[self.dim] = buffer_rows
         return joined.new_zeros(shape).index_copy(self.dim, self.gaps.rows, joined)
+
+    def put(self, stored: Tensor, joined: Tensor) -> None:
+        """Write `joined` over the real rows of a buffer with gaps."""
+        assert self.gaps is not None
+        if self.ragged.traced:  # a graph may write to its inputs with copy_ alone
+            stored.copy_(stored.index_copy(self.dim, self.gaps.rows, joined))
+        else:
+            stored.index_copy_(self.dim, self.gaps.rows, joined)
 
     def with_major(self, dim: int, joined: Tensor) -> tuple[Tensor, Layout]:
         """The same elements, with the cells of two ragged dims reordered to make `dim` major."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import weakref
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
@@ -15,21 +16,46 @@ if TYPE_CHECKING:
     from njt.core.ragged import Ragged
 
 _FIRST_ID = 1 << 40  # clear of the ids of torch.nested, whose tensors may share a graph with ours
+_NOT_A_NUMBER = (
+    "is the size of a ragged dim, not a number: each sequence has its own length. "
+    "Use x.lengths() or x.max_length()"
+)
+EXPORT_RECIPE = (
+    "torch.export cannot take or return a jagged tensor. Export a module that takes x.values() and "
+    "x.offsets(), calls njt.nested_tensor_from_jagged on them, and returns dense tensors"
+)
+_by_symbol: weakref.WeakValueDictionary[tuple[int, Any], Ragged] = weakref.WeakValueDictionary()
 
 
 def is_ragged_size(size: Any) -> bool:
     return isinstance(size, SymInt) and size.node.is_nested_int()
 
 
-def ragged_of(size: SymInt) -> tuple[Ragged, Any] | None:
+def note_symbol(symbol: SymInt, ragged: Ragged) -> None:
+    """The first structure of a symbol wins, because a graph's inputs come before their gradients."""
+    private.trace_notes().setdefault(symbol.node.expr, ragged)
+    _by_symbol.setdefault((id(symbol.node.shape_env), symbol.node.expr), ragged)
+
+
+def ragged_of(size: SymInt) -> tuple[Ragged, Any]:
     """The structure behind a ragged size, and the factor by which the size multiplies it."""
-    if isinstance(size.node, _Node):
-        return size.node.ragged, size.node.coeff
-    if not hasattr(size.node, "expr"):
-        return None
-    # AOTAutograd replays Dynamo's sizes, so a size's own structure may be of an earlier pass.
-    ragged = private.trace_notes().get(size.node.expr) or getattr(size, "ragged", None)
-    return None if ragged is None else (ragged, 1)
+    node = size.node
+    if isinstance(node, _Node):
+        return node.ragged, node.coeff
+    for symbol in node.expr.free_symbols if hasattr(node, "expr") else ():
+        # AOTAutograd replays Dynamo's sizes, and each of its passes has structures of its own.
+        ragged = (
+            private.trace_notes().get(symbol)
+            or getattr(size, "ragged", None)
+            or _by_symbol.get((id(node.shape_env), symbol))
+        )
+        if ragged is not None:
+            factor, count = node.expr / symbol, ragged.count
+            if factor.is_Integer:
+                return ragged, int(factor)
+            if isinstance(count, SymInt) and (factor / count.node.expr).is_Integer:
+                return ragged, count * int(factor / count.node.expr)
+    raise RuntimeError(f"{size} is not the size of a ragged dim of an njt batch")
 
 
 def eager_size(ragged: Ragged) -> SymInt:
@@ -45,10 +71,9 @@ def traced_size(ragged: Ragged, symbol: SymInt) -> SymInt:
 
 
 def _not_a_number(size: object, *_: object) -> NoReturn:
-    raise TypeError(
-        f"{size} is the size of a ragged dim, not a number: each sequence has its own length. "
-        "Use x.lengths() or x.max_length()"
-    )
+    if private.export_is_taking_an_input():
+        raise RuntimeError(EXPORT_RECIPE)
+    raise TypeError(f"{size} {_NOT_A_NUMBER}")
 
 
 class _Unknown:
@@ -109,7 +134,8 @@ class NestedInt(SymInt):
         entry = rules.RULES.get(called) or rules.find(called)
         try:
             if entry is None or rules.name_of(entry[1]) not in rules.SIZE_RULES:
-                _not_a_number("an argument")
+                # Not a TypeError, which an operator would turn into NotImplemented.
+                raise RuntimeError(f"an argument {_NOT_A_NUMBER}")
             return rules.run_with_keywords(called, *entry, args, kwargs or {})
         except Exception as error:
             rules.explain(error, called, args, kwargs)
@@ -154,7 +180,8 @@ class _Node(private.NestedIntNode):
     def _str(self) -> builtins.str:
         return f"{'' if self.coeff == 1 else f'{self.coeff}*'}j{self.ragged.number}"
 
-    def int_(self, *_: object) -> NoReturn:
-        _not_a_number(self)
 
-    guard_int = expect_size = int_
+for _name in """
+    int_ guard_int sym_float add sub neg mod int_truediv int_floordiv pow_by_natural sym_max sym_min
+""".split():
+    setattr(_Node, _name, _not_a_number)

@@ -42,11 +42,9 @@ class derived(Generic[_T]):
 
 def lasting(indices: Tensor) -> Tensor:
     """`indices`, fit to outlive the inference mode or `torch.func` transform that made them."""
-    if is_traced(indices):
-        return indices
     if functorch_is_active():
         indices = private.without_functorch_wrappers(indices)
-    if indices.is_inference():
+    if indices.is_inference() and not is_traced(indices):
         with private.outside_transforms():
             return indices.clone()
     return indices
@@ -93,9 +91,8 @@ class Ragged:
         self._on_devices: dict[torch.device, Ragged] = {}
         if self.traced:
             private.keep_graph_whole()
-            self._symbol = private.symbolic_nested_int(offsets)
-            # The first structure of a symbol wins, because inputs come before their gradients.
-            private.trace_notes().setdefault(self._symbol.node.expr, self)
+            self._symbol = private.symbolic_nested_int(self.offsets)
+            nested_int.note_symbol(self._symbol, self)
 
     @classmethod
     def from_lengths(cls, lengths: Tensor, total: Size | None = None) -> Ragged:

@@ -18,7 +18,7 @@ from njt import _torch_subclass as private
 from njt._torch import is_traced
 from njt.core.grid import Grid
 from njt.core.layout import Gaps, Layout
-from njt.core.nested_int import is_ragged_size
+from njt.core.nested_int import EXPORT_RECIPE, is_ragged_size
 from njt.core.ragged import Ragged
 from njt.core.rules import RULES, run_method
 from njt.core.sizes import Size
@@ -66,16 +66,12 @@ def _alias(tensor: Tensor, dynamic_dim: int = 0, structure: object = None) -> Te
     return alias
 
 
-def _ruler(ragged: Ragged) -> Tensor:
-    """A tensor without elements that tells a graph the total, which no other size does."""
-    return _alias(ragged.offsets.new_empty(ragged.total, 0))
-
-
 class Traceable(Tensor):
     """The compiler's protocol for subclasses."""
 
     _data: Tensor
     _layout: Layout
+    _viewed_at: int | None = None  # of a graph's result that views its input: the data's version
 
     @_inner
     def _inner_data(self) -> Tensor:
@@ -101,11 +97,11 @@ class Traceable(Tensor):
 
     @_inner
     def _inner_major_ruler(self: Any) -> Tensor:
-        return _ruler(self._layout.grid.major)
+        return _alias(self._layout.grid.rulers[0])
 
     @_inner
     def _inner_minor_ruler(self: Any) -> Tensor:
-        return _ruler(self._layout.grid.minor)
+        return _alias(self._layout.grid.rulers[1])
 
     def _forget_inner_tensors(self) -> None:
         """AOTAutograd may replace a gradient's inner data by a copy, which a change outdates."""
@@ -113,6 +109,10 @@ class Traceable(Tensor):
             vars(self).pop("_inner_data", None)
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple]:
+        if torch.compiler.is_exporting() and (
+            not self._layout.ragged.traced or private.export_is_taking_a_result()
+        ):
+            raise RuntimeError(EXPORT_RECIPE)
         layout, names = self._layout, ["_inner_data", "_inner_offsets"]
         if layout.grid is not None:
             names += ["_inner_minor_offsets", "_inner_major_ruler", "_inner_minor_ruler"]
@@ -120,45 +120,53 @@ class Traceable(Tensor):
             names.append("_inner_rows")
             if layout.gaps.offsets is not None:
                 names.append("_inner_gap_offsets")
-        if not layout.ragged.traced and self._data.requires_grad:
+        if not layout.ragged.traced:
             run_method("refresh", self)
-        return names, (layout.dim, layout.minor_dim, layout.sequence_first, len(names))
+        is_view = layout.ragged.traced and self._is_view_of_an_input()
+        return names, (layout.dim, layout.minor_dim, layout.sequence_first, len(names), is_view)
+
+    def _is_view_of_an_input(self) -> bool:
+        data = self._data
+        if data.requires_grad and data.grad_fn is not None:
+            return private.has_no_traced_history(private.base_of(data))
+        return self._viewed_at is not None
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], form: tuple, sizes: Any, _: Any) -> Tensor:
-        dim, minor_dim, sequence_first, _ = form
+        dim, minor_dim, sequence_first, _, is_view = form
         data, rows = inner["_inner_data"], inner.get("_inner_rows")
         if sequence_first:
             sizes = (sizes[1], sizes[0], *sizes[2:])
+        total = data.shape[dim] if rows is None else rows.shape[0]
         grid = gaps = None
         if minor_dim:
-            major_total, minor_total = (
-                inner[name].shape[0] for name in ("_inner_major_ruler", "_inner_minor_ruler")
-            )
+            rulers = inner["_inner_major_ruler"], inner["_inner_minor_ruler"]
+            major_total, minor_total = (ruler.shape[0] for ruler in rulers)
             ragged = _ragged(inner["_inner_offsets"], major_total, sizes[0], sizes[dim])
             minor = _ragged(inner["_inner_minor_offsets"], minor_total, sizes[0], sizes[minor_dim])
-            grid = Grid(ragged, minor, data.shape[dim] if rows is None else rows.shape[0])
+            grid = Grid(ragged, minor, total, rulers)
         else:
-            total = data.shape[dim] if rows is None else rows.shape[0]
             ragged = _ragged(inner["_inner_offsets"], total, sizes[0], sizes[dim])
         if rows is not None:
             gaps = Gaps(ragged, offsets=inner.get("_inner_gap_offsets"), rows=rows)
         layout = Layout(ragged, dim, gaps, grid, minor_dim, sequence_first)
         source = None
         if ragged.traced:
+            _refuse_changes_to_shared_inputs()
             for axis in range(1, data.ndim):
                 if axis not in layout.dims:
                     private.check(sizes[axis] == data.shape[axis])
         elif not data.is_meta and data.numel():
             source = _graph_inputs.get(data.untyped_storage().data_ptr())
-        x = run_method("from_graph", data, layout, source)
+        x = run_method("from_graph", data, layout, is_view, source)
         if ragged.traced:
             vars(x).update(inner)
         return x
 
     def __coerce_tangent_metadata__(self) -> Tensor:
         """A backward graph takes each gradient in one form, whatever the form of the result."""
-        return run_method("standard_form", self)
+        standard = run_method("standard_form", self)
+        return standard if standard._viewed_at is None else standard.detach()
 
     def __coerce_same_metadata_as_tangent__(self, form: tuple, kind: type | None = None) -> Any:
         standard = run_method("standard_form", self)
@@ -171,6 +179,28 @@ class Traceable(Tensor):
             for part in (getattr(self, name) for name in names)
         ]
         return repr((source_hash(), form, private.any_requires_grad(self), self.shape, parts))
+
+
+def _refuse_changes_to_shared_inputs() -> None:
+    """AOTAutograd would not carry a change from one input to another that shares its memory."""
+    notes = private.trace_notes()
+    if notes.get("checked inputs"):
+        return
+    notes["checked inputs"] = True
+    inputs = private.dynamo_inputs()
+    for x in inputs:
+        if not isinstance(x, Traceable):
+            continue
+        storage = x._inner_data.untyped_storage()
+        first, *later = [t for t in inputs if is_traced(t) and t.untyped_storage() is storage] or [
+            x
+        ]
+        # Dynamo joins each later fake to the storage with `set_`, which counts as a change.
+        if later and (private.version(first) > 0 or max(map(private.version, later)) > 1):
+            raise RuntimeError(
+                "a compiled function cannot modify an input that is an alias of a jagged input: "
+                "pass one of them and take the view inside, or pass a clone()"
+            )
 
 
 def _ragged(offsets: Tensor, total: Size, count: Size, size: Size) -> Ragged:
@@ -193,6 +223,7 @@ for _attribute in private.DYNAMIC_DIMS_ATTRIBUTES:
 
 
 _library = torch.library.Library("njt", "FRAGMENT")
+_graph_functions: dict[str, Callable[..., Any]] = {}
 
 
 def graph_op(schema: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -205,11 +236,14 @@ def graph_op(schema: str, function: Callable[..., Any]) -> Callable[..., Any]:
     _library.define(schema.replace(") ->", ", str source_hash) ->"))
     _library.impl(name, lambda *args: function(*args[:-1]), "CompositeImplicitAutograd")
     op = getattr(torch.ops.njt, name).default
+    _graph_functions[name] = function
     RULES[op] = lambda _, *args: function(*args[:-1]), op
 
     def call(*args: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            return op(*args, _constant_source_hash())
+            if not torch.compiler.is_exporting():
+                return op(*args, _constant_source_hash())
+            _allow_in_graph(name)  # an exported program would keep the op, and its jagged result
         return function(*args)
 
     return call
@@ -219,7 +253,14 @@ def _constant_source_hash() -> str:
     return source_hash()
 
 
+def _allow_in_graph(name: str) -> bool:
+    torch.compiler.allow_in_graph(_graph_functions[name])
+    return True
+
+
+# Dynamo runs these while it traces.
 private.assume_constant_result(_constant_source_hash)
+private.assume_constant_result(_allow_in_graph)
 
 
 def hide_from_dynamo(*packages: str) -> None:

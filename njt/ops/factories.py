@@ -73,10 +73,7 @@ def _new(data: Tensor, layout: Layout, requires_grad: bool) -> Tensor:
 
 def structure_of(size: Size) -> Ragged:
     """The lengths that a ragged size stands for."""
-    found = ragged_of(size)
-    if found is None:
-        raise RuntimeError(f"{size} is not the size of a ragged dim of an njt batch")
-    ragged, factor = found
+    ragged, factor = ragged_of(size)
     return ragged if factor == 1 else Ragged(ragged.offsets * factor, ragged.total * factor)
 
 

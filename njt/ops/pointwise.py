@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from njt.core.bridge import mutate, unpack, wrap
+from njt.core.bridge import mutate, mutate_stored, unpack, wrap
 from njt.core.rules import Op, rule
 from njt.core.tensor import JaggedTensor
 from njt.ops.operands import align, broadcast
@@ -46,7 +46,7 @@ _DERIVATIVES = """
 """.split()
 _OPERATORS = "add sub mul truediv floordiv mod pow and or xor lshift rshift".split()
 _OTHER_OPERATORS = "neg pos abs invert eq ne lt le gt ge div rdiv".split()
-_FILLS = "zero_ copy_ normal_ uniform_ random_ exponential_ geometric_ log_normal_ cauchy_"
+_FILLS = "zero_ normal_ uniform_ random_ exponential_ geometric_ log_normal_ cauchy_"
 
 
 @rule(
@@ -83,6 +83,16 @@ def in_place(op: Op, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     dense = [align(arg, layout, ndim) for arg in args]
     keywords = {key: align(arg, layout, ndim) for key, arg in kwargs.items()}
     return mutate(x, lambda data: op(data, *dense, **keywords))
+
+
+@rule("copy_")
+def _copy(op: Op, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    if not (isinstance(x, JaggedTensor) and x._layout.gaps and args and torch.is_tensor(args[0])):
+        return in_place(op, x, *args, **kwargs)
+    layout, shape = x._layout, list(x._data.shape)
+    shape[layout.dim] = layout.total
+    source = align(args[0], layout.packed, x.ndim).to(x.device, x.dtype).expand(shape).clone()
+    return mutate_stored(x, lambda data: layout.put(data, source))
 
 
 @rule("torch.nn.init.uniform_ torch.nn.init.normal_ torch.nn.init.constant_")

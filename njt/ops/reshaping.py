@@ -92,7 +92,7 @@ def _reshape_sequences(x: JaggedTensor, sizes: list[Size], dim: int, may_copy: b
     named = ragged_of(sizes[dim]) if is_ragged_size(sizes[dim]) else None
     if named is not None and layout.grid is None:
         layout.ragged.require_same(named[0])
-    elif not _is_free(sizes[dim]) and not layout.ragged.traced:
+    elif named is not None:
         raise RuntimeError(f"{sizes[dim]} is not a ragged size of this batch")
     sizes = [1, *sizes[1:dim], 1, *sizes[dim + 1 :]]
     factor = 1 if named is None else named[1]
@@ -182,8 +182,6 @@ def _merge_batch(x: JaggedTensor, sizes: list[Size], may_copy: bool) -> Tensor:
                 "a shape must start with the batch size, or with a multiple of B * j"
             )
         first = layout.total * (named[1] // count)
-    elif any(map(_is_free, rest)):
-        first = layout.total  # in a graph, where B * j is a product of symbols
     elif known(prod(rest) == width):
         first = layout.total
     else:

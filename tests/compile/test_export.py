@@ -10,7 +10,7 @@ from torch.export import Dim
 from torch.testing import assert_close
 
 import njt
-from tests.support import Block, assert_sequences, offsets_of, packed, sequences
+from tests.support import Block, offsets_of, packed, sequences
 
 EXAMPLE, OTHER = (2, 5, 3), (4, 1, 0, 6, 2)
 DYNAMIC = ({0: Dim.DYNAMIC}, {0: Dim.DYNAMIC})
@@ -88,9 +88,11 @@ def test_decomposed_to_core_aten_it_runs_without_njt(strict, tmp_path):
 
 
 @pytest.mark.parametrize("strict", [False, True])
-def test_jagged_inputs_and_results(strict):
-    block = Block()
-    module = torch.export.export(block, (packed(sequences(EXAMPLE)),), strict=strict).module()
-    assert_sequences(
-        module(packed(sequences(OTHER))), [block(p[None])[0] for p in sequences(OTHER)]
-    )
+def test_jagged_inputs_and_results_are_refused_with_the_recipe(strict):
+    class Returns(nn.Module):
+        def forward(self, values, offsets):
+            return njt.nested_tensor_from_jagged(values, offsets).sin()
+
+    for module, args in ((Block(), (packed(sequences(EXAMPLE)),)), (Returns(), inputs(EXAMPLE))):
+        with pytest.raises(Exception, match=r"takes x\.values\(\) and x\.offsets\(\)"):
+            torch.export.export(module, args, strict=strict)

@@ -118,18 +118,18 @@ def test_changing_such_a_view_or_its_base_is_right_or_loud(change_the_view, sour
         assert "view" in str(error)
 
 
-def test_inputs_that_share_memory():
+def test_inputs_that_share_memory_can_be_read_but_not_changed():
     def fn(y, view):
         y.mul_(2)
         return view.sin()
 
     x = packed(sequences())
-    try:
-        result = compiled(fn)(x, x.mT)
-    except RuntimeError as error:
-        assert "alias" in str(error)
-    else:
-        assert_sequences(result, [(2 * part).sin().T for part in sequences()])
+    for inputs in ((x, x.mT), (x, x.values()), (x.values(), x)):
+        with pytest.raises(RuntimeError, match="alias of a jagged input"):
+            compiled(fn)(*inputs)
+    assert_sequences(x, sequences())
+    read_only = compiled(lambda x, view, values: x * view.mT + values.sum() * 0)
+    assert_sequences(read_only(x, x.mT, x.values()), [part * part for part in sequences()])
 
 
 @pytest.mark.parametrize("function", [Square, Reversed])

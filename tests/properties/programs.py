@@ -96,7 +96,10 @@ def _depending_on_the_shape(shape, dim):
     if ragged == 1:
         sources += ["x.flatten(1).clone()"]
     if ragged == 1 and len(shape) > 2 and shape[-2] is None:
-        sources += ["x.clone() @ x.mT.clone()", "(x.clone() @ x.mT.clone()).softmax(-1) @ x.clone()"]
+        sources += [
+            "x.clone() @ x.mT.clone()",
+            "(x.clone() @ x.mT.clone()).softmax(-1) @ x.clone()",
+        ]
     if ragged == 1 and len(shape) == 3 and shape[1] is None and last:
         heads = "*[x.unsqueeze(1).clone()] * 3"
         sources += [f"F.scaled_dot_product_attention({heads}, is_causal=True).squeeze(1).clone()"]

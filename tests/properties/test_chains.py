@@ -69,7 +69,10 @@ def compile_afresh(fn):
 
 @pytest.mark.parametrize(
     ("examples", "most_steps", "compile_program"),
-    [pytest.param(300, 10, lambda fn: fn, id="eager"), pytest.param(12, 5, compile_afresh, id="compiled")],
+    [
+        pytest.param(300, 10, lambda fn: fn, id="eager"),
+        pytest.param(12, 5, compile_afresh, id="compiled"),
+    ],
 )
 def test_random_chains(examples, most_steps, compile_program):
     tried = 0
