@@ -128,6 +128,14 @@ def in_custom_backward() -> bool:
 constant_bool_node = torch._C._get_constant_bool_symnode
 assert_on_device = torch._assert_async
 check = torch._check
+builtin_pad = torch._C._nn.pad  # what Dynamo records for F.pad
+
+
+def is_known_contiguous(tensor: Tensor, memory_format: torch.memory_format) -> bool:
+    """False, not an error, if the answer depends on a size that a graph reads from data."""
+    return torch._prims_common.is_contiguous_for_memory_format_or_false(
+        tensor, memory_format=memory_format
+    )
 
 
 def is_compiling() -> bool:

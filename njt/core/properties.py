@@ -65,6 +65,8 @@ def _is_contiguous(op: Op, x: JaggedTensor, memory_format: Any = torch.contiguou
     """True if `values()` is contiguous and has no gaps."""
     layout = x._layout
     in_order = layout.gaps is None and layout.dim == min(layout.dims)
+    if layout.ragged.traced:
+        return in_order and private.is_known_contiguous(x._data, memory_format)
     return in_order and x._data.is_contiguous(memory_format=memory_format)
 
 

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from njt import _torch_subclass as private
 from njt.core.bridge import unpack, wrap
-from njt.core.rules import Op, rule
+from njt.core.rules import RULES, Op, rule
 from njt.core.sizes import Size, is_negative, known, require
 from njt.core.tensor import JaggedTensor
 from njt.ops.places import address, coordinates, stretched
@@ -119,3 +120,6 @@ def _pad(
     for dim, (before, after) in widths.items():
         x = _MODES[mode](x, dim, before, after)
     return x if widths else x.clone()
+
+
+RULES[private.builtin_pad] = RULES[torch.nn.functional.pad]

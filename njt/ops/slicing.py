@@ -109,7 +109,7 @@ def _spaced_in_a_graph(data: Tensor, layout: Layout, rows: Tensor, shape: list[S
     require(step > 0, lambda: "the rows must rise")
     span = (shape[0] - 1) * step + 1
     require(span >= 0, lambda: "the rows must rise")
-    cells = torch.ops.aten.slice(narrowed(data, layout.dim, first, span), layout.dim, 0, None, step)
+    cells = torch.ops.aten.slice(narrowed(data, layout.dim, first, span), layout.dim, 0, span, step)
     return cells.squeeze(0)
 
 

@@ -1,0 +1,41 @@
+"""Indexing and moving compile whole, once for batches of any size, with the eager gradients."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._dynamo.testing import CompileCounterWithBackend
+
+from tests.ops.sequences import assert_holds, each, make
+
+
+def shift_and_pad(x):
+    steps = x[:, 1:] - x[:, :-1]
+    return F.pad(torch.cat([x[:, ::2], steps], 1), (0, 0, 0, 0, -1, 2)).unfold(1, 2, 2)
+
+
+def assign(x):
+    y = x * 2
+    y[:, 1:] = x[:, :-1]
+    y[:, -1] = 1
+    y[:, ::2].mul_(3)
+    return y
+
+
+@pytest.mark.parametrize("fn", [shift_and_pad, assign])
+@torch._dynamo.config.patch(capture_scalar_outputs=True)
+@torch._functorch.config.patch(donated_buffer=False)
+def test_one_graph_serves_every_batch(fn):
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(fn, fullgraph=True, backend=counter)
+    for lengths in [(4, 6, 5, 8, 7), (5, 4, 9, 6, 6, 4, 7)]:
+        x, parts, roots = make("packed", lengths, grad=True)
+        assert_holds(compiled(x), each(fn, parts), roots)
+    assert counter.frame_count == 1
+
+
+def test_a_graph_refuses_to_read_a_neighbouring_sequence():
+    third = torch.compile(lambda x: x[:, 2], fullgraph=True, backend="aot_eager")
+    x, parts, _ = make("packed", (3, 5, 4))
+    assert_holds(third(x), [part[2] for part in parts])
+    with pytest.raises(RuntimeError, match="out of range"):
+        third(make("packed", (5, 2, 6))[0])
