@@ -192,3 +192,19 @@ def test_the_node_and_the_frame_that_dynamo_is_at_can_be_read():
     compiled = torch.compile(lambda x, flag: probe(x) * flag, backend="eager", fullgraph=True)
     compiled(torch.ones(1), True)
     assert seen == [("call_function", True)]
+
+
+def test_a_single_level_function_serves_each_level_of_torch_func():
+    def backward(ctx, grad):
+        return (3 * ctx.saved_tensors[0] ** 2 * grad,)
+
+    library = torch.library.Library("njt_pins", "FRAGMENT")
+    library.define("cube(Tensor x) -> Tensor")
+    library.impl("cube", lambda x: x**3, "CompositeExplicitAutograd")
+    cube = torch.ops.njt_pins.cube.default
+    kernel = _torch.autograd_kernel(cube, lambda ctx, x, _: ctx.save_for_backward(*x), backward)
+    library.impl("cube", kernel, "Autograd", with_keyset=True)
+    # The second derivative of x^6, which needs the outer level to have recorded the op too.
+    assert torch.func.grad(torch.func.grad(lambda x: cube(x) ** 2))(torch.tensor(2.0)) == 480
+    with pytest.raises(NotImplementedError, match="jvp"):
+        torch.func.jvp(cube, (torch.ones(1),), (torch.ones(1),))
