@@ -191,6 +191,9 @@ def _batch_norm(op: Op, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
     _require_dense(*args, *kwargs.values())
     _require_channels(x)
     data, layout = unpack(x)
+    if layout.ragged.traced and not known(layout.total <= 1):
+        # The dense op branches on this, which a graph cannot do if the total depends on data.
+        require(layout.total > 1, lambda: "a compiled batch norm needs more than one element")
     # The dense kernels are slow on a transposed 3-D input, and quick on its rows.
     as_rows = data.ndim == 3 and known(data.stride(1) == 1)
     results = op(data.squeeze(0).T if as_rows else data, *args, **kwargs)
@@ -203,11 +206,13 @@ def _batch_norm(op: Op, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
 def _local_response_norm(
     op: Op, x: JaggedTensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
 ) -> Tensor:
-    if x.ndim < 3:
-        raise ValueError("expected at least three dims")
+    if x.ndim < 3 or size < 1:
+        raise ValueError("expected at least three dims, and a positive size")
     if 1 not in x._layout.dims:
         data, layout = unpack(x)
-        return wrap(op(data, size, alpha, beta, k), layout)
+        squares = F.pad((data * data).movedim(1, -1), (size // 2, (size - 1) // 2))
+        energy = squares.unfold(-1, size, 1).mean(-1).movedim(-1, 1)
+        return wrap(data / (energy * alpha + k) ** beta, layout)
     along = Along(x, 1)
     window = Window(size, 1, size // 2, (size - 1) // 2)
     energy = window_means(along.rows * along.rows, along.segments, along.segments, window)
