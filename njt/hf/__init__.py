@@ -25,7 +25,7 @@ def unpad(model: _M) -> _M:
     for one, head in zip(found, heads):
         for part, part_head in {one: head, one.base_model: models.Head.NONE}.items():
             if not isinstance(vars(part).get("forward"), UnpaddedForward):
-                part.forward = UnpaddedForward(part, part_head)
+                UnpaddedForward(part, part_head).install()
         one.config._attn_implementation = attention.NAME
     return model
 

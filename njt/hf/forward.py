@@ -5,6 +5,7 @@ transformers passes on to attention, under gradient checkpointing too.
 """
 
 import inspect
+import threading
 from typing import Any
 
 import torch
@@ -22,6 +23,8 @@ _SPAN_LABELS = ("start_positions", "end_positions")
 _UNSUPPORTED = ("encoder_hidden_states", "head_mask", "position_bias", "softcap", "cu_seq_lens_q")
 _POOLED = (Head.FIRST_TOKEN, Head.LAST_TOKEN)
 
+_thread = threading.local()
+
 
 class UnpaddedForward:
     """Set on the model itself, because sentence-transformers calls `forward`, which skips hooks."""
@@ -29,6 +32,7 @@ class UnpaddedForward:
     def __init__(self, model: Any, head: Head) -> None:
         self.model, self.head = model, head
         self.replaced_forward = vars(model).get("forward")
+        self.replaced_generate = vars(model).get("generate")
         replaced = model.config._attn_implementation
         self.replaced_attention = None if replaced == attention.NAME else replaced
         # generate() and Trainer choose what to pass by the signature.
@@ -40,10 +44,19 @@ class UnpaddedForward:
         vars(self).update(state)
         attention.register()  # this may be another process
 
+    def install(self) -> None:
+        self.model.forward = self
+        if self.head is Head.NEXT_TOKEN:
+            self.model.generate = self.generate
+
     def remove(self) -> None:
         del self.model.forward
         if self.replaced_forward is not None:
             self.model.forward = self.replaced_forward
+        if vars(self.model).get("generate") == self.generate:
+            del self.model.generate
+            if self.replaced_generate is not None:
+                self.model.generate = self.replaced_generate
         if self.model.config._attn_implementation == attention.NAME:
             self.model.config._attn_implementation = self.replaced_attention or "sdpa"
 
@@ -68,6 +81,17 @@ class UnpaddedForward:
         _unpack_outputs(output, batch, self.head, **finish)
         return output if (config.return_dict if as_dict is None else as_dict) else output.to_tuple()
 
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        """The stock `generate`. Even without a cache, it may read logits at the padding."""
+        if any(isinstance(value, JaggedTensor) for value in (*args, *kwargs.values())):
+            raise NotImplementedError(self._refusal("generate() on jagged inputs"))
+        stock = self.replaced_generate or type(self.model).generate.__get__(self.model)
+        was_generating, _thread.is_generating = getattr(_thread, "is_generating", False), True
+        try:
+            return stock(*args, **kwargs)
+        finally:
+            _thread.is_generating = was_generating
+
     def _stock(self, *args: Any, **kwargs: Any) -> Any:
         if self.replaced_forward is not None:
             return self.replaced_forward(*args, **kwargs)
@@ -86,9 +110,14 @@ class UnpaddedForward:
         needs_cache = has_cache or bool(is_decoder and arguments.get("use_cache"))
         if isinstance(tokens, JaggedTensor):
             if needs_cache:
-                raise NotImplementedError(self._refusal("a cache or generate() on jagged inputs"))
+                raise NotImplementedError(self._refusal("a cache with jagged inputs"))
             return False
-        if tokens is None or mask is None or needs_cache:
+        if (
+            tokens is None
+            or mask is None
+            or needs_cache
+            or getattr(_thread, "is_generating", False)
+        ):
             return True
         # With nothing to skip, a decoder may as well return the cache that it does by default.
         fits = is_decoder and isinstance(mask, Tensor) and mask.shape == tokens.shape[:2]
@@ -157,7 +186,9 @@ def _prepare(
         _pack_labels(given, batch, head)
         size = given.get("logits_to_keep", 0) if head is Head.NEXT_TOKEN else 0
         if not isinstance(size, int) or size < 0 or (size and "labels" in given):
-            raise NotImplementedError(forward._refusal("logits_to_keep, but as a count alone"))
+            raise NotImplementedError(
+                forward._refusal("logits_to_keep as a tensor, or with labels")
+            )
         if size:
             finish["kept"], given["logits_to_keep"] = batch.tail(size)
     return batch, given, finish

@@ -265,8 +265,11 @@ def test_a_compiled_model_follows_new_lengths():
 @pytest.mark.parametrize("name", DECODERS)
 def test_generate_gives_the_stock_tokens(name, options):
     stock, model = pair(name)
-    inputs = inputs_of(random_ids(), "left") | {"max_new_tokens": 4, **options}
-    assert_close(model.generate(**inputs), stock.generate(**inputs))
+    for side in ("left", "right"):
+        inputs = inputs_of(random_ids(), side) | {"max_new_tokens": 4, **options}
+        assert_close(model.generate(**inputs), stock.generate(**inputs))
+    with pytest.raises(NotImplementedError, match=r"generate\(\) on jagged inputs"):
+        model.generate(batched(random_ids(), "jagged"))
 
 
 def test_a_decoding_loop_gets_its_cache_or_an_error():
@@ -292,19 +295,20 @@ def test_saved_files_are_those_of_the_stock_model(tmp_path):
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 def test_a_copy_is_unpadded_and_has_its_own_weights(clone):
-    stock, model = pair("BertForMaskedLM")
+    stock, model = pair("BertLMHeadModel")
     copied, ids = clone(model), random_ids()
     model.bert.embeddings.word_embeddings.weight.data.zero_()
     expected = [stock(sequence[None]).logits[0] for sequence in ids]
     assert_close(list(copied(batched(ids, "jagged")).logits.unbind()), expected)
+    assert_close(*(one.generate(ids[0][None], max_new_tokens=3) for one in (copied, stock)))
 
 
 def test_restore_gives_back_the_stock_model():
-    stock, model = pair("BertForMaskedLM", attn_implementation="eager")
-    inputs = inputs_of(random_ids(), "left") | {"output_attentions": True}
+    stock, model = pair("GPT2LMHeadModel", attn_implementation="eager")
+    inputs = inputs_of(random_ids(), "left") | {"output_attentions": True, "use_cache": False}
     assert njt.hf.restore(njt.hf.unpad(model)) is model
     assert_close(model(**inputs), stock(**inputs), rtol=0, atol=0)
-    assert not any("forward" in vars(module) for module in model.modules())
+    assert not any({"forward", "generate"} & set(vars(module)) for module in model.modules())
 
 
 def test_a_head_of_one_s_own_is_refused_but_its_base_model_is_served():
@@ -348,7 +352,7 @@ JAGGED = njt.nested_tensor([[3, 4, 5], [6]])
         ({"labels": torch.ones(2, 2).long()}, r"labels must have the shape \[2, 3\]"),
         ({"labels": JAGGED}, "labels must be jagged if and only if"),
         ({"input_ids": JAGGED, "attention_mask": JAGGED * 0}, "None or all ones"),
-        ({"input_ids": JAGGED, "use_cache": True}, "a cache or generate"),
+        ({"input_ids": JAGGED, "use_cache": True}, "a cache with jagged"),
         (
             {
                 "input_ids": JAGGED,
