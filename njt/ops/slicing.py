@@ -55,8 +55,11 @@ def _extent(ragged: Ragged, index: Size) -> tuple[Size, Size]:
 
 def narrowed(data: Tensor, dim: int, start: Size, length: Size) -> Tensor:
     """`narrow`, for sizes that a graph reads from the data."""
-    require(start <= data.shape[dim], lambda: "a sequence starts outside the values")
-    require(start + length <= data.shape[dim], lambda: "a sequence ends outside the values")
+    # The compiler needs to be told each of these, or it makes up a new size.
+    for end in (start, start + length):
+        require(end >= start, lambda: "a sequence has a negative length")
+        require(end >= 0, lambda: "a sequence lies before the values")
+        require(end <= data.shape[dim], lambda: "a sequence lies past the values")
     return data.narrow(dim, start, length)
 
 
