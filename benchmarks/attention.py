@@ -139,6 +139,8 @@ class Case:
 
     def nested(self) -> Prepared:
         scores = len(self.lengths) * self.workload.heads * self.longest**2
+        if self.device == "cpu" and self.causal:
+            raise NotImplementedError("it has no causal attention on the CPU")
         if self.device == "cpu" and scores > MOST_PADDED_SCORES:
             raise NotImplementedError("it would take seconds")
         bounds = {"min_seqlen": int(self.lengths.min()), "max_seqlen": self.longest}
