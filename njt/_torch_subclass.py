@@ -212,13 +212,28 @@ def keep_graph_whole() -> None:
 
     To compile the next part it fakes a part's results, which fails if one is a tensor subclass.
     """
+    for backend in _backends():
+        splitter: Any = getattr(backend, "__self__", None)
+        if type(splitter).__name__ == "DDPOptimizer":
+            splitter.first_bucket_cap = splitter.bucket_bytes_cap = sys.maxsize
+
+
+def dynamo_is_tracing_for_inductor() -> bool:
+    """False once Dynamo has handed its graph on."""
+    if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL) is not None:
+        return False
+    if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None:
+        return False
+    return any(getattr(backend, "compiler_name", None) == "inductor" for backend in _backends())
+
+
+def _backends() -> Iterator[Any]:
+    """The backend of the frame that Dynamo is compiling, and each one that it wraps."""
     state = getattr(sys.modules.get("torch._dynamo.symbolic_convert"), "tls", None)
     tracer = getattr(state, "current_tx", None)
     backend = None if tracer is None else tracer.output.compiler_fn
     while backend is not None:
-        splitter: Any = getattr(backend, "__self__", None)
-        if type(splitter).__name__ == "DDPOptimizer":
-            splitter.first_bucket_cap = splitter.bucket_bytes_cap = sys.maxsize
+        yield backend
         backend = getattr(backend, "_torchdynamo_orig_backend", None)
 
 

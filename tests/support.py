@@ -62,7 +62,7 @@ def weighted_sum(parts):
 
 
 def assert_like_dense(fn, dense=None, *, lengths=LENGTHS, build=packed, parameters=(), leaf=False):
-    """`fn` on a batch gives what `dense` gives on each sequence, as a batch of one, gradients too."""
+    """`fn` on a batch gives what `dense` gives on each sequence alone, gradients too."""
     parts = [part.requires_grad_() for part in sequences(lengths)]
     parameters = list(parameters)
     expected = [(dense or fn)(part[None])[0] for part in parts]

@@ -32,7 +32,7 @@ def is_ragged_size(size: Any) -> bool:
 
 
 def note_symbol(symbol: SymInt, ragged: Ragged) -> None:
-    """The first structure of a symbol wins, because a graph's inputs come before their gradients."""
+    """The first structure of a symbol wins, because inputs come before their gradients."""
     private.trace_notes().setdefault(symbol.node.expr, ragged)
     _by_symbol.setdefault((id(symbol.node.shape_env), symbol.node.expr), ragged)
 

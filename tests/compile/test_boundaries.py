@@ -235,7 +235,7 @@ def test_ragged_sizes_in_shapes(fn):
 )
 @pytest.mark.parametrize("fullgraph", [True, False])
 def test_a_ragged_size_is_no_number(fn, fullgraph):
-    with pytest.raises(Exception, match="not a number|sym_float"):
+    with pytest.raises(Exception, match=r"not a number|sym_float"):
         compiled(fn, fullgraph=fullgraph)(packed(sequences()))
 
 

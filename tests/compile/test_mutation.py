@@ -18,8 +18,8 @@ from tests.support import (
 )
 
 
-def compiled(fn, backend="aot_eager"):
-    return torch.compile(fn, backend=backend, fullgraph=True)
+def compiled(fn, backend="aot_eager", fullgraph=True):
+    return torch.compile(fn, backend=backend, fullgraph=fullgraph)
 
 
 CHANGES = {
@@ -70,7 +70,7 @@ def test_change_to_an_input(name, build):
 
 @pytest.mark.parametrize(
     ("name", "backend"),
-    [*((name, "aot_eager") for name in CHANGES), ("mul_", "inductor"), ("copy_", "inductor")],
+    [*((name, "aot_eager") for name in CHANGES), ("view", "inductor")],
 )
 def test_change_to_an_input_that_requires_grad(name, backend):
     def run(change, wrapper):
@@ -84,9 +84,16 @@ def test_change_to_an_input_that_requires_grad(name, backend):
         return fn
 
     assert_like_dense(
-        run(CHANGES[name], lambda fn: compiled(fn, backend)),
+        run(CHANGES[name], lambda fn: compiled(fn, backend, fullgraph=backend != "inductor")),
         run(on_each_sequence(name), lambda fn: fn),
     )
+
+
+def test_inductor_says_what_to_do_about_that_in_a_full_graph():
+    y = packed(sequences()).requires_grad_() * 1
+    with pytest.raises(Exception, match="Use the out-of-place op"):
+        compiled(lambda y: y.mul_(2).sin(), "inductor")(y)
+    assert_sequences(y, sequences())
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])

@@ -170,7 +170,7 @@ def test_change_in_place_leaves_the_gaps_alone():
 @pytest.mark.parametrize("view", [lambda x: x, lambda x: x.mT, lambda x: x.values()])
 def test_leaf_cannot_change_in_place(view):
     x = leaf()
-    with pytest.raises(RuntimeError, match="leaf|view"):
+    with pytest.raises(RuntimeError, match=r"leaf|view"):
         view(x).add_(1)
     assert_sequences(x, sequences())
 
@@ -183,7 +183,7 @@ def test_change_to_a_saved_tensor_is_detected(use, view, make):
     result = use(y)
     with torch.no_grad():
         view(y).add_(1)
-    with pytest.raises(RuntimeError, match="inplace|in place"):
+    with pytest.raises(RuntimeError, match=r"inplace|in place"):
         result.sum().backward()
 
 
@@ -352,7 +352,7 @@ def test_torch_func_over_values():
 
 
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
-def test_torch_func_over_the_batch_itself_is_refused():
+def test_torch_func_over_the_batch_itself_is_right_or_refused():
     x = packed(sequences())
     with pytest.raises(NotImplementedError, match="pass values"):
         torch.func.grad(torch.mean)(x)
@@ -360,8 +360,8 @@ def test_torch_func_over_the_batch_itself_is_refused():
         torch.func.vjp(torch.mean, x)
     with pytest.raises(RuntimeError):
         torch.func.jvp(torch.mean, (x,), (x,))
-    with pytest.raises(RuntimeError):
-        torch.vmap(torch.mean)(x)
+    # vmap has a loop of its own for tensors with the NestedTensor keys.
+    assert_sequences(torch.vmap(torch.sum)(x), [part.sum() for part in sequences()])
 
 
 def test_cpp_derivatives_never_see_the_cpp_sizes():

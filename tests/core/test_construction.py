@@ -97,7 +97,11 @@ def test_from_values(offsets, lengths, expected):
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
-        ({"offsets": [0, 4, 3, 6]}, ValueError, r"decrease, but offsets\[2\] is 3 and offsets\[1\] is 4"),
+        (
+            {"offsets": [0, 4, 3, 6]},
+            ValueError,
+            r"decrease, but offsets\[2\] is 3 and offsets\[1\] is 4",
+        ),
         ({"offsets": [-1, 6]}, ValueError, r"negative, but offsets\[0\] is -1"),
         ({"offsets": [0, 2, 7]}, ValueError, r"offsets\[2\] is 7 and there are 6 rows"),
         ({"offsets": [0.0, 6.0]}, TypeError, "must be integers, got torch.float32"),
@@ -105,14 +109,26 @@ def test_from_values(offsets, lengths, expected):
         ({"offsets": []}, ValueError, "must not be empty"),
         ({}, ValueError, "give offsets, lengths or both"),
         ({"offsets": [0, 3, 6], "lengths": [1, -2]}, ValueError, r"lengths\[1\] is -2"),
-        ({"offsets": [0, 3, 6], "lengths": [4, 1]}, ValueError, "sequence 0 starts at 0 with length 4"),
+        (
+            {"offsets": [0, 3, 6], "lengths": [4, 1]},
+            ValueError,
+            "sequence 0 starts at 0 with length 4",
+        ),
         ({"offsets": [0, 3, 6], "lengths": [1]}, ValueError, "1 lengths need 2 offsets, got 3"),
         ({"lengths": [2**62] * 4}, ValueError, r"lengths\[0\] is 4611686018427387904"),
-        ({"offsets": [0, 2, 6], "max_seqlen": 3}, ValueError, "max_seqlen=3, but sequence 1 has length 4"),
-        ({"offsets": [0, 2, 6], "min_seqlen": 3}, ValueError, "min_seqlen=3, but sequence 0 has length 2"),
+        (
+            {"offsets": [0, 2, 6], "max_seqlen": 3},
+            ValueError,
+            "max_seqlen=3, but sequence 1 has length 4",
+        ),
+        (
+            {"offsets": [0, 2, 6], "min_seqlen": 3},
+            ValueError,
+            "min_seqlen=3, but sequence 0 has length 2",
+        ),
         ({"offsets": [0, 6], "jagged_dim": 0}, ValueError, "jagged_dim must be"),
     ],
-)  # fmt: skip
+)
 def test_bad_structures_are_refused(arguments, error, message):
     with pytest.raises(error, match=rf"njt.nested_tensor_from_jagged\(dense\[6\].*{message}"):
         from_jagged(torch.arange(6), **arguments)
