@@ -39,13 +39,28 @@ def on_each_token(op: Op, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
     return tuple(wrap(result.transpose(0, 1), layout) for result in results)
 
 
-def along_dense_dim(x: Tensor, dim: int, pool: Op, *options: Any) -> Tensor:
+def along_dense_dim(x: Tensor, dim: int, pool: Op, *options: Any) -> Any:
     """Run a 1-D `pool` along a dim that is not ragged."""
     data, layout = unpack(x) if isinstance(x, JaggedTensor) else (x, None)
     lines = data.movedim(dim, -1)
-    pooled = pool(lines.flatten(0, -2).unsqueeze(1), *options)
-    result = pooled.reshape(*lines.shape[:-1], pooled.shape[-1]).movedim(-1, dim)
-    return result if layout is None else wrap(result, layout)
+
+    def restored(pooled: Tensor) -> Tensor:
+        result = pooled.reshape(*lines.shape[:-1], pooled.shape[-1]).movedim(-1, dim)
+        return result if layout is None else wrap(result, layout)
+
+    results = pool(lines.flatten(0, -2).unsqueeze(1), *options)
+    return restored(results) if isinstance(results, Tensor) else tuple(map(restored, results))
+
+
+def flat_indices(x: JaggedTensor, dim: int, positions: Tensor, later: Tensor | None) -> Tensor:
+    """Indices into the dims of `x` from `dim` on, given those along `dim` and those after it."""
+    if later is None:
+        return positions
+    layout = x._layout
+    step: Any = math.prod(x.size(at) for at in range(dim + 1, x.ndim) if at != layout.dim)
+    if layout.dim > dim:
+        step = as_column(layout.ragged.lengths * step, x)
+    return positions * step + later.gather(dim, positions)
 
 
 def _as_channels(rows: Tensor) -> Tensor:
@@ -164,15 +179,18 @@ def _max_pool(
     with_indices = name_of(op).endswith("indices")
     if max(layout.dims) not in dims:
         return on_each_token(op, x, *options)
-    if layout.grid is not None or (with_indices and len(dims) > 1):
+    if layout.grid is not None:
         return run_per_sequence(op, (x, *options), {})
     result: Any = x
+    indices = None
     for dim, own in _per_dim_options(dims, kernel_size, stride, padding, dilation):
         own = (*own, ceil_mode)
         if dim == layout.dim:
-            result, indices = _ragged_max_pool(result, dim, _window(*own), own[0], own[3])
+            result, found = _ragged_max_pool(result, dim, _window(*own), own[0], own[3])
         else:
-            result = along_dense_dim(result, dim, F.max_pool1d, *own)
+            result, found = along_dense_dim(result, dim, torch.max_pool1d_with_indices, *own)
+        if with_indices:
+            indices = flat_indices(x, dim, found, indices)
     return (result, indices) if with_indices else result
 
 

@@ -19,7 +19,7 @@ from njt.kernels.segments import segment_argreduce, segment_reduce
 from njt.ops.along import Along, to_joined
 from njt.ops.factories import structure_of
 from njt.ops.per_sequence import run_per_sequence
-from njt.ops.pooling import along_dense_dim, in_each_rank, on_each_token, pooled_dims
+from njt.ops.pooling import along_dense_dim, flat_indices, in_each_rank, on_each_token, pooled_dims
 from njt.ops.windows import per_dim, relengthed, stretched
 
 
@@ -116,24 +116,24 @@ def _adaptive_pool(op: Op, x: JaggedTensor, output_size: Any, return_indices: bo
     with_indices = is_max and (name.endswith("indices") or op is not getattr(F, name))
     if max(layout.dims) not in dims:
         return on_each_token(op, x, output_size)
-    if layout.grid is not None or (with_indices and len(dims) > 1):
+    if layout.grid is not None:
         return run_per_sequence(op, (x, output_size), {})
     if not x.dtype.is_floating_point:
         raise RuntimeError(f"expected a floating dtype, got {x.dtype}")
     result: Any = at_least_single(x) if len(dims) > 1 else x
-    pool = F.adaptive_max_pool1d if is_max else F.adaptive_avg_pool1d
+    indices = None
     for dim, size in list(zip(dims, per_dim(output_size, len(dims))))[::-1]:
-        if size is None:
-            continue
-        if dim != layout.dim:
-            result = along_dense_dim(result, dim, pool, size)
-        elif is_max:
-            result, indices = _Resampling(result, dim, size).maxima()
+        size = x.size(dim) if size is None else size
+        if dim == layout.dim:
+            resampling = _Resampling(result, dim, size)
+            result = resampling.maxima() if is_max else resampling.means()
         else:
-            result = _Resampling(result, dim, size).means()
-    if result is x:
-        return x.clone()
-    return (result, indices) if with_indices else result.to(x.dtype)
+            pool = torch.adaptive_max_pool1d if is_max else torch.adaptive_avg_pool1d
+            result = along_dense_dim(result, dim, pool, size)
+        if is_max:
+            result, found = result
+            indices = flat_indices(x, dim, found, indices) if with_indices else None
+    return (result.to(x.dtype), indices) if with_indices else result.to(x.dtype)
 
 
 @rule("F.interpolate")

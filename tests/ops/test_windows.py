@@ -91,7 +91,7 @@ def test_pooling(rng, kind, rank):
         if kind == "avg":
             options.update(count_include_pad=rng.random() < 0.5, stride=options["stride"] or [])
         if kind == "max":
-            options.update(dilation=rng.randint(1, 2), return_indices=rank == 1)
+            options.update(dilation=rng.randint(1, 2), return_indices=True)
             # Rounded for ties. No length 1: dense goes out of bounds if a window misses it.
             x = signals(rng, rank, shortest=2).detach().round().requires_grad_()
         check_or_refused(partial(getattr(F, f"{kind}_pool{rank}d"), **options), x)
@@ -106,10 +106,11 @@ def test_max_pooling_never_picks_the_padding():
 @pytest.mark.parametrize("kind", ["avg", "max"])
 def test_adaptive_pooling(rng, kind, rank):
     for _ in range(TRIALS // 3):
-        options = {"return_indices": True} if (kind, rank) == ("max", 1) else {}
+        options = {"return_indices": True} if kind == "max" else {}
         call = getattr(F, f"adaptive_{kind}_pool{rank}d")
         x = signals(rng, rank).detach().round().requires_grad_()
-        check(partial(call, output_size=each(rng, rank, 1, 8), **options), x)
+        sizes = [rng.choice([1, 2, 3, 8, *[None] * (rank - 1)]) for _ in range(rank)]
+        check(partial(call, output_size=sizes, **options), x)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
