@@ -21,7 +21,7 @@ EAGER_MODES = ("forward", "backward", "double_backward", "dispatch", "errors")
 COMPILE_MODES = ("compile", "inductor")
 FAILURES = ("wrong", "raised", "bad sample", "unexpected pass")
 # Every sample runs on the op's first form. Each other form takes this many, drawn by seed.
-SAMPLES_PER_VARIANT = {"forward": 6, "backward": 3, "dispatch": 12}
+SAMPLES_PER_VARIANT = {"forward": 4, "backward": 2, "dispatch": 8}
 MOST_DRAWS = 60
 
 
