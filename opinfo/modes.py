@@ -55,6 +55,7 @@ def modes_of(op: Op) -> list[str]:
 
 
 def _first_line(error: BaseException) -> str:
+    error = getattr(error, "inner_exception", error)  # the compiler wraps what a backend raises
     text = next(iter(str(error).strip().splitlines()), "")
     return text if isinstance(error, Wrong) else f"{type(error).__name__}: {text}"
 

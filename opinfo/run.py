@@ -31,6 +31,11 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
+def shortened(message: str) -> str:
+    """Errors start with the call and end with the reason."""
+    return message if len(message) < 260 else f"{message[:100]} ... {message[-155:]}"
+
+
 def print_failures(outcomes: list[Outcome], options: argparse.Namespace) -> None:
     failures = sorted((o for o in outcomes if o.failed), key=lambda o: FAILURES.index(o.status))
     if not failures:
@@ -38,7 +43,7 @@ def print_failures(outcomes: list[Outcome], options: argparse.Namespace) -> None
     first = failures[0]
     counts = ", ".join(f"{n} {status}" for status, n in Counter(o.status for o in failures).items())
     where = f"{first.trial.op.family}/{first.trial.op.name} {first.trial.mode}"
-    print(f"{where}: {counts} of {len(outcomes)}; {first.trial.label}: {first.message[:240]}")
+    print(f"{where}: {counts} of {len(outcomes)}; {first.trial.label}: {shortened(first.message)}")
     if options.verbose:
         print(*(f"    {failure}" for failure in failures), sep="\n")
     if options.traceback and first.error:

@@ -172,7 +172,7 @@ OPS = [
     constant("", given(), title="to the meta device", call=on_meta, layouts=STANDARD),
     Op("type", given(torch.float32)),
     Op("type_as", lambda b: [call(b.jagged(), b.other(dtype=torch.float32, grad=False))]),
-    Op("cpu", given()),
+    Op("cpu", given(), title="cpu", call=lambda x: x.cpu()),
     *(Op(cast, given(), differentiable=cast in CASTS[:4], domain=(0, 9)) for cast in CASTS),
     *(Op(cast, given(), differentiable=False) for cast in ("cfloat", "cdouble")),
     Op("chalf", given(), title="chalf", call=lambda x: x.chalf().cfloat(),

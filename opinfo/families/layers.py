@@ -21,6 +21,7 @@ from ..entry import FLOATS, WIDE_FLOATS, Generator, Op, Skip
 from ..operands import B, J, Sequences
 from ..references import real_elements_then_split
 from ..sample import Sample, call
+from ..variants import as_given
 
 CHANNELS = (B, 4, J)
 ROOMY = longer(STORAGES, 4)
@@ -225,15 +226,18 @@ def grid_ops(dims: int) -> Iterator[Op]:
     fields: dict[str, Any] = {"layouts": ROOMY_BATCHES[::3], "dtypes": WIDE_FLOATS[:1]}
     for name in ("conv", "conv_transpose"):
         yield Op(f"{name}{dims}d", grid_convolution(dims), **fields)
-    for name in (f"avg_pool{dims}d", f"max_pool{dims}d", f"max_pool{dims}d_with_indices"):
-        yield Op(name, on_grids(dims, 3, 2, 1), **fields)
+    yield Op(
+        f"avg_pool{dims}d", on_grids(dims, 3, 2, 1), marks=[STRIDED_OUT] * (dims == 3), **fields
+    )
+    yield Op(f"max_pool{dims}d", on_grids(dims, 3, 2, 1), **fields)
     yield Op(f"lp_pool{dims}d", on_grids(dims, 2, 2), **fields)
-    for names in (
-        f"adaptive_avg_pool{dims}d _adaptive_avg_pool{dims}d",
-        f"adaptive_max_pool{dims}d",
-        f"adaptive_max_pool{dims}d_with_indices",
-    ):
-        yield Op(names, on_grids(dims, [3] * dims), **fields)
+    adaptive = on_grids(dims, [3] * dims)
+    yield Op(f"adaptive_avg_pool{dims}d _adaptive_avg_pool{dims}d", adaptive, **fields)
+    name = f"adaptive_max_pool{dims}d"
+    yield Op(name, adaptive, title=name, call=getattr(F, name), **fields)
+    fields.update(per_sequence=True, note="runs once per sequence, with a warning")
+    yield Op(f"max_pool{dims}d_with_indices", on_grids(dims, 3, 2, 1), **fields)
+    yield Op(f"{name}_with_indices", adaptive, aten={name: as_given}, **fields)
 
 
 def op(names: str, generate: Generator, **fields: Any) -> Op:
@@ -245,6 +249,7 @@ NO_SECOND_GRADIENT_OF_NOTHING = Skip(
     r"empty\]|no sequences",
     modes=("double_backward",),
 )
+STRIDED_OUT = Skip("the dense op fills a strided `out` in the wrong order", r"\(out=\)")
 CRASHES_ON_NOTHING = Skip(
     "the backward of dense `aten.native_batch_norm` divides by zero on an empty input",
     r"native_batch_norm.*(empty\]|no sequences)",
