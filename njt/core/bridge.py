@@ -32,6 +32,10 @@ _CHANGED_THROUGH_VIEW = (
     "to a custom autograd.Function or a compiled function, which cannot see that change. Modify "
     "the jagged tensor itself, or pass a clone() of it"
 )
+_READ_ONLY_VIEW = (
+    "autograd cannot follow a change in place to a view of a leaf, or to a view that a custom "
+    "Function or a compiled graph returned. Use the out-of-place op, or clone() the view"
+)
 _CHANGED_UNDER_VIEW = (
     "this is a view that a compiled function returned, and its base has been modified in place "
     "since. Return a clone() from that function"
@@ -184,7 +188,12 @@ def mutate_stored(x: JaggedTensor, change: Callable[[Tensor], object]) -> Jagged
                 raise RuntimeError("a leaf that requires grad cannot be modified in place")
         for member in family:
             stored(member)  # take hold of each history while it is still true
-    change(stored(x))
+    try:
+        change(stored(x))
+    except RuntimeError as error:
+        if "of _Unwrap" not in str(error):
+            raise
+        raise RuntimeError(_READ_ONLY_VIEW) from None
     if x._layout.ragged.traced and is_grad_enabled() and x._data.requires_grad:
         refuse_change_to_an_input_of_inductor(x._data)
     for member in family:

@@ -1,5 +1,9 @@
 """Jagged tensors going into graphs, coming out of them, and built inside them."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -23,6 +27,7 @@ from tests.support import (
 
 from_jagged = njt.nested_tensor_from_jagged
 OTHER_LENGTHS = (5, 2, 0, 3)
+ROOT = Path(__file__).parents[2]
 
 
 def compiled(fn, backend="aot_eager", **options):
@@ -307,3 +312,33 @@ def test_torch_func_in_a_graph():
     gradient = torch.func.grad(lambda v: from_jagged(v, offsets).sum(1).square().sum())
     expected = torch.cat([2 * part.sum(0).expand_as(part) for part in sequences()])
     assert_close(compiled(gradient)(values), expected)
+
+
+CACHED_GRAPH = """
+import sys, pytest, torch, njt
+from torch._dynamo.utils import counters
+
+@torch.compile(fullgraph=True, dynamic=True)
+def graph(x, y, values, offsets):
+    return x + y + njt.nested_tensor_from_jagged(values, offsets)
+
+lists = eval(sys.argv[1])
+x, values = njt.nested_tensor(lists), torch.tensor(sum(lists, []))
+assert graph(x, x * 2, values, x.offsets()).tolist() == [[4 * n for n in part] for part in lists]
+print(counters["aot_autograd"]["autograd_cache_hit"])
+with pytest.raises(RuntimeError, match="differ"):
+    graph(x, njt.nested_tensor(lists[::-1]), values, x.offsets())
+with pytest.raises(RuntimeError, match="offsets must|differ"):
+    graph(x, x * 2, values, x.offsets().flip(0))
+"""
+
+
+def test_a_graph_from_the_disk_cache_keeps_its_checks():
+    hits = [
+        subprocess.check_output([sys.executable, "-c", CACHED_GRAPH, lists], cwd=ROOT).strip()
+        for lists in (
+            "[[1., 2.], [3.], [4., 5., 6., 7.]]",
+            "[[1.], [2., 3.], [4., 5., 6.], [7., 8.]]",
+        )
+    ]
+    assert hits[1] == b"1"

@@ -70,7 +70,7 @@ def test_change_to_an_input(name, build):
 
 @pytest.mark.parametrize(
     ("name", "backend"),
-    [*((name, "aot_eager") for name in CHANGES), ("view", "inductor")],
+    [*((name, "aot_eager") for name in CHANGES), ("mul_", "inductor")],
 )
 def test_change_to_an_input_that_requires_grad(name, backend):
     def run(change, wrapper):
