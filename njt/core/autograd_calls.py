@@ -159,7 +159,8 @@ def _target(tensor: Any) -> Any:
     if not any_requires_grad(tensor):
         return tensor._data  # it has a history under torch.func; otherwise the engine objects
     with torch.enable_grad():
-        unwrap = stored(tensor).grad_fn
+        data = stored(tensor)  # kept, because in torch 2.11 its node dies with it
+    unwrap = data.grad_fn
     assert unwrap is not None
     return GradientEdge(*unwrap.next_functions[0])  # type: ignore[arg-type]
 
