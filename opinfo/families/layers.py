@@ -235,7 +235,6 @@ def grid_ops(dims: int) -> Iterator[Op]:
     yield Op(f"adaptive_avg_pool{dims}d _adaptive_avg_pool{dims}d", adaptive, **fields)
     name = f"adaptive_max_pool{dims}d"
     yield Op(name, adaptive, title=name, call=getattr(F, name), **fields)
-    fields.update(per_sequence=True, note="runs once per sequence, with a warning")
     yield Op(f"max_pool{dims}d_with_indices", on_grids(dims, 3, 2, 1), **fields)
     yield Op(f"{name}_with_indices", adaptive, aten={name: as_given}, **fields)
 
