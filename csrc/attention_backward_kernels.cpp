@@ -22,7 +22,7 @@ class Backward {
  public:
   Backward(const Attention& a, const AttentionResults& results, const AttentionGradients& grads)
       : a_(a), results_(results), grads_(grads) {
-    for (T& one : ones_) one = 1;
+    for (int lane = 0; lane < kRows; ++lane) ones_[lane] = 1, scales_[lane] = a.scale;
     const int64_t keys = smaller(a.most_part_keys(), a.keys.longest);
     Arena::divide([&](Arena& arena) {
       weights_ = arena.take<T>(kBlockKeys * kRows);
@@ -98,9 +98,9 @@ class Backward {
         add_partial_query_gradient();
       }
       if (row < later_parts_begin) {
-        write_query_gradient<Stored>(grads_.q, a_.scale);
+        write_queries<Stored>(grad_queries_, grads_.q, block_, scales_);
       } else {
-        write_query_gradient<T>(grads_.partial_q, 1);
+        write_queries<T>(grad_queries_, grads_.partial_q, block_, ones_);
         report_passed(*task.progress, row);
       }
     }
@@ -133,7 +133,7 @@ class Backward {
       sum_over_keys_direct(grad_queries_, grad_scores_, in(a_.k, keys), rows);
     });
     write_key_gradients({block_.keys().end, sequence.keys}, 0);
-    write_query_gradient<Stored>(grads_.q, a_.scale);
+    write_queries<Stored>(grad_queries_, grads_.q, block_, scales_);
   }
 
   // The rows, in whole blocks, that see some keys. Those that see no key at all need a gradient
@@ -170,16 +170,20 @@ class Backward {
     grad_queries_.clear(block_.count);
     store(lse_ + (block_.vectors - 1) * kLanes<T>, Vec<T>{});  // Spare lanes.
     store(mean_ + (block_.vectors - 1) * kLanes<T>, Vec<T>{});
-    for (int64_t lane = 0; lane < block_.count; ++lane) {
+    const auto lse = block_.template rows_in<T>(results_.lse);
+    const Rows<T> outputs = outputs_, grad_outputs = grad_outputs_;
+    for_each_row<T>(block_.count, outputs.width, [&](int64_t lane, auto vectors) NJT_INLINE_LAMBDA {
       Vec<T> sum{};
-      for (int64_t feature = 0; feature < outputs_.width; feature += kLanes<T>) {
-        sum += load(outputs_[lane] + feature) * load(grad_outputs_[lane] + feature);
-      }
-      lse_[lane] = *block_.template in<T>(results_.lse, lane);
+      vectors([&](int64_t feature, int64_t) NJT_INLINE_LAMBDA {
+        sum += load(outputs[lane] + feature) * load(grad_outputs[lane] + feature);
+      });
       mean_[lane] = sum_lanes(sum);
-      if (grads_.lse.given && lse_[lane] != -kInfinity<T>) {
-        mean_[lane] -= *block_.template in<T>(grads_.lse, lane);
-      }
+      lse_[lane] = *lse(lane);
+    });
+    if (!grads_.lse.given) return;
+    const auto grad_lse = block_.template rows_in<T>(grads_.lse);
+    for (int64_t lane = 0; lane < block_.count; ++lane) {
+      if (lse_[lane] != -kInfinity<T>) mean_[lane] -= *grad_lse(lane);
     }
   }
 
@@ -241,20 +245,12 @@ class Backward {
 
   void add_partial_query_gradient() {
     for (int64_t lane = 0; lane < block_.count; ++lane) {
-      const T* partial = block_.template in<T>(grads_.partial_q, lane);
+      const T* partial = block_.template rows_in<T>(grads_.partial_q)(lane);
       T* sums = grad_queries_[lane];
       for_each_vector<T>(a_.key_size, [&](int64_t feature, int64_t lanes) NJT_INLINE_LAMBDA {
         store(sums + feature, load(sums + feature) + load_some(partial + feature, lanes));
       });
     }
-  }
-
-  template <class Element>
-  void write_query_gradient(const Array array, T factor) {
-    write_rows(
-        grad_queries_, block_.count,
-        [&](int64_t lane) { return block_.template in<Element>(array, lane); },
-        [&](int64_t) { return factor; });
   }
 
   const Attention& a_;
@@ -265,7 +261,8 @@ class Backward {
   T *weights_, *grad_scores_, *cap_slopes_;
   // For one block of queries, which are scaled.
   QueryBlock<T> block_;
-  alignas(kVectorBytes) T lse_[kRows], mean_[kRows], ones_[kRows];
+  alignas(kVectorBytes) T lse_[kRows], mean_[kRows];
+  T ones_[kRows], scales_[kRows];  // Constant factors for its rows.
   Rows<T> queries_, grad_queries_, outputs_, grad_outputs_;
   T *query_columns_, *grad_output_columns_;
   // For all the task's keys.

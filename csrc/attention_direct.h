@@ -11,10 +11,10 @@ namespace njt::NJT_ISA {
 // Such sequences may also be tiny and countless. Then the next ones' queries are wanted soon.
 template <class Stored, class T>
 NJT_INLINE void prefetch_following(const Array& array, const QueryBlock<T>& block) {
+  const auto row_of = block.template rows_in<Stored>(array);
   for (int64_t lane = 0; lane < block.count; ++lane) {
-    const Stored* row = block.template in<Stored>(array, lane);
     for (int64_t feature = 0; feature < array.size[2]; feature += kCacheLine / sizeof(Stored)) {
-      prefetch_ahead(row + feature, array.stride[0]);
+      prefetch_ahead(row_of(lane) + feature, array.stride[0]);
     }
   }
 }

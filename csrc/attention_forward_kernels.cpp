@@ -122,16 +122,12 @@ class Forward {
   void finish(int64_t index) {
     const QueryBlock<T>& block = blocks_[index];
     const RunningSoftmax<T>& softmax = softmaxes_[index];
-    alignas(kVectorBytes) T inverse[kRows];
+    alignas(kVectorBytes) T inverse[kRows] = {};
     for (int64_t lane = 0; lane < block.count; lane += kLanes<T>) {
       const Vec<T> total = load(softmax.total + lane);
       store(inverse + lane, total == 0 ? Vec<T>{} : 1 / total);
     }
-    const Array out = results_.out;
-    write_rows(
-        sums(index), block.count,
-        [&](int64_t lane) { return block.template in<Stored>(out, lane); },
-        [&](int64_t lane) { return inverse[lane]; });
+    write_queries<Stored>(sums(index), results_.out, block, inverse);
 
     // A score of +inf also makes the total NaN, but is the true maximum and log-sum-exp.
     if (results_.lse.given) {
@@ -147,15 +143,15 @@ class Forward {
   }
 
   template <class Compute>
-  NJT_INLINE void write_statistic(const Array array, int64_t index, Compute compute) {
+  NJT_INLINE void write_statistic(const Array& array, int64_t index, Compute compute) {
     const QueryBlock<T>& block = blocks_[index];
     const RunningSoftmax<T>& softmax = softmaxes_[index];
     alignas(kVectorBytes) T values[kRows];
     for (int64_t lane = 0; lane < block.count; lane += kLanes<T>) {
       store(values + lane, compute(load(softmax.highest + lane), load(softmax.total + lane)));
     }
-    for (int64_t lane = 0; lane < block.count; ++lane)
-      *block.template in<T>(array, lane) = values[lane];
+    const auto place = block.template rows_in<T>(array);
+    for (int64_t lane = 0; lane < block.count; ++lane) *place(lane) = values[lane];
   }
 
   T* columns(int64_t block) const { return columns_ + block * kRows * queries_.width; }

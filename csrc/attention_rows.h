@@ -58,6 +58,23 @@ NJT_INLINE void for_each_vector(int64_t size, Visit visit) {
   if (feature < size) visit(feature, size - feature);
 }
 
+// Calls visit(row, vectors) for each row, where vectors(f) is for_each_vector(size, f). Short rows
+// of the usual sizes get no inner loop, which would cost more than their copy.
+template <class T, class Visit>
+NJT_INLINE void for_each_row(int64_t count, int64_t size, Visit visit) {
+  const auto loop = [&](auto vectors) NJT_INLINE_LAMBDA {
+    for (int64_t row = 0; row < count; ++row) visit(row, vectors);
+  };
+  const auto unrolled = [](auto whole) NJT_INLINE_LAMBDA {
+    return [](auto each) NJT_INLINE_LAMBDA {
+      NJT_UNROLL for (int i = 0; i < decltype(whole)::value; ++i) each(i * kLanes<T>, kLanes<T>);
+    };
+  };
+  if (size == 2 * kLanes<T>) return loop(unrolled(std::integral_constant<int, 2>{}));
+  if (size == 4 * kLanes<T>) return loop(unrolled(std::integral_constant<int, 4>{}));
+  loop([=](auto each) NJT_INLINE_LAMBDA { for_each_vector<T>(size, each); });
+}
+
 template <class Stored, class T = Accumulator<Stored>>
 NJT_INLINE Vec<T> load_some(const Stored* from, int64_t count) {
   return count == kLanes<T> ? load(from) : load_partial(from, count);
@@ -79,32 +96,39 @@ NJT_INLINE void read_rows(Rows<T> to, int64_t count, Source source, int64_t stri
     }
     return;
   }
-  for (int64_t row = 0; row < count; ++row) {
+  for_each_row<T>(count, to.size, [&](int64_t row, auto vectors) NJT_INLINE_LAMBDA {
     const auto* from = source(row);
-    for_each_vector<T>(to.size, [&](int64_t feature, int64_t lanes) NJT_INLINE_LAMBDA {
+    vectors([&](int64_t feature, int64_t lanes) NJT_INLINE_LAMBDA {
       store(to[row] + feature, load_some(from + feature, lanes) * factor);
     });
-  }
+  });
 }
 
 // target(row) = factor(row) * from[row]
 template <class T, class Target, class Factor>
 NJT_INLINE void write_rows(Rows<T> from, int64_t count, Target target, Factor factor) {
-  for (int64_t row = 0; row < count; ++row) {
+  for_each_row<T>(count, from.size, [&](int64_t row, auto vectors) NJT_INLINE_LAMBDA {
     auto* to = target(row);
     const T scale = factor(row);
-    for_each_vector<T>(from.size, [&](int64_t feature, int64_t lanes) NJT_INLINE_LAMBDA {
+    vectors([&](int64_t feature, int64_t lanes) NJT_INLINE_LAMBDA {
       store_some(to + feature, load(from[row] + feature) * scale, lanes);
     });
-  }
+  });
 }
 
 // Reads a block's rows of a (Tq, H, features) array.
 template <class Stored, class T>
-NJT_NOINLINE void read_queries(Rows<T> to, const Array array, const QueryBlock<T>& block,
+NJT_NOINLINE void read_queries(Rows<T> to, const Array& array, const QueryBlock<T>& block,
                                T factor) {
-  const auto source = [&](int64_t lane) { return block.template in<Stored>(array, lane); };
-  read_rows(to, block.count, source, array.stride[2], factor);
+  read_rows(to, block.count, block.template rows_in<Stored>(array), array.stride[2], factor);
+}
+
+// Writes them, each times its own factor.
+template <class Stored, class T>
+NJT_NOINLINE void write_queries(Rows<T> from, const Array& array, const QueryBlock<T>& block,
+                                const T* factors) {
+  write_rows(from, block.count, block.template rows_in<Stored>(array),
+             [=](int64_t lane) { return factors[lane]; });
 }
 
 // Reads `count` rows of one head of a (Tk, Hkv, features) array.

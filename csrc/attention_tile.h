@@ -70,10 +70,13 @@ struct alignas(kVectorBytes) QueryBlock {
     return {some.begin * kLanes<T>, smaller(some.end * kLanes<T>, count)};
   }
 
-  // Where a lane's row lies in a (Tq, H, ...) array.
+  // A function from a lane to where its row lies in a (Tq, H, ...) array.
   template <class Element>
-  NJT_INLINE Element* in(const Array& array, int64_t lane) const {
-    return array.at<Element>(first_query + step[lane], head[lane]);
+  NJT_INLINE auto rows_in(const Array& array) const {
+    return [this, first = array.at<Element>(first_query), row_stride = array.stride[0],
+            head_stride = array.stride[1]](int64_t lane) NJT_INLINE_LAMBDA {
+      return first + step[lane] * row_stride + head[lane] * head_stride;
+    };
   }
 
  private:
