@@ -172,8 +172,6 @@ def _graph_op(
             rules.explain(error, f"njt.{name}", args[: len(operands)], None)
             raise
 
-    # A graph calls the op on jagged tensors, with the hash of njt's source as a last argument.
-    rules.rule(f"njt.{name}")(lambda op, *args: explained(*args[:-1]))
     return graph_op(
         f"{name}({', '.join(f'Tensor {operand}' for operand in operands)}, Tensor? alibi_slopes, "
         "float? scale, SymInt left, SymInt right, bool bottom_right, float softcap, "

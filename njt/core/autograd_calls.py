@@ -22,7 +22,7 @@ from njt.core.rules import Op, rule
 from njt.core.tensor import JaggedTensor, shell
 
 
-@rule("detach", "Tensor.data.__get__")
+@rule("detach aten.data Tensor.data.__get__")
 def _detach(op: Op, x: JaggedTensor) -> Tensor:
     detached = shell(x._data.detach(), x._layout)
     detached._lent_at = x._lent_at

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import weakref
+from functools import partialmethod
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 _FIRST_ID = 1 << 40  # clear of the ids of torch.nested, whose tensors may share a graph with ours
 _NOT_A_NUMBER = (
     "is the size of a ragged dim, not a number: each sequence has its own length. "
-    "Use x.lengths() or x.max_length()"
+    "Use x.lengths(), x.max_length(), or table[x.positions()] to look up by position"
 )
 EXPORT_RECIPE = (
     "torch.export cannot take or return a jagged tensor. Export a module that takes x.values() and "
@@ -176,6 +177,18 @@ class _Node(private.NestedIntNode):
         if not other.is_constant():
             _not_a_number(self)
         return _Node(self.ragged, self.coeff * other.constant_int())
+
+    def _compare(self, name: builtins.str, other: Any) -> Any:
+        # The compiler counts on a ragged size being at least 2. Eagerly that would make
+        # `table[:j]` take the whole of a short table.
+        if not (private.is_compiling() or (other.is_constant() and other.constant_int() <= 0)):
+            _not_a_number(self)
+        try:
+            return getattr(super(), name)(other)
+        except ValueError:
+            _not_a_number(self)
+
+    ge, gt, le, lt = map(partialmethod, [_compare] * 4, ("ge", "gt", "le", "lt"))
 
     def _str(self) -> builtins.str:
         return f"{'' if self.coeff == 1 else f'{self.coeff}*'}j{self.ragged.number}"

@@ -28,7 +28,7 @@ def _of_the_data(op: Op, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
 @rule("is_inference Tensor._is_view Tensor._is_zerotensor Tensor.__dir__ Tensor._cdata.__get__")
 def _of_the_jagged_tensor(op: Op, x: JaggedTensor) -> Any:
     with private.without_torch_function():
-        return op(x)
+        return (Tensor.is_inference if op is torch.ops.aten.is_inference else op)(x)
 
 
 @rule("Tensor.size aten.size aten.sym_size Tensor.shape.__get__")

@@ -48,7 +48,8 @@ def read_size(scalar: Tensor) -> Size:
 
 def wrap_dim(dim: Any, ndim: int) -> int:
     """`dim` counted from the front."""
-    dim = operator.index(dim)
+    if type(dim) is not int:
+        dim = operator.index(dim)
     if -ndim <= dim < ndim:
         return dim % ndim
     raise IndexError(f"dim {dim} is out of range: expected one from {-ndim} to {ndim - 1}")

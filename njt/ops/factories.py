@@ -93,7 +93,7 @@ def layout_for(sizes: list[Size]) -> tuple[Layout, list[Size]]:
     )
     layout = Layout(raggeds[0], dims[0])
     if len(dims) == 2:
-        layout = Layout.of_grid(Grid(*raggeds), *dims)
+        layout = Layout.of_grid(Grid(raggeds[0], raggeds[1]), *dims)
     shape = [1 if dim == 0 or dim in dims else size for dim, size in enumerate(sizes)]
     shape[layout.dim] = layout.total
     return layout, shape

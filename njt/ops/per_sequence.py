@@ -99,7 +99,7 @@ def _batch(results: list[Any], inputs: Sequence[Any], jagged_dim: int | None = N
     major, minor = dims
     blocks = [result.movedim(minor - 1, major).flatten(major - 1, major) for result in results]
     data = torch.cat(blocks, major - 1).unsqueeze(0).unsqueeze(minor)
-    return wrap(data, Layout.of_grid(Grid(*raggeds), major, minor))
+    return wrap(data, Layout.of_grid(Grid(raggeds[0], raggeds[1]), major, minor))
 
 
 def _dims_as_long_as_an_input(sizes: dict[int, list[int]], inputs: Sequence[Any]) -> list[int]:

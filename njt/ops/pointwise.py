@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from njt.core.bridge import mutate, mutate_stored, unpack, wrap
+from njt.core.bridge import mutate, mutate_stored, stored, unpack, wrap
 from njt.core.rules import Op, rule
 from njt.core.tensor import JaggedTensor
 from njt.ops.operands import align, broadcast
@@ -60,6 +60,18 @@ _FILLS = "zero_ normal_ uniform_ random_ exponential_ geometric_ log_normal_ cau
 )
 def pointwise(op: Op, *args: Any, **kwargs: Any) -> Tensor:
     if not kwargs:
+        # The commonest calls need no broadcasting, which costs as much as a small op.
+        if len(args) <= 2 and type(x := args[0]) is JaggedTensor and (layout := x._layout).is_plain:
+            data, last = stored(x), args[-1]
+            if len(args) == 1:
+                result = op(data)
+                return x if result is data else wrap(result, layout)
+            if (
+                type(last) is JaggedTensor
+                and last._layout is layout
+                and last._data.ndim == data.ndim
+            ):
+                return wrap(op(data, stored(last)), layout)
         dense, layout = broadcast(args)
         result = op(*dense)
     elif kwargs.get("inplace"):
@@ -151,8 +163,8 @@ def _store(_: None, result: Any, out: Any) -> Any:
     """What `out=` does, for every rule."""
     if isinstance(out, (tuple, list)):
         results = result if isinstance(result, (tuple, list)) else (result,)
-        stored = [_store(None, *pair) for pair in zip(results, out, strict=True)]
-        return type(result)(stored) if results is result else stored[0]
+        written = [_store(None, *pair) for pair in zip(results, out, strict=True)]
+        return type(result)(written) if results is result else written[0]
     if torch.is_grad_enabled() and (result.requires_grad or out.requires_grad):
         raise RuntimeError("out= does not support autograd, but an argument requires grad")
     if not torch.can_cast(result.dtype, out.dtype):

@@ -43,11 +43,11 @@ def _transpose(op: Op, x: JaggedTensor, dim0: Any = None, dim1: Any = None, **ax
     a, b = wrap_dim(dim0, ndim), wrap_dim(dim1, ndim)
     if a + b == 1:
         return swap_first_dims(x)
-    if layout.sequence_first or (a != b and 0 in (a, b)):
+    if layout.sequence_first or (not (a and b) and a != b):
         raise RuntimeError(_BATCH_FIRST)
     if layout.grid is not None:
         layout = layout.moved(lambda dim: b if dim == a else a if dim == b else dim)
-    elif layout.dim in (a, b):
+    elif layout.dim == a or layout.dim == b:
         layout = Layout(layout.ragged, a + b - layout.dim, layout.gaps)
     return view_of(x, stored(x).transpose(a, b), layout)
 
