@@ -121,16 +121,25 @@ def decoder(b: Batch) -> Iterator[Sample]:
 
 
 def fused_attention(b: Batch) -> Iterator[Sample]:
-    """What `nn.MultiheadAttention` calls in inference."""
+    """Only a stock module in a compiled graph may call this, since it drops `is_causal`."""
     x, weights = b.jagged(TOKENS), map(b.dense, [(24, 8), (24,), (8, 8), (8,)])
-    yield call(x, x, x, 8, 2, *weights, need_weights=False)
+    yield call(x, x, x, 8, 2, *weights, need_weights=False).raises("no rule")
 
 
 def fused_encoder_layer(b: Batch) -> Iterator[Sample]:
-    """What `nn.TransformerEncoderLayer` calls in inference."""
+    """The same holds for this one."""
     attention = map(b.dense, [(24, 8), (24,), (8, 8), (8,)])
     norms_and_linears = map(b.dense, [*[(8,)] * 4, (16, 8), (16,), (8, 16), (8,)])
-    yield call(b.jagged(TOKENS), 8, 2, *attention, b.thorough, b.plain, 1e-5, *norms_and_linears)
+    sample = call(b.jagged(TOKENS), 8, 2, *attention, True, True, 1e-5, *norms_and_linears)
+    yield sample.raises("no rule")
+
+
+def inference(b: Batch) -> Iterator[Sample]:
+    """Compiled, these reach the two fused ops above."""
+    x = b.jagged(TOKENS)
+    yield call(nn.TransformerEncoderLayer(8, 2, 16, **layer_options(b)).eval(), x)
+    attention = nn.MultiheadAttention(8, 2, batch_first=True, dtype=b.dtype)
+    yield call(attention.eval(), x, x, x, need_weights=False)
 
 
 def left_aligned(b: Batch) -> Iterator[Sample]:
@@ -168,5 +177,6 @@ OPS = [
     Op("_transformer_encoder_layer_fwd", fused_encoder_layer, **FUSED),
     Op("_nested_tensor_from_mask_left_aligned", left_aligned, **FUSED),
     Op("", encoder, title="nn.TransformerEncoder", **MODULE),
+    Op("", inference, title="stock attention in inference", differentiable=False, **MODULE),
     Op("", decoder, title="nn.TransformerDecoder", **MODULE),
 ]  # fmt: skip

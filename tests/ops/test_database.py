@@ -38,8 +38,9 @@ def test_backward(op, device):
 
 @entries("double_backward")
 def test_double_backward(op, device):
-    if not check(op, "double_backward", device):
-        pytest.skip("dense PyTorch has no second derivative for this op")
+    outcomes = check(op, "double_backward", device)
+    if all(outcome.status == "skipped" for outcome in outcomes):
+        pytest.skip(outcomes[0].message if outcomes else "dense PyTorch has no second derivative")
 
 
 @entries("dispatch")
