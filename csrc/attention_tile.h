@@ -42,11 +42,13 @@ struct alignas(kVectorBytes) QueryBlock {
     first_position = a.group == 1 ? rows.begin : rows.begin / a.group;
     first_query = sequence.first_query + first_position;
     assign_lanes(a.group, rows);
+    // The direct products know no staircase, so there every vector takes the whole block's keys.
+    const bool is_direct = a.is_direct(sequence);
     for (int64_t vector = 0; vector < vectors; ++vector) {
-      const Range own = lanes({vector, vector + 1});
-      const bool in_order = heads.size() == 1;
-      const int64_t first = first_position + step[in_order ? own.begin : 0];
-      const int64_t last = first_position + step[(in_order ? own.end : count) - 1];
+      const Range own = is_direct ? Range{0, count} : lanes({vector, vector + 1});
+
+      const int64_t first = first_position + step[own.begin];
+      const int64_t last = first_position + step[own.end - 1];
       seen[vector] = sequence.keys_seen_by({first, last + 1});
       seen_by_all[vector] = sequence.keys_seen_by({last, first + 1});
     }

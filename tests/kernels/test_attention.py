@@ -149,6 +149,12 @@ def test_statistics_not_asked_for_are_empty(attend):
     assert lse.shape == max_scores.shape == (0, 2)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("heads", [(1, 1), (2, 1), (5, 5)], ids=str)
+def test_few_queries_keep_their_own_windows(attend, heads, dtype):
+    check(attend, (4, 3, 2, 1), (9, 2, 5, 3), heads=heads, dtype=dtype, window=(1, 0))
+
+
 def test_many_heads_decode_together(attend):
     check(attend, (1, 2, 1), (40, 9, 3), heads=(70, 70), sizes=(8, 8), bias="per head")
 
