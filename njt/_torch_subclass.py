@@ -181,6 +181,11 @@ def export_is_taking_a_result() -> bool:
     return _is_called_from("create_arg")
 
 
+def aot_is_cloning_an_input() -> bool:
+    """It does so before a graph changes one, and counts on the clone having the same form."""
+    return _is_called_from("maybe_to_fresh_input")
+
+
 def has_no_traced_history(tensor: Tensor) -> bool:
     """True of a graph's inputs. AOTAutograd gives one that is no leaf a node that only fails."""
     return tensor.grad_fn is None or type(tensor.grad_fn).__name__ == "Error"

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from njt.core.bridge import unpack, wrap
+from njt import _torch_subclass as private
+from njt.core.bridge import stored, unpack, wrap
 from njt.core.grid import Grid
 from njt.core.layout import Layout
 from njt.core.nested_int import is_ragged_size, ragged_of
@@ -40,6 +41,8 @@ def _convert(op: Op, x: Tensor, *args: Any, **options: Any) -> Any:
         options = {key: _as_template(value) for key, value in options.items()}
     if not isinstance(x, JaggedTensor):
         return op(x, *args, **options)
+    if x._layout.gaps is not None and x._layout.gaps.traced and private.aot_is_cloning_an_input():
+        return wrap(stored(x).clone(), x._layout)
     data, layout = unpack(x)
     result = op(data, *args, **options)
     if result is data:

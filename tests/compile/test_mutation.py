@@ -89,6 +89,18 @@ def test_change_to_an_input_that_requires_grad(name, backend):
     )
 
 
+@pytest.mark.parametrize("inner", [lambda y: y.mul_(2), lambda y: y.mul_(2).sin()])
+def test_change_to_an_input_with_gaps_that_requires_grad(inner):
+    def run(inner):
+        def fn(x):
+            y = x * 2
+            return inner(y[:, 1:]).sum(1, keepdim=True) * y
+
+        return fn
+
+    assert_like_dense(run(compiled(inner)), run(inner))
+
+
 def test_inductor_says_what_to_do_about_that_in_a_full_graph():
     y = packed(sequences()).requires_grad_() * 1
     with pytest.raises(Exception, match="Use the out-of-place op"):
