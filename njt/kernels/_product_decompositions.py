@@ -16,7 +16,7 @@ _TILE = 32
 
 class _Tiles(NamedTuple):
     sequence: Tensor  # Of each tile. Surplus tiles belong to an empty sequence after the last.
-    index: Tensor  # Of each tile, within its sequence.
+    number: Tensor  # Of each tile, within its sequence.
     firsts: Tensor  # The first tile of each sequence.
 
 
@@ -72,7 +72,7 @@ def _row_tiles(offsets: Tensor, total: int) -> tuple[_Tiles, Tensor]:
     """The tiles of a batch, and the packed rows (tiles, 32) of each."""
     most = total // _TILE + offsets.shape[0]
     tiles = _tiles(_tile_counts(lengths_of(offsets)), most)
-    return tiles, _rows(offsets, tiles.sequence, tiles.index, total)
+    return tiles, _rows(offsets, tiles.sequence, tiles.number, total)
 
 
 def _pair_tiles(
@@ -84,8 +84,8 @@ def _pair_tiles(
     most = (cells + _TILE * (total_rows + total_cols)) // _TILE**2 + row_offsets.shape[0]
     tiles = _tiles(down * across, most)
     across = _or_zero(across).clamp(min=1)[tiles.sequence]
-    rows = _rows(row_offsets, tiles.sequence, tiles.index // across, total_rows)
-    return tiles, rows, _rows(col_offsets, tiles.sequence, tiles.index % across, total_cols)
+    rows = _rows(row_offsets, tiles.sequence, tiles.number // across, total_rows)
+    return tiles, rows, _rows(col_offsets, tiles.sequence, tiles.number % across, total_cols)
 
 
 def _tile_counts(lengths: Tensor) -> Tensor:
