@@ -79,14 +79,14 @@ def dispatched(variant: Variant, sample: Sample, device: str) -> Route:
     return Route(call, torch.inference_mode if whole else contextlib.nullcontext)
 
 
-def compiled(op: Call, sample: Sample, backend: str) -> Route:
+def compiled(op: Call, sample: Sample, backend: str, dynamic: bool | None = None) -> Route:
     @contextlib.contextmanager
     def fresh_compiler() -> Iterator[None]:
         torch.compiler.reset()
         with torch._dynamo.config.patch(capture_scalar_outputs=True):
             yield
 
-    run = torch.compile(_with_sizes(op, sample), fullgraph=True, backend=backend)
+    run = torch.compile(_with_sizes(op, sample), fullgraph=True, backend=backend, dynamic=dynamic)
     return Route(_feed(run), fresh_compiler)
 
 

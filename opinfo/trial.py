@@ -238,14 +238,14 @@ class Trial:
         return error
 
     def dense_compiles(self) -> bool:
-        """Whether PyTorch can compile this call on plain tensors at all."""
+        """Whether PyTorch can compile this call on plain tensors of dynamic sizes."""
         dense = self.sample.bind_dense(Binding(self.device, mutable=self.variant.mutates))
         args, kwargs = as_rectangles(dense.args, dense.kwargs)
         try:
             self.variant.call(*args, **kwargs)
         except Exception:
             return True  # it has no dense twin, so the compiler cannot be blamed
-        route = routes.compiled(self.variant.call, Sample((), {}), "eager")
+        route = routes.compiled(self.variant.call, Sample((), {}), "eager", dynamic=True)
         with contextlib.suppress(Exception), route.context():
             route.call(Inputs(args, kwargs, []))
             return True

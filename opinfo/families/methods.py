@@ -15,7 +15,7 @@ from ..sample import Sample, call
 
 # These say the same of a batch as of each of its sequences.
 ATTRIBUTES = """dtype device layout itemsize get_device is_floating_point is_complex is_signed
-    is_conj is_neg element_size is_pinned is_shared is_inference is_distributed dense_dim
+    is_conj is_neg element_size is_pinned is_shared is_distributed dense_dim
     sparse_dim is_cpu is_cuda is_ipu is_maia is_meta is_mkldnn is_mps is_mtia is_quantized
     is_sparse is_sparse_csr is_vulkan is_xla is_xpu"""
 
@@ -51,11 +51,14 @@ def padding_mask(x: Sequences) -> torch.Tensor:
     return torch.arange(max(x.lengths, default=0), device=x.first.device) < lengths(x)[:, None]
 
 
-def cut_from_values(x: Any) -> list[torch.Tensor]:
+def cut_from_values(x: Any, dim: int) -> list[torch.Tensor]:
     """`values()`, `offsets()` and `lengths()` together describe the sequences."""
-    dim = next(d for d, size in enumerate(x.shape) if not isinstance(size, int))
     spans = zip(x.offsets().tolist(), x.lengths().tolist())
     return [x.values().narrow(dim - 1, *span) for span in spans]
+
+
+def with_ragged_dim(b: Batch) -> list[Sample]:
+    return [call(b.jagged(), b.ragged).gives(lambda x, dim: x.parts)]
 
 
 def only_element(b: Batch) -> Iterator[Sample]:
@@ -79,6 +82,8 @@ def structure(name: str, expected: Callable[[Sequences], Any], **fields: Any) ->
 
 OPS = [
     *(query(name, layouts=WITH_PAIRS[-5:]) for name in ATTRIBUTES.split()),
+    # Not through aten: the dispatch test turns inference mode on.
+    query("is_inference", title="is_inference", call=lambda x: x.is_inference()),
     query("dim ndim ndimension", layouts=WITH_PAIRS),
     query("size sym_size", size, extra={"shape": lambda x, dim: x.shape[dim]}),
     query("__len__", is_(len)),
@@ -95,8 +100,8 @@ OPS = [
     structure("max_length", lambda x: max(x.lengths, default=0)),
     structure("positions", positions),
     structure("padding_mask", padding_mask),
-    Op("values", is_(lambda x: x.parts), call=cut_from_values, dtypes=WIDE_FLOATS),
-    query("offsets", is_(lambda x: x.parts), call=cut_from_values),
+    Op("values", with_ragged_dim, title="values", call=cut_from_values, dtypes=WIDE_FLOATS),
+    query("offsets", with_ragged_dim, title="offsets", call=cut_from_values),
     Op("to_torch", is_(lambda x: x.parts), call=lambda x: x.to_torch().unbind(),
        dtypes=WIDE_FLOATS, layouts=NONEMPTY, differentiable=False),
     query("numpy __array__ __dlpack__", refused, layouts=[PACKED],
