@@ -105,8 +105,11 @@ def ctc(b: Batch) -> Iterator[Sample]:
 
 
 def ctc_of_each(scores: Any, labels: Any) -> Any:
-    lengths = [x.lengths() if hasattr(x, "lengths") else [x.size(1)] for x in (scores, labels)]
-    return F.ctc_loss(scores.log_softmax(-1).transpose(0, 1), labels, *lengths, reduction="none")
+    def lengths(x: Any) -> Any:
+        return x.lengths() if hasattr(x, "lengths") else [x.size(1)]
+
+    log_probs = scores.log_softmax(-1).transpose(0, 1)
+    return F.ctc_loss(log_probs, labels, lengths(scores), lengths(labels), reduction="none")
 
 
 def by_number(op: Any, *args: Any, reduction: str, **kwargs: Any) -> Any:
