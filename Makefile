@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 NATIVE_SOURCES := CMakeLists.txt $(wildcard csrc/* csrc/*/*)
 
-.PHONY: demo test test-core test-compile-all test-properties lint sanitize bench
+.PHONY: demo test test-core test-compile-all test-properties lint sanitize neon bench
 
 demo: $(VENV)/njt-$(TORCH).stamp
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -34,7 +34,11 @@ lint: $(VENV)/lint-$(TORCH).stamp
 
 FUZZ_SECONDS ?= 120
 sanitize: $(VENV)/test-$(TORCH).stamp
-	PATH="$(abspath $(BIN)):$$PATH" tests/sanitize/run.sh --seconds $(FUZZ_SECONDS)
+	PYTHON=$(BIN)/python tests/sanitize/run.sh --seconds $(FUZZ_SECONDS)
+
+# Needs an aarch64 cross compiler and qemu; see the script.
+neon:
+	tests/neon/run.sh
 
 bench: $(VENV)/bench-$(TORCH).stamp
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -8,10 +8,12 @@ A column "x peer" is the peer's time over njt's, so above 1 njt is the faster. T
   padding  one call with a mask, on inputs that are already padded
   dense    one call with no mask, where all lengths are equal
   nested   torch.nested, with the jagged layout
+  danling  the NestedTensor of the danling package, with its structure ready-made
   raw      torch.nn.attention.varlen.varlen_attn, on CUDA
 """
 
 import functools
+import importlib.util
 import math
 import warnings
 from collections.abc import Callable
@@ -19,7 +21,10 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-from common import (
+from torch import Tensor
+
+import njt
+from benchmarks.common import (
     WORKLOADS,
     Cell,
     Report,
@@ -32,9 +37,6 @@ from common import (
     threads,
     uniform_lengths,
 )
-from torch import Tensor
-
-import njt
 
 Run = Callable[[], object]
 Prepared = tuple[list[Tensor], Callable[..., Tensor]]  # Inputs, and the function to call on them.
@@ -153,6 +155,19 @@ class Case:
 
         return self.qkv, run
 
+    def danling(self) -> Prepared:
+        if importlib.util.find_spec("danling") is None:
+            raise NotImplementedError("it is not installed")
+        from danling.tensors import NestedTensor
+
+        parts = self.qkv[0].split(self.lengths.tolist())
+        structure = NestedTensor(list(parts))
+
+        def run(*qkv: Tensor) -> Tensor:
+            return self._fused(*map(structure.packed_like, qkv)).concat
+
+        return self.qkv, run
+
     def raw(self) -> Prepared:
         from torch.nn.attention.varlen import varlen_attn
 
@@ -225,7 +240,8 @@ def workloads(report: Report) -> None:
                 f"{name} {'causal' if causal else 'full'}",
                 Case(workload, report.device, causal),
             )
-            compare(report, table, label, case, ["loop", "buckets", "padding", "nested"], peak=peak)
+            peers = ["loop", "buckets", "padding", "nested", "danling"]
+            compare(report, table, label, case, peers, peak=peak)
 
 
 def scaling(report: Report) -> None:

@@ -42,9 +42,13 @@ def draw(results: dict) -> str:
                 continue
             length = BAR * min(times, LONGEST_BAR) / LONGEST_BAR
             colour = "#1f6feb" if way == "njt" else "#b6bdc6"
-            parts.append(f'<rect x="{left}" y="{top}" width="{length:.1f}" height="17" fill="{colour}"/>')
+            parts.append(
+                f'<rect x="{left}" y="{top}" width="{length:.1f}" height="17" fill="{colour}"/>'
+            )
             cut = " (cut)" if times > LONGEST_BAR else ""
             parts.append(_text(left + length + 5, top + 13, f"{times:.{0 if cut else 1}f}{cut}"))
     size = f'width="{width}" height="{height}" viewBox="0 0 {width} {height}"'
     font = 'font-family="sans-serif" font-size="12" fill="#111"'
-    return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {size} {font}>', *parts, "</svg>\n"])
+    return "\n".join(
+        [f'<svg xmlns="http://www.w3.org/2000/svg" {size} {font}>', *parts, "</svg>\n"]
+    )

@@ -69,16 +69,25 @@ def output_names(op: Any) -> list[str]:
     return [argument.name for argument in op._schema.arguments if argument.is_out]
 
 
-@contextlib.contextmanager
-def outside_transforms() -> Iterator[None]:
+def outside_transforms() -> contextlib.AbstractContextManager[None]:
     """Make ordinary tensors, fit to be cached, whatever mode or transform the caller is in."""
+    if (
+        torch.is_inference_mode_enabled()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+    ):
+        return _leave_transforms()
+    return contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _leave_transforms() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if torch.is_inference_mode_enabled():
             stack.enter_context(torch.inference_mode(False))
         if torch._C._len_torch_dispatch_stack():
             stack.enter_context(_disable_current_modes())
-        if torch._C._are_functorch_transforms_active():
-            stack.enter_context(torch._C._DisableFuncTorch())
+        stack.enter_context(torch._C._DisableFuncTorch())
         yield
 
 
@@ -223,13 +232,14 @@ def keep_graph_whole() -> None:
             splitter.first_bucket_cap = splitter.bucket_bytes_cap = sys.maxsize
 
 
-def dynamo_is_tracing_for_inductor() -> bool:
-    """False once Dynamo has handed its graph on."""
+def backend_needs_saved_tensors_counted() -> bool:
+    """Inductor does, and before torch 2.13 all do. False once Dynamo has handed its graph on."""
     if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL) is not None:
         return False
     if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None:
         return False
-    return any(getattr(backend, "compiler_name", None) == "inductor" for backend in _backends())
+    names = [getattr(backend, "compiler_name", None) for backend in _backends()]
+    return "inductor" in names or (bool(names) and torch.__version__ < "2.13")
 
 
 def _backends() -> Iterator[Any]:

@@ -25,7 +25,7 @@ from njt.core.layout import Layout
 from njt.core.rules import rule
 from njt.core.sizes import Size, require
 from njt.core.tensor import JaggedTensor, shell
-from njt.core.tracing import refuse_change_to_an_input_of_inductor
+from njt.core.tracing import refuse_tracked_change_to_an_input
 
 _CHANGED_THROUGH_VIEW = (
     "a jagged tensor was modified in place through a dense view of its values, and also passed "
@@ -195,7 +195,7 @@ def mutate_stored(x: JaggedTensor, change: Callable[[Tensor], object]) -> Jagged
             raise
         raise RuntimeError(_READ_ONLY_VIEW) from None
     if x._layout.ragged.traced and is_grad_enabled() and x._data.requires_grad:
-        refuse_change_to_an_input_of_inductor(x._data)
+        refuse_tracked_change_to_an_input(x._data)
     for member in family:
         _note_change(member)
     return x

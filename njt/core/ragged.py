@@ -156,7 +156,9 @@ class Ragged:
 
     @derived
     def max_length(self) -> Size:
-        return read_size(F.pad(self.host_lengths, (0, 1)).max())
+        if not self.traced:
+            return int(self.host_lengths.max()) if self.count else 0
+        return read_size(F.pad(self.lengths, (0, 1)).max())
 
     @derived
     def min_length(self) -> Size:
@@ -230,7 +232,7 @@ class Ragged:
         if self.count != other.count or self.total != other.total:
             return False
         with private.outside_transforms():  # Dynamo compares sizes while its fake mode is active
-            if not torch.equal(self.host_lengths, other.host_lengths):
+            if not torch.equal(self.host_offsets, other.host_offsets):
                 return False
         if mine.number < theirs.number:
             theirs.merged_into = mine

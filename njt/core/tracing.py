@@ -181,14 +181,14 @@ class Traceable(Tensor):
         return repr((source_hash(), form, private.any_requires_grad(self), self.shape, parts))
 
 
-def refuse_change_to_an_input_of_inductor(data: Tensor) -> None:
+def refuse_tracked_change_to_an_input(data: Tensor) -> None:
     """AOTAutograd then miscounts the saved tensors. Dynamo breaks the graph at this error."""
-    if private.dynamo_is_tracing_for_inductor() and any(
+    if private.backend_needs_saved_tensors_counted() and any(
         isinstance(x, Traceable) and x._inner_data.untyped_storage() is data.untyped_storage()
         for x in private.dynamo_inputs()
     ):
         raise NotImplementedError(
-            "Inductor cannot compile a change in place to a jagged input that requires grad. "
+            "this backend cannot compile a change in place to a jagged input that requires grad. "
             "Use the out-of-place op, clone() the input first, or leave out fullgraph=True"
         )
 

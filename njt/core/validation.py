@@ -66,7 +66,7 @@ def structure(
             gaps = Gaps(ragged, offsets=gaps.offsets.to(device))  # type: ignore[union-attr]
         elif reusable:
             remember(offsets, ragged)
-    if max_length is not None:
+    if max_length is not None and not (ragged.is_on_host and ragged.max_length <= max_length):
         requirement = f"no sequence may be longer than max_seqlen={_shown(max_length)}"
         ragged.require(lambda lengths: lengths <= max_length, requirement, ValueError)
     if min_length is not None:
@@ -110,6 +110,8 @@ def _validate(
     else:
         # A copy, because the caller may change theirs.
         offsets = prepared("offsets", offsets).clone(memory_format=torch.contiguous_format)
+    if lengths is None and _plainly_spans(offsets, buffer_rows):
+        return Ragged(offsets, buffer_rows), None
     _check_offsets(offsets, buffer_rows)
 
     if lengths is not None:
@@ -120,8 +122,6 @@ def _validate(
         require_each(spans, "offsets must span the values here; for gaps, give lengths too", str)
         bound = max_length if isinstance(max_length, int) else None
         return Ragged(offsets, buffer_rows, max_length_bound=bound), None
-    elif offsets[0] == 0 and offsets[-1] == buffer_rows:
-        return Ragged(offsets, buffer_rows), None
     else:
         lengths = offsets.diff()
     total = read_size(lengths.sum())
@@ -130,6 +130,19 @@ def _validate(
         return Ragged(offsets, buffer_rows), None
     ragged = Ragged.from_lengths(lengths, total)
     return ragged, Gaps(ragged, offsets=offsets)
+
+
+def _plainly_spans(offsets: Tensor, buffer_rows: Size) -> bool:
+    """The usual case, in few steps: readable offsets that rise from 0 to `buffer_rows`."""
+    if is_traced(offsets) or not offsets.is_cpu or offsets.shape[0] == 0:
+        return False
+    with private.outside_transforms():
+        offsets = lasting(offsets)
+        if offsets.shape[0] > 1024:
+            rise = bool((offsets[1:] >= offsets[:-1]).all())
+            return rise and int(offsets[0]) == 0 and int(offsets[-1]) == buffer_rows
+        listed = offsets.tolist()
+    return listed[0] == 0 and listed[-1] == buffer_rows and listed == sorted(listed)
 
 
 def check_lengths(lengths: Tensor, most: Size, container: str) -> None:

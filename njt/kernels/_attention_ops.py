@@ -14,7 +14,7 @@ from njt._torch import autograd_kernel, reaches_kernel_unchanged
 from njt.kernels import _attention_reference as reference
 from njt.kernels import native
 from njt.kernels._attention_problem import Problem
-from njt.kernels._define import _eager_function, _without_autocast, require
+from njt.kernels._define import eager_function, require, without_autocast
 
 Results = tuple[Tensor, ...]
 
@@ -58,7 +58,7 @@ def _run(name: str, problem: Problem, *tensors: Tensor | None) -> None:
             torch.get_num_threads(),
         )
         return
-    with torch.no_grad(), _without_autocast(problem.q.device.type):
+    with torch.no_grad(), without_autocast(problem.q.device.type):
         getattr(reference, name)(problem, *tensors)
 
 
@@ -208,7 +208,7 @@ def _define(
     torch.library.register_fake(op, lambda *args: kernel(*args, fake=True), lib=_library)
     torch.library.register_vmap(op, batched, lib=_library)
     _library.impl(name, autograd_kernel(op, save, derivative), "Autograd", with_keyset=True)
-    recorded = _eager_function(name, kernel, save, derivative).apply
+    recorded = eager_function(name, kernel, save, derivative).apply
 
     def call(*args: Any) -> Any:
         tensors = tuple([arg for arg in args if isinstance(arg, Tensor)])

@@ -55,7 +55,7 @@ def define_op(
 
     def plain(*args: Any) -> Tensor:
         dtype = checked_layout(*args)[1]
-        with torch.no_grad(), _without_autocast(args[0].device.type):
+        with torch.no_grad(), without_autocast(args[0].device.type):
             # Autograd forbids in-place changes to a result that is a view, hence the detach.
             return reference(*args).to(dtype).contiguous().detach()
 
@@ -79,7 +79,7 @@ def define_op(
     recorded = op
     if save is not None and backward is not None:
         _library.impl(name, autograd_kernel(op, save, backward), "Autograd", with_keyset=True)
-        recorded = _eager_function(name, run, save, backward).apply
+        recorded = eager_function(name, run, save, backward).apply
 
     def call(*args: Any) -> Tensor:
         tensors = args[:tensor_count]
@@ -95,7 +95,7 @@ def define_op(
     return call
 
 
-def _eager_function(
+def eager_function(
     name: str, run: Callable[..., Tensor], save: Callable[..., None], backward: Callable
 ) -> type[torch.autograd.Function]:
     """It has no `setup_context`, which would make `apply` inspect a signature on each call."""
@@ -109,7 +109,7 @@ def _eager_function(
     return type(name.title().replace("_", ""), (torch.autograd.Function,), members)
 
 
-def _without_autocast(device_type: str) -> torch.autocast:
+def without_autocast(device_type: str) -> torch.autocast:
     known = torch.amp.is_autocast_available(device_type)
     return torch.autocast(device_type if known else "cpu", enabled=False)
 

@@ -17,6 +17,8 @@ from tests.support import (
     sequences,
 )
 
+WHOLE = torch.__version__ >= "2.13"  # earlier ones break the graph at a tracked change to an input
+
 
 def compiled(fn, backend="aot_eager", fullgraph=True):
     return torch.compile(fn, backend=backend, fullgraph=fullgraph)
@@ -73,6 +75,9 @@ def test_change_to_an_input(name, build):
     [*((name, "aot_eager") for name in CHANGES), ("mul_", "inductor")],
 )
 def test_change_to_an_input_that_requires_grad(name, backend):
+    if not WHOLE and name not in ("mul_", "index_put_"):
+        pytest.skip("the break leaves a view that a graph returned, which cannot be changed")
+
     def run(change, wrapper):
         inner = wrapper(lambda y, x: (change(y, x), y.sin())[1])
 
@@ -84,7 +89,10 @@ def test_change_to_an_input_that_requires_grad(name, backend):
         return fn
 
     assert_like_dense(
-        run(CHANGES[name], lambda fn: compiled(fn, backend, fullgraph=backend != "inductor")),
+        run(
+            CHANGES[name],
+            lambda fn: compiled(fn, backend, fullgraph=WHOLE and backend != "inductor"),
+        ),
         run(on_each_sequence(name), lambda fn: fn),
     )
 
@@ -98,7 +106,7 @@ def test_change_to_an_input_with_gaps_that_requires_grad(inner):
 
         return fn
 
-    assert_like_dense(run(compiled(inner)), run(inner))
+    assert_like_dense(run(compiled(inner, fullgraph=WHOLE)), run(inner))
 
 
 def test_inductor_says_what_to_do_about_that_in_a_full_graph():
