@@ -263,6 +263,13 @@ def torch_nested_ragged_dim(nested: Tensor) -> int:
     return nested._ragged_idx  # type: ignore[attr-defined]
 
 
+def torch_nested_in_a_graph(values: Tensor, offsets: Tensor, lengths: Any, dim: int) -> Tensor:
+    """The public constructor refuses to be traced from inside another op."""
+    from torch.nested._internal.nested_tensor import nested_view_from_values_offsets_lengths
+
+    return nested_view_from_values_offsets_lengths(values, offsets, lengths, dim)
+
+
 def is_parameter(tensor: Tensor) -> bool:
     return getattr(tensor, "_is_param", False)
 

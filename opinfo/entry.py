@@ -54,6 +54,12 @@ class ExpectedFailure(Mark):
     """The sample runs, and it is a failure if it passes."""
 
 
+SEVERAL_VIEWS = Skip(
+    "AOTAutograd refuses several dense views of one tensor as results, beside a subclass input",
+    modes=("compile", "inductor"),
+)
+
+
 @dataclass(eq=False)
 class Op:
     """An op, its samples and the names that it covers.

@@ -185,7 +185,9 @@ class Trial:
             and _is_uneven(dense)
         )
         compare_results(got, expected, values=not self.op.holds, uneven=uneven)
-        if self.variant.returns_self and got is not inputs.args[0]:
+        # A graph returns a copy of an input that it changed and that requires grad: see compile.md.
+        is_copy = self.mode in ("compile", "inductor") and getattr(got, "requires_grad", False)
+        if self.variant.returns_self and got is not inputs.args[0] and not is_copy:
             raise Wrong("an in-place op did not return its first argument")
         if self.op.holds:
             found = [p for pair in pair_up(got, expected) for p in pieces_like(*pair)]

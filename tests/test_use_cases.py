@@ -1,6 +1,7 @@
 """Whole tasks that users bring to a jagged tensor, against dense PyTorch on each sequence."""
 
 import gc
+import sys
 import weakref
 from pathlib import Path
 
@@ -129,7 +130,7 @@ def test_10000_training_steps_leak_nothing():
             block(njt.nested_tensor(batches[step % 35])).softmax(1).square().mean().backward()
             optimizer.step()
         with open("/proc/self/statm") as status:
-            return gc.get_count()[0], int(status.read().split()[1]) * resource.getpagesize()
+            return sys.getallocatedblocks(), int(status.read().split()[1]) * resource.getpagesize()
 
     if not Path("/proc/self/statm").exists():
         pytest.skip("needs Linux to read the resident memory")
@@ -141,7 +142,7 @@ def test_10000_training_steps_leak_nothing():
     finally:
         gc.enable()
         torch.set_num_threads(threads)
-    assert objects_after - objects < 100
+    assert objects_after - objects < 1000
     assert resident_after - resident < 1_000_000  # 100 bytes a step is less than any tensor
 
 

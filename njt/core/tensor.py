@@ -94,6 +94,9 @@ class JaggedTensor(Traceable):
             return layout.ragged_at(dim).size if dim in layout.dims else sizes[dim]
         for ragged_dim in layout.dims:
             sizes[ragged_dim] = layout.ragged_at(ragged_dim).size
+        if layout.grid is not None and layout.grid.traced:
+            # AOTAutograd makes a tensor of this shape where it is too late to count the cells.
+            sizes[layout.dim].grid = layout.grid
         return torch.Size(sizes)
 
     @property

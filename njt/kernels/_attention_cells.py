@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from njt._torch import check_size
+from njt._torch_subclass import allow_unused_symbol
 from njt.kernels._attention_problem import Problem
 from njt.kernels._indices import lengths_of, positions_of, segment_ids
 from njt.kernels.products import pair_apply, pair_product
@@ -19,6 +20,8 @@ def offsets_of(lengths: Tensor) -> Tensor:
 def total_of(offsets: Tensor) -> int:
     """The last offset as a size, which a compiler treats as unknown."""
     total = offsets[-1].item()
+    if isinstance(total, torch.SymInt):
+        allow_unused_symbol(total)
     check_size(total >= 0, lambda: "attention: lengths must not be negative")
     return total  # type: ignore[return-value]
 

@@ -194,6 +194,8 @@ def _to_torch(_: None, x: JaggedTensor) -> Tensor:
         if offsets is None or offsets.is_inference() or private.version(offsets) != version:
             offsets = ragged.offsets.clone()
             _offsets_given_to_torch[ragged] = offsets, private.version(offsets)
+    if ragged.traced:
+        return private.torch_nested_in_a_graph(data.squeeze(0), offsets, lengths, layout.dim)
     bounds = (ragged.min_length, ragged.max_length) if ragged.is_on_host and ragged.count else ()
     return torch.nested.nested_tensor_from_jagged(
         data.squeeze(0), offsets, lengths, layout.dim, *bounds

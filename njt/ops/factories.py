@@ -96,10 +96,18 @@ def layout_for(sizes: list[Size]) -> tuple[Layout, list[Size]]:
     )
     layout = Layout(raggeds[0], dims[0])
     if len(dims) == 2:
-        layout = Layout.of_grid(Grid(raggeds[0], raggeds[1]), *dims)
+        layout = _grid_layout(dims, raggeds, [getattr(sizes[dim], "grid", None) for dim in dims])
     shape = [1 if dim == 0 or dim in dims else size for dim, size in enumerate(sizes)]
     shape[layout.dim] = layout.total
     return layout, shape
+
+
+def _grid_layout(dims: list[int], raggeds: list[Ragged], known: list[Grid | None]) -> Layout:
+    """On a grid that the sizes came from, if there is one: see `JaggedTensor.size`."""
+    for major, grid in enumerate(known):
+        if grid is not None and grid.major is raggeds[major] and grid.minor is raggeds[1 - major]:
+            return Layout.of_grid(grid, dims[major], dims[1 - major])
+    return Layout.of_grid(Grid(raggeds[0], raggeds[1]), dims[0], dims[1])
 
 
 # Where the shape stands among the arguments; None if it may be given size by size.

@@ -194,6 +194,8 @@ def _batch_norm(op: Op, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
     if layout.ragged.traced and not known(layout.total <= 1):
         # The dense op branches on this, which a graph cannot do if the total depends on data.
         require(layout.total > 1, lambda: "a compiled batch norm needs more than one element")
+    if name_of(op) != "batch_norm" and known(data.numel() == 0) and data.requires_grad:
+        raise RuntimeError("this op's backward crashes on an empty input; use F.batch_norm")
     # The dense kernels are slow on a transposed 3-D input, and quick on its rows.
     as_rows = data.ndim == 3 and known(data.stride(1) == 1)
     results = op(data.squeeze(0).T if as_rows else data, *args, **kwargs)

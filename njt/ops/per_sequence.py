@@ -121,11 +121,13 @@ def run_per_sequence(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
     name = name_of(op)
     if _is_strict.get():
         raise RuntimeError("this op runs once per sequence, which njt.strict() forbids")
+    batches = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, JaggedTensor)]
+    if batches[0]._layout.ragged.traced:  # Dynamo breaks the graph at this error
+        raise NotImplementedError("this op runs once per sequence, which a graph cannot do")
     if name not in _warned_about:
         _warned_about.add(name)
         message = f"njt has no packed form of {name} for this call, so it runs once per sequence"
         warnings.warn(message, PerformanceWarning, stacklevel=5)
-    batches = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, JaggedTensor)]
     if len({len(batch) for batch in batches}) > 1 or len(batches[0]) == 0:
         raise RuntimeError("this op needs batches of one size, with at least one sequence")
     parts = {id(batch): sequences(batch) for batch in batches}

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..batches import MISMATCH, NONEMPTY, STORAGES, Batch, names_sequence
-from ..entry import WIDE_FLOATS, Op
+from ..entry import SEVERAL_VIEWS, WIDE_FLOATS, Op
 from ..operands import B, J, Sequences
 from ..references import concatenated, each_without_batch_dim, picks_sequences, real_elements
 from ..sample import Sample, call
@@ -246,7 +246,7 @@ OPS = [
     Op("__setitem__", setitem_batch, title="x[i] = v", call=assign, mutates=True, layouts=NONEMPTY),
     Op("", views, title="writing through a view", call=write_through, mutates=True,
        dtypes=SUMMABLE),
-    Op("__iter__", iterate, title="iteration", call=lambda x: [*x]),
+    Op("__iter__", iterate, title="iteration", call=lambda x: [*x], marks=[SEVERAL_VIEWS]),
     Op("__contains__", contains, dtypes=[torch.int64], differentiable=False),
     Op("narrow", narrow),
     Op("select", select),

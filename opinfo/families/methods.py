@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..batches import NONEMPTY, PACKED, WITH_PAIRS, Batch
-from ..entry import EACH_KIND, WIDE_FLOATS, Generator, Op
+from ..entry import EACH_KIND, SEVERAL_VIEWS, WIDE_FLOATS, Generator, Op, Skip
 from ..operands import B, J, Sequences
 from ..references import real_elements
 from ..sample import Sample, call
@@ -100,10 +100,12 @@ OPS = [
     structure("max_length", lambda x: max(x.lengths, default=0)),
     structure("positions", positions),
     structure("padding_mask", padding_mask),
-    Op("values", with_ragged_dim, title="values", call=cut_from_values, dtypes=WIDE_FLOATS),
+    Op("values", with_ragged_dim, title="values", call=cut_from_values, dtypes=WIDE_FLOATS,
+       marks=[SEVERAL_VIEWS]),
     query("offsets", with_ragged_dim, title="offsets", call=cut_from_values),
     Op("to_torch", is_(lambda x: x.parts), call=lambda x: x.to_torch().unbind(),
-       dtypes=WIDE_FLOATS, layouts=NONEMPTY, differentiable=False),
+       dtypes=WIDE_FLOATS, layouts=NONEMPTY, differentiable=False,
+       marks=[Skip("torch.nested cannot compile `unbind` with gaps", "gaps|margins", ("compile",))]),
     query("numpy __array__ __dlpack__", refused, layouts=[PACKED],
           note="refused, since an array cannot be ragged"),
     query("t T H", refused, layouts=[PACKED], note="refused, since the batch dim stays first"),
