@@ -114,6 +114,11 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def storage_id(tensor: Tensor) -> int:
+    """Unlike the data pointer, this exists for the zeros that autograd never allocates."""
+    return tensor.untyped_storage()._cdata
+
+
 def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 

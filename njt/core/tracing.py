@@ -76,7 +76,7 @@ class Traceable(Tensor):
     @_inner
     def _inner_data(self) -> Tensor:
         if not self._layout.ragged.traced and not self._data.is_meta:
-            _graph_inputs[self._data.untyped_storage().data_ptr()] = self
+            _graph_inputs[private.storage_id(self._data)] = self
         return _alias(self._data, self._layout.dim)
 
     @_inner
@@ -157,7 +157,7 @@ class Traceable(Tensor):
                 if axis not in layout.dims:
                     private.check(sizes[axis] == data.shape[axis])
         elif not data.is_meta and data.numel():
-            source = _graph_inputs.get(data.untyped_storage().data_ptr())
+            source = _graph_inputs.get(private.storage_id(data))
         x = run_method("from_graph", data, layout, is_view, source)
         if ragged.traced:
             vars(x).update(inner)

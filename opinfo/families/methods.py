@@ -105,7 +105,7 @@ OPS = [
     query("offsets", with_ragged_dim, title="offsets", call=cut_from_values),
     Op("to_torch", is_(lambda x: x.parts), call=lambda x: x.to_torch().unbind(),
        dtypes=WIDE_FLOATS, layouts=NONEMPTY, differentiable=False,
-       marks=[Skip("torch.nested cannot compile `unbind` with gaps", "gaps|margins", ("compile",))]),
+       marks=[Skip("torch.nested cannot compile unbind with gaps", "gaps|margins", ("compile",))]),
     query("numpy __array__ __dlpack__", refused, layouts=[PACKED],
           note="refused, since an array cannot be ragged"),
     query("t T H", refused, layouts=[PACKED], note="refused, since the batch dim stays first"),
