@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 NATIVE_SOURCES := CMakeLists.txt $(wildcard csrc/* csrc/*/*)
 
-.PHONY: demo test test-core test-compile-all test-properties lint sanitize neon bench
+.PHONY: demo test test-core test-compile-all test-properties sweep lint sanitize neon bench
 
 demo: $(VENV)/njt-$(TORCH).stamp
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -25,6 +25,11 @@ test-compile-all: $(VENV)/test-$(TORCH).stamp
 MINUTES ?= 20
 test-properties: $(VENV)/test-$(TORCH).stamp
 	NJT_PROPERTY_MINUTES=$(MINUTES) $(BIN)/python -m pytest tests/properties
+
+# Gives jagged tensors to all of PyTorch's ops, and brings the counts in docs/ops.md up to date.
+sweep: $(VENV)/test-$(TORCH).stamp
+	$(BIN)/python -m opinfo.sweep $(ARGS)
+	$(BIN)/python -m opinfo.docs
 
 lint: $(VENV)/lint-$(TORCH).stamp
 	$(BIN)/ruff check

@@ -31,9 +31,14 @@ NESTED_KEYS = DispatchKeySet(DispatchKey.NestedTensor).add(DispatchKey.AutogradN
 
 @contextlib.contextmanager
 def as_if_called_from_python() -> Iterator[None]:
-    """Inside `__torch_dispatch__`: track views and versions again, and call torch functions."""
+    """Inside `__torch_dispatch__`: track views and versions again, and call torch functions.
+
+    Lazy conjugation and negation are off there too, so ops would read such a view's raw memory.
+    """
     with (
         torch._C._SetExcludeDispatchKeyGuard(DispatchKey.ADInplaceOrView, False),
+        torch._C._SetExcludeDispatchKeyGuard(DispatchKey.Conjugate, False),
+        torch._C._SetExcludeDispatchKeyGuard(DispatchKey.Negative, False),
         torch._C._EnableTorchFunction(),
         torch.no_grad(),
     ):

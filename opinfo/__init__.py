@@ -23,7 +23,7 @@ FAMILIES = {
     "indexing": "Indexing and assignment",
     "shapes": "Shapes",
     "products": "Products",
-    "linalg": "Linear algebra and Fourier transforms",
+    "linalg": "Linear algebra, Fourier transforms and integrals",
     "layers": "Layers",
     "losses": "Losses",
     "attention": "Attention",

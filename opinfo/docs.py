@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 import textwrap
 from pathlib import Path
@@ -11,6 +12,7 @@ from .entry import Op
 from .operands import Pairs, find_nested
 
 PAGE = Path(__file__).parent.parent / "docs" / "ops.md"
+SWEEP_COUNTS = Path(__file__).with_name("sweep_counts.json")
 INTRODUCTION = """\
 # Supported ops
 
@@ -21,6 +23,26 @@ Each op here gives what dense PyTorch gives on each sequence alone, or raises. T
 empty sequences wherever the dense op takes them. A name stands for its function, method, in-place
 and aten forms. Aliases and operators are in brackets. Each section ends with the ops that are also
 checked on a batch with two ragged dims, such as `q @ k.mT`. For any other op, use `njt.map`.
+"""
+SWEEP = """\
+## The rest of PyTorch
+
+`make sweep` gives jagged tensors to every entry of PyTorch's dense `op_db`, with up to 12 samples
+each, made ragged along each dim in turn. It also calls the public names of `torch`, `Tensor` and
+`torch.nn.functional` with 44 argument lists. Each call runs in a child process, on unequal lengths
+and on equal ones. Values, shapes and dtypes are compared with dense PyTorch; gradients are not, and
+of a random result only the shape and dtype. The counts on torch {torch}, on the CPU:
+
+{table}
+
+- A call is lenient if njt answers where dense PyTorch refuses the arguments, as with `x.values()`.
+  `python -m opinfo.sweep -v` lists these, and the names that were always refused.
+- A name is refused if all its calls are, which happens to some supported ops whose samples work
+  across the batch. Calls that both sides refuse, and samples with fewer than two dims, are left out.
+- Names that change global state or touch files are not called. For those that describe storage,
+  such as `stride`, only a crash counts.
+- Two calls never reach njt, so it cannot refuse them. `torch.to_dlpack(x)` exports a null pointer,
+  which crashes its reader, and is left out. `dense.data = x` leaves `dense` unusable.
 """
 COMMANDS = """\
 ## Running the database
@@ -89,8 +111,24 @@ def _limits() -> str:
     return "\n".join([*header, *rows, ""]) if rows else ""
 
 
+def _sweep() -> str:
+    record = json.loads(SWEEP_COUNTS.read_text())
+    verdicts = list(next(iter(record["counts"].values())))
+    rows = [
+        ["", *map(str.capitalize, verdicts)],
+        ["---", *["---:"] * len(verdicts)],
+        *(
+            [title, *(f"{n:,}" for n in tally.values())]
+            for title, tally in record["counts"].items()
+        ),
+    ]
+    table = "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    return SWEEP.format(torch=record["torch"], table=table)
+
+
 def render() -> str:
-    return "\n".join(filter(None, [INTRODUCTION, *map(_section, FAMILIES), _limits(), COMMANDS]))
+    sections = [INTRODUCTION, *map(_section, FAMILIES), _limits(), _sweep(), COMMANDS]
+    return "\n".join(filter(None, sections))
 
 
 if __name__ == "__main__":

@@ -36,6 +36,10 @@ _READ_ONLY_VIEW = (
     "autograd cannot follow a change in place to a view of a leaf, or to a view that a custom "
     "Function or a compiled graph returned. Use the out-of-place op, or clone() the view"
 )
+_COPY_FOR_A_VIEW = (
+    "this would be a view in dense PyTorch, but the ragged dim makes it a copy, so the change "
+    "would not reach its base. Use the out-of-place op, or clone() it"
+)
 _CHANGED_UNDER_VIEW = (
     "this is a view that a compiled function returned, and its base has been modified in place "
     "since. Return a clone() from that function"
@@ -153,6 +157,15 @@ def adopt(x: JaggedTensor, view: JaggedTensor) -> None:
         views[:] = [member for member in views if member() is not None]
     views.append(weakref.ref(view))
     view._views = views
+    if x._stands_for_a_view:
+        view._stands_for_a_view = True
+
+
+def standing_for_a_view(copy: Tensor) -> Tensor:
+    """Mark a copy that is a view in dense PyTorch, so that a change meant for its base raises."""
+    if isinstance(copy, JaggedTensor):
+        copy._stands_for_a_view = True
+    return copy
 
 
 def _other_views(x: JaggedTensor) -> list[JaggedTensor]:
@@ -181,6 +194,8 @@ def mutate(x: JaggedTensor, change: Callable[[Tensor], object]) -> JaggedTensor:
 
 def mutate_stored(x: JaggedTensor, change: Callable[[Tensor], object]) -> JaggedTensor:
     """As `mutate`, for a `change` that takes `stored(x)` and leaves its gaps alone."""
+    if x._stands_for_a_view:
+        raise RuntimeError(_COPY_FOR_A_VIEW)
     family = [x, *_other_views(x)]
     if is_grad_enabled():
         with without_torch_function():

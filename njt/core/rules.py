@@ -19,6 +19,8 @@ _R = TypeVar("_R", bound=Rule)
 _NAMESPACES: dict[str, Any] = {"torch": torch, "Tensor": Tensor, "F": F}
 _SUBMODULES = {"special": torch.special, "linalg": torch.linalg, "fft": torch.fft}
 _KEYWORD_ALIASES = {"axis": "dim", "keepdims": "keepdim"}
+# In order of precedence: `where` and `searchsorted` have an `input` too, but it comes second.
+_FIRST_KEYWORDS = "condition sorted_sequence input self tensors tensor A x1 x query".split()
 _ERRORS_TO_EXPLAIN = (RuntimeError, IndexError, ValueError, TypeError, NotImplementedError)
 
 # What was called -> its rule, and the op that the rule is given.
@@ -113,7 +115,7 @@ def run_with_keywords(called: Any, function: Rule, op: Op, args: tuple, kwargs: 
     """Run a rule, after putting the keywords into the form that `rule` promises."""
     kwargs = {_KEYWORD_ALIASES.get(key, key): value for key, value in kwargs.items()}
     if not args:
-        for first in ("input", "self", "tensors", "condition", "tensor", "x", "query"):
+        for first in _FIRST_KEYWORDS:
             if first in kwargs:
                 args = (kwargs.pop(first),)
                 break

@@ -24,7 +24,9 @@ from njt.ops import recurrent as recurrent
 from njt.ops import reductions as reductions
 from njt.ops import resampling as resampling
 from njt.ops import reshaping as reshaping
+from njt.ops import sampling as sampling
 from njt.ops import scans as scans
+from njt.ops import signals as signals
 from njt.ops import slicing as slicing
 from njt.ops import sorting as sorting
 from njt.ops import splitting as splitting

@@ -77,3 +77,18 @@ def _channel_shuffle(op: Op, x: JaggedTensor, groups: int) -> Tensor:
     if 1 in layout.dims:
         raise RuntimeError("dim 1 holds the channels, so it cannot be ragged")
     return wrap(op(data, groups), layout)
+
+
+@rule("pixel_shuffle pixel_unshuffle")
+def _move_pixels(op: Op, x: JaggedTensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Between the channels and the last two dims, of which either may be ragged."""
+    (factor,) = *args, *kwargs.values()
+    if x.ndim < 4 or x.ndim - 3 in x._layout.dims or factor <= 0:
+        raise RuntimeError("expected (B, ..., C, H, W) with a regular C, and a positive factor")
+    if name_of(op) == "pixel_shuffle":
+        blocks = x.unflatten(-3, (-1, factor, factor)).movedim((-4, -3), (-3, -1))
+        moved = blocks.flatten(-2).flatten(-3, -2)
+    else:
+        blocks = x.unflatten(-1, (-1, factor)).unflatten(-3, (-1, factor))
+        moved = blocks.movedim((-3, -1), (-4, -3)).flatten(-5, -3)
+    return moved.clone()

@@ -161,10 +161,17 @@ def _triplet(
     )
 
 
+def _is_one(size: Any) -> bool:
+    return type(size) is int and size == 1
+
+
 @rule("multilabel_soft_margin_loss")
 def _soft_margins(op: Op, x: Tensor, target: Tensor, weight: Any = None, **reduction: Any) -> Any:
     losses = -(target * F.logsigmoid(x) + (1 - target) * F.logsigmoid(-x))
-    return reduced((losses if weight is None else losses * weight).mean(-1), **reduction)
+    losses = losses if weight is None else losses * weight
+    if losses.ndim != x.ndim or _is_one(x.shape[-1]) != _is_one(losses.shape[-1]):
+        raise RuntimeError("the input's last dim holds the classes, so it cannot broadcast")
+    return reduced(losses.mean(-1), **reduction)
 
 
 def _require_rows(x: Tensor) -> JaggedTensor:

@@ -16,7 +16,6 @@ from njt.core.grid import Grid
 from njt.core.layout import Layout
 from njt.core.ragged import Ragged
 from njt.core.rules import Op, name_of, rule
-from njt.core.sizes import wrap_dim
 from njt.core.tensor import JaggedTensor
 from njt.ops.conversions import sequences
 
@@ -167,14 +166,3 @@ def _of_each_matrix(op: Op, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
     if isinstance(results, Tensor):
         return wrap(results, layout)
     return type(results)([wrap(result, layout) for result in results])
-
-
-@rule(*(f"fft_{name}" for name in ["fft", "ifft", "rfft", "irfft", "hfft", "ihfft"]))
-def _fourier(op: Op, x: JaggedTensor, n: Any = None, dim: int = -1, norm: Any = None) -> Any:
-    dim = wrap_dim(dim, x.ndim)
-    if dim == 0:
-        raise RuntimeError("this op cannot run along the batch dim")
-    if dim in x._layout.dims:
-        return run_per_sequence(op, (x, n, dim, norm), {})
-    data, layout = unpack(x)
-    return wrap(op(data, n, dim, norm), layout)

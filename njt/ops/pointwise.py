@@ -27,7 +27,7 @@ _WITHOUT_IN_PLACE_FORM = """
     angle binomial complex fmax fmin hardshrink isclose isfinite isinf isnan isneginf isposinf
     isreal logaddexp logaddexp2 logsigmoid log_sigmoid maximum minimum normal poisson polar positive
     resolve_conj resolve_neg rsub signbit softplus softshrink softsign tanhshrink _standard_gamma
-    _conj_physical
+    _conj_physical _dirichlet_grad
 """.split()
 _SPECIAL = """
     airy_ai bessel_j0 bessel_j1 bessel_y0 bessel_y1 chebyshev_polynomial_t chebyshev_polynomial_u
@@ -79,6 +79,8 @@ def pointwise(op: Op, *args: Any, **kwargs: Any) -> Tensor:
     else:
         dense, layout = broadcast((*args, *kwargs.values()))
         result = op(*dense[: len(args)], **dict(zip(kwargs, dense[len(args) :])))
+    if result is NotImplemented:  # an operator, given something that is no number
+        return result
     # Some return their input, as dropout does in evaluation.
     return args[0] if result is dense[0] else wrap(result, layout)
 
@@ -94,7 +96,12 @@ def in_place(op: Op, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     layout, ndim = x._layout.packed, x.ndim
     dense = [align(arg, layout, ndim) for arg in args]
     keywords = {key: align(arg, layout, ndim) for key, arg in kwargs.items()}
-    return mutate(x, lambda data: op(data, *dense, **keywords))
+
+    def change(data: Tensor) -> None:
+        if op(data, *dense, **keywords) is NotImplemented:
+            raise TypeError("the operand must be a tensor or a number")
+
+    return mutate(x, change)
 
 
 @rule("copy_")

@@ -73,6 +73,8 @@ def _baddbmm(
     if x.dtype is not product.dtype:
         raise RuntimeError(f"expected one dtype, got {x.dtype} and {product.dtype}")
     x = x.expand_as(product)
+    if not (x.dtype.is_floating_point or x.dtype.is_complex):
+        beta, alpha = int(beta), int(alpha)  # as in dense, or the result would be a float
     if beta == 0:  # as in dense, a NaN is then ignored
         x = x.masked_fill(torch.ones((), dtype=torch.bool, device=x.device), 0)
     return torch.add(x if beta == 1 else x * beta, product, alpha=alpha)

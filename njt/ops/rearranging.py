@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from njt.core.bridge import stored, unpack, view_of, wrap
+from njt.core.bridge import standing_for_a_view, stored, unpack, view_of, wrap
 from njt.core.layout import Layout
 from njt.core.ragged import Ragged
 from njt.core.rules import Op, name_of, rule
@@ -202,7 +202,7 @@ def _unfold(op: Op, x: JaggedTensor, dimension: int, size: Size, step: Size) -> 
     places[dim] = places[dim] * step + torch.arange(size, device=x.device)
     rows = address(layout, places)
     windows = stored(x).index_select(layout.dim, rows.flatten()).unflatten(layout.dim, rows.shape)
-    return wrap(windows.movedim(layout.dim + 1, -1), result)
+    return standing_for_a_view(wrap(windows.movedim(layout.dim + 1, -1), result))
 
 
 @rule("diff")

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from njt.core.bridge import stored, unpack, view_of, wrap
+from njt.core.bridge import standing_for_a_view, stored, unpack, view_of, wrap
 from njt.core.layout import Layout
 from njt.core.nested_int import is_ragged_size, ragged_of
 from njt.core.ragged import Ragged
@@ -18,6 +18,7 @@ from njt.core.rules import Op, name_of, rule
 from njt.core.sizes import Size, as_sizes, known, require, wrap_dim
 from njt.core.tensor import JaggedTensor
 from njt.ops.factories import structure_of
+from njt.ops.slicing import as_int
 
 _NEEDS_A_COPY = "no view has this shape, because the elements would have to move; use reshape"
 
@@ -31,7 +32,7 @@ def _view_or_reshape(op: Op, x: JaggedTensor, *args: Any, **kwargs: Any) -> Tens
     args = (*args, *kwargs.values())
     if len(args) == 1 and isinstance(args[0], torch.dtype):
         return _view_as_dtype(x, args[0])
-    sizes = as_sizes(args)
+    sizes = [as_int(size) if type(size) is Tensor else size for size in as_sizes(args)]
     if (
         op is torch.ops.aten.view
         and isinstance(x, JaggedTensor)
@@ -275,7 +276,13 @@ def _unflatten(op: Op, x: JaggedTensor, dim: int, sizes: Any) -> Tensor:
         if layout.grid is not None:
             raise RuntimeError("one of two ragged dims cannot be split")
         shape = x._data.shape
-        return reshape(x, [layout.ragged.count, *shape[1:dim], *sizes, *shape[dim + 1 :]], True)
+        sizes = [layout.ragged.count, *shape[1:dim], *sizes, *shape[dim + 1 :]]
+        try:
+            return reshape(x, sizes, may_copy=False)
+        except RuntimeError as error:
+            if error.args != (_NEEDS_A_COPY,):
+                raise
+        return standing_for_a_view(reshape(x, sizes, may_copy=True))
     moved = (
         layout
         if max(layout.dims) < dim

@@ -143,6 +143,8 @@ def _quantile(
     *,
     interpolation: str = "linear",
 ) -> Tensor:
+    if isinstance(q, JaggedTensor):
+        raise RuntimeError("q must be a number or a dense tensor")
     if dim is None:
         return op(unpack(x)[0], q, None, keepdim, interpolation=interpolation)
     if isinstance(q, Tensor) and q.ndim:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from njt.core.bridge import mutate, stored, unpack, view_of, wrap
+from njt.core.bridge import mutate, standing_for_a_view, stored, unpack, view_of, wrap
 from njt.core.layout import Layout
 from njt.core.ragged import Ragged
 from njt.core.rules import Op, name_of, rule
@@ -63,9 +63,13 @@ def _diagonal(
     rows = address(layout, places)
     if layout.grid is None:
         rows = rows * width + places[other]
-    # This is a copy only if the ragged dim and a regular one cannot merge.
-    cells = data.movedim((layout.dim, other), (-2, -1)).flatten(-2)
-    return view_of(x, cells, through_rows(result, rows))
+    matrix = data.movedim((layout.dim, other), (-2, -1))
+    diagonal = view_of(x, matrix.flatten(-2), through_rows(result, rows))
+    # That is a copy only if the ragged dim and a regular one cannot merge.
+    can_merge = layout.ragged.traced or matrix.stride(-2) == width * matrix.stride(-1)
+    if not (can_merge or min(matrix.shape[-2:]) <= 1):
+        standing_for_a_view(diagonal)
+    return diagonal
 
 
 @rule("linalg_diagonal")

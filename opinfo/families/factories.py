@@ -81,6 +81,11 @@ def on_meta(x: Any) -> tuple[Any, ...]:
     return tuple((y.device.type, y.dtype, y.dim()) for y in moved)
 
 
+def certain_draws(b: Batch) -> list[Sample]:
+    weights = b.each(lambda n: (torch.arange(n) == n // 2).to(b.dtype), 1)
+    return [call(weights, 1), call(weights, 3, replacement=True)]
+
+
 def dropout(b: Batch) -> Iterator[Sample]:
     """The cases that are not random."""
     yield call(b.jagged(), 0.5, False)
@@ -192,6 +197,12 @@ OPS = [
     random("binomial", lambda b: [call(b.jagged(low=3, high=3), b.other(low=0, high=1))],
            one_of(0, 1, 2, 3)),
     random("_standard_gamma", given(), varied_within(0, 100), domain=(1, 4)),
+    random("_sample_dirichlet", lambda b: [call(b.jagged((B, J, 3)))], varied_within(0, 1),
+           domain=(1, 4)),
+    Op("_dirichlet_grad", lambda b: [call(b.jagged(), b.other(), b.other(low=2, high=3))],
+       domain=(0.1, 0.9), dtypes=WIDE_FLOATS, differentiable=False),
+    Op("multinomial", certain_draws, dtypes=WIDE_FLOATS, layouts=NONEMPTY, differentiable=False,
+       note="draws positions of each sequence from `(B, j)` weights"),
     random("gumbel_softmax", given(), varied_within(0, 1), layouts=STANDARD),
     random("normal", given(1.0), varied_within(90, 110), domain=(99, 101), title="normal",
            call=torch.normal, aten={"normal": lambda op, *args: op(*args)}),

@@ -23,6 +23,7 @@ from ..references import real_elements_then_split
 from ..sample import Sample, call
 from ..variants import as_given
 
+PIXELS = [(B, 4, J, 2), (B, 8, 4, J), (B, J, 4, 2, 2)]
 CHANNELS = (B, 4, J)
 ROOMY = longer(STORAGES, 4)
 ROOMY_BATCHES = tuple(layout for layout in ROOMY if layout.lengths)
@@ -288,6 +289,10 @@ OPS = [
     op("upsample_linear1d", upsampling(False)),
     *grid_ops(2),
     *grid_ops(3),
+    op("pixel_shuffle", lambda b: [call(b.jagged(shape), 2) for shape in PIXELS],
+       layouts=NONEMPTY_STORAGES),
+    op("pixel_unshuffle", lambda b: [call(b.jagged(at, lengths=(2, 6, 4)), 2) for at in PIXELS],
+       layouts=NONEMPTY_STORAGES),
     op("channel_shuffle native_channel_shuffle", lambda b: [call(b.jagged(CHANNELS), 2)]),
     op("_pack_padded_sequence", lambda b: [call(b.jagged(), torch.arange(4), True).raises("pack")],
        layouts=STORAGES[:1], differentiable=False),

@@ -32,6 +32,7 @@ def ragged_signals(b: Batch) -> Iterator[Sample]:
     for op in (torch.fft.fft, torch.fft.rfft):
         yield call(op, b.jagged((B, J, 3)), dim=1)
     yield call(torch.fft.fft, b.jagged((B, 3, J)), n=4)
+    yield call(torch.fft.fft2, b.jagged((B, J, 3)))
 
 
 def fourier(b: Batch) -> Iterator[Sample]:
@@ -39,6 +40,27 @@ def fourier(b: Batch) -> Iterator[Sample]:
     yield call(b.jagged((B, 6, J)), 4, 1, "ortho")
     if b.plain:
         yield call(b.jagged(), dim=0).raises()
+
+
+def fourier_of_planes(b: Batch) -> Iterator[Sample]:
+    yield call(b.jagged((B, J, 4, 6)), dim=(2, 3))
+    yield call(b.jagged((B, J, 4, 6)), (3, 4), norm="ortho")
+    if b.plain:
+        yield call(b.jagged(), dim=(0, 2)).raises("batch dim")
+
+
+def shifts(b: Batch) -> Iterator[Sample]:
+    yield call(b.jagged(), b.ragged)
+    yield call(b.jagged(), dim=b.inner)
+    yield call(b.jagged()).raises("batch dim")
+
+
+def integrals(b: Batch) -> Iterator[Sample]:
+    for dim in b.inner:
+        yield call(b.jagged(), dim=dim)
+        yield call(b.jagged(), b.other(), dim=dim)
+    yield call(b.jagged((B, J, 3)), dx=0.25)
+    yield call(b.jagged((B, 3, J)), b.dense((3,)), dim=1)
 
 
 def matrix_norm(b: Batch) -> Iterator[Sample]:
@@ -71,6 +93,13 @@ OPS = [
     op("linalg_matrix_rank", differentiable=False),
     op("linalg_matrix_norm", matrix_norm),
     *(op(f"fft_{name}", fourier) for name in ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft")),
+    *(
+        op(f"fft_{name}{count}", fourier_of_planes)
+        for name in ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft")
+        for count in "2n"
+    ),
+    *(op(f"fft_{name}", shifts) for name in ("fftshift", "ifftshift")),
+    *(op(names, integrals) for names in ("trapezoid trapz", "cumulative_trapezoid")),
     op("", ragged_matrices, title="linear algebra on ragged matrices", **SLOW),
     op("", ragged_signals, title="Fourier transforms along the ragged dim", **SLOW),
 ]

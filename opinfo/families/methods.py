@@ -88,6 +88,8 @@ OPS = [
     query("size sym_size", size, extra={"shape": lambda x, dim: x.shape[dim]}),
     query("__len__", is_(len)),
     query("numel nelement sym_numel", total),
+    *(query(name, lambda b: [call(b.mask()).using(real_elements)])
+      for name in ("_is_all_true", "_is_any_true")),
     query("nbytes", total),
     query("is_same_size", lambda b: [call(b.jagged(), b.other())]),
     query("result_type", lambda b: [call(b.jagged(), 2.5), call(b.jagged(), b.mask())]),
