@@ -38,7 +38,7 @@ of a random result only the shape and dtype. The counts on torch {torch}, on the
 - A call is lenient if njt answers where dense PyTorch refuses the arguments, as with `x.values()`.
   `python -m opinfo.sweep -v` lists these, and the names that were always refused.
 - A name is refused if all its calls are, which happens to some supported ops whose samples work
-  across the batch. Calls that both sides refuse, and samples with fewer than two dims, are left out.
+  across the batch. Calls that both sides refuse, and samples with under two dims, are left out.
 - Names that change global state or touch files are not called. For those that describe storage,
   such as `stride`, only a crash counts.
 - Two calls never reach njt, so it cannot refuse them. `torch.to_dlpack(x)` exports a null pointer,
