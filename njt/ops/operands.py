@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from njt.core.bridge import stored, unpack
+from njt.core.bridge import stored, unpack, wrap
 from njt.core.grid import Grid
 from njt.core.layout import Layout
 from njt.core.sizes import known, require
@@ -33,8 +33,35 @@ def broadcast(operands: Sequence[Any]) -> tuple[list[Any], Layout]:
                 break
         else:
             return dense, layout
+    layouts = [operand._layout for operand in operands if isinstance(operand, JaggedTensor)]
+    for target in layouts if len(layouts) > 1 else ():
+        operands = [stretched_to(operand, target) for operand in operands]
     layout, ndim = common_layout(operands)
     return [align(operand, layout, ndim) for operand in operands], layout
+
+
+def stretched_to(operand: Any, target: Layout) -> Any:
+    """A batch of single elements, such as `x[:, :1]`, repeated to the lengths of `target`.
+
+    Anything else comes back as it is. So does every batch in a graph, whose lengths are unknown.
+    """
+    if not isinstance(operand, JaggedTensor) or operand._layout.ragged is target.ragged:
+        return operand
+    own, wanted = operand._layout.ragged, target.ragged
+    if not (
+        own.is_on_host
+        and wanted.is_on_host
+        and own.total <= own.count == wanted.count
+        and operand._layout.dims == target.dims == (target.dim,)
+        and own.max_length == 1 < wanted.max_length
+    ):
+        return operand
+    wanted.require(
+        lambda lengths: (lengths == 0) | (own.host_lengths == 1),
+        "the lengths differ: only an empty sequence goes with an empty one",
+    )
+    rows = own.starts.index_select(0, wanted.ids)
+    return wrap(unpack(operand)[0].index_select(target.dim, rows), target.packed)
 
 
 def common_layout(operands: Iterable[Any]) -> tuple[Layout, int]:

@@ -8,7 +8,7 @@ from torch import Tensor
 from njt.core.bridge import mutate, mutate_stored, stored, unpack, wrap
 from njt.core.rules import Op, rule
 from njt.core.tensor import JaggedTensor
-from njt.ops.operands import align, broadcast
+from njt.ops.operands import align, broadcast, stretched_to
 
 # These also have a form that works in place, named with a trailing underscore.
 _WITH_IN_PLACE_FORM = """
@@ -94,8 +94,8 @@ def in_place(op: Op, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     if not isinstance(x, JaggedTensor):
         raise RuntimeError("a dense tensor cannot hold a jagged result")
     layout, ndim = x._layout.packed, x.ndim
-    dense = [align(arg, layout, ndim) for arg in args]
-    keywords = {key: align(arg, layout, ndim) for key, arg in kwargs.items()}
+    dense = [align(stretched_to(arg, layout), layout, ndim) for arg in args]
+    keywords = {key: align(stretched_to(arg, layout), layout, ndim) for key, arg in kwargs.items()}
 
     def change(data: Tensor) -> None:
         if op(data, *dense, **keywords) is NotImplemented:

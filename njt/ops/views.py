@@ -13,7 +13,7 @@ from njt.core.sequence_first import swap_first_dims
 from njt.core.sizes import as_sizes, known, require, wrap_dim, wrap_dims
 from njt.core.tensor import JaggedTensor
 from njt.ops.factories import layout_for, structure_of
-from njt.ops.operands import align, broadcast, common_layout
+from njt.ops.operands import align, broadcast, stretched_to
 
 _BATCH_FIRST = "the batch dim must stay first"
 
@@ -105,6 +105,11 @@ def _unsqueeze(op: Op, x: JaggedTensor, dim: int) -> Tensor:
     return view_of(x, stored(x).unsqueeze(dim), x._layout.moved(lambda old: old + (old >= dim)))
 
 
+def _has_one_element_each(layout: Layout) -> bool:
+    ragged = layout.ragged
+    return ragged.is_on_host and ragged.min_length == ragged.max_length == 1
+
+
 @rule("squeeze")
 def _squeeze(op: Op, x: JaggedTensor, *dims: Any, dim: Any = None) -> Tensor:
     """Without dims this drops feature dims only, so that its result does not depend on the data."""
@@ -113,6 +118,9 @@ def _squeeze(op: Op, x: JaggedTensor, *dims: Any, dim: Any = None) -> Tensor:
         chosen = [dim for dim in range(1, x.ndim) if dim not in layout.dims]
     else:
         chosen = wrap_dims(as_sizes(dims) if dim is None else dim, x.ndim)
+    if layout.dim in chosen and layout.grid is None and _has_one_element_each(layout):
+        rest = [dim - (dim > layout.dim) for dim in chosen if dim != layout.dim]
+        return x.select(layout.dim, 0).squeeze(rest)
     for ragged_dim in set(chosen) & set(layout.dims):
         layout.ragged_at(ragged_dim).require(
             lambda lengths: lengths != 1, "a ragged dim cannot be dropped from some sequences only"
@@ -164,9 +172,11 @@ def _expand_features(x: JaggedTensor, sizes: list[Any], kept: list[int]) -> Tens
         require(sizes[0] == layout.ragged.count, lambda: "the batch size cannot change")
     for dim in layout.dims:
         if dim not in kept:
-            layout.ragged_at(dim).require_same(structure_of(sizes[dim]))
+            wanted = structure_of(sizes[dim])
+            x = stretched_to(x, Layout(wanted, dim))
+            x._layout.ragged_at(dim).require_same(wanted)
     shape = [-1 if dim == 0 or dim in layout.dims else n for dim, n in enumerate(sizes)]
-    return view_of(x, stored(x).expand(shape), layout)
+    return view_of(x, stored(x).expand(shape), x._layout)
 
 
 @rule("expand_as")
@@ -177,7 +187,7 @@ def _expand_as(op: Op, x: Tensor, other: Tensor) -> Tensor:
 @rule("broadcast_tensors")
 def _broadcast_tensors(op: Op, *tensors: Any) -> tuple[Tensor, ...]:
     operands = as_sizes(tensors)
-    layout, _ = common_layout(operands)
-    expanded = torch.broadcast_tensors(*broadcast(operands)[0])
+    dense, layout = broadcast(operands)
+    expanded = torch.broadcast_tensors(*dense)
     sizes = list(wrap(expanded[0].detach(), layout).shape)
     return tuple(_expand(op, operand, sizes) for operand in operands)

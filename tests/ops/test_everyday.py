@@ -201,6 +201,13 @@ EACH_SEQUENCE = [
     lambda ids: F.pad(ids, (1, 0), value=7)[:, :-1],
     # Pooling
     lambda x: x[:, 0] + x[:, -1],
+    lambda x: x - x[:, :1],
+    lambda c: c[..., -1:] * c,
+    lambda x, y: torch.where(x[:, :1] > 0, y, x[:, -1:]),
+    lambda x: x.clone().div_(x[:, :1]),
+    lambda x: torch.cat([x, x[:, :1, :1].expand_as(x)], -1),
+    lambda x: torch.broadcast_tensors(x[:, :1], x[..., :1]),
+    lambda h: F.pad(h, (0, 0, 1, 0))[:, :1, -1:].squeeze((1, 2)),
     lambda x: torch.cat([x.mean(1), x.max(1).values, x.min(dim=1)[0]], -1),
     lambda x, m: (x * m[..., None]).sum(1) / m.sum(1, keepdim=True).clamp(min=1),
     lambda x: ((x @ V).softmax(1).unsqueeze(-1) * x).sum(1),
@@ -500,7 +507,7 @@ def test_lazy_conjugates_hold_in_calls_that_come_from_cpp(lazily):
     x, wanted = lazily(njt.nested_tensor(parts)), lazily(torch.cat(parts))
     with torch._C.DisableTorchFunctionSubclass():
         results = [x + 0, x.clone(), x.exp().log()]
-    for result in [*results, torch.tensor(x)]:
+    for result in [*results, torch.asarray(x, copy=True)]:
         torch.testing.assert_close(result.values(), wanted)
 
 
