@@ -28,7 +28,7 @@ def _multinomial(
         times = torch.empty_like(weights).exponential_(generator=generator)
         return (weights / times).topk(num_samples, 1).indices
     bounds = weights.cumsum(1)
-    draws = totals.new_empty(len(x), num_samples).uniform_(generator=generator)
+    draws = totals.new_empty(x.size(0), num_samples).uniform_(generator=generator)
     # In (0, total], so that no draw lands on a weight of 0 or past the end.
     return torch.searchsorted(bounds, (1 - draws) * bounds.amax(1, keepdim=True))
 
