@@ -12,8 +12,9 @@ NATIVE_SOURCES := CMakeLists.txt $(wildcard csrc/* csrc/*/*)
 demo: $(VENV)/njt-$(TORCH).stamp
 	$(BIN)/python examples/demo.py $(ARGS)
 
+# One thread for each worker, or OpenMP's idle threads spin on the other worker's core.
 test: $(VENV)/test-$(TORCH).stamp
-	OMP_NUM_THREADS=2 $(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 # What depends most on the version of torch.
 test-core: $(VENV)/test-$(TORCH).stamp
@@ -56,7 +57,7 @@ $(VENV)/torch-$(TORCH).stamp:
 	touch $@
 
 $(VENV)/njt-$(TORCH).stamp: $(VENV)/torch-$(TORCH).stamp pyproject.toml $(NATIVE_SOURCES)
-	@echo "Building njt"
+	@echo "Building njt's kernels, which takes a minute or two"
 	$(PIP) --no-deps --editable .
 	touch $@
 
@@ -66,6 +67,6 @@ REQUIREMENTS_OF = import sys, re, importlib.metadata as m; \
 
 $(VENV)/%-$(TORCH).stamp: $(VENV)/njt-$(TORCH).stamp
 	@echo "Installing the $* packages"
-	$(BIN)/python -c '$(REQUIREMENTS_OF)' $* > $(VENV)/$*.txt
+	@$(BIN)/python -c '$(REQUIREMENTS_OF)' $* > $(VENV)/$*.txt
 	$(PIP) torch==$(TORCH) --requirement $(VENV)/$*.txt
 	touch $@

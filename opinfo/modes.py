@@ -69,8 +69,8 @@ def _judge(trial: Trial, check: Callable[[], Any]) -> Outcome:
         optional_out = trial.variant.kind == "out" and not trial.op.requires_out
         if optional_out and isinstance(error, NotImplementedError):
             return Outcome(trial, "skipped", "out= is refused")
-        if trial.mode in COMPILE_MODES and trial.op.per_sequence and "once per" in str(error):
-            return Outcome(trial, "skipped", "an op that runs once per sequence breaks the graph")
+        if trial.mode in COMPILE_MODES and "which a graph cannot do" in str(error):
+            return Outcome(trial, "skipped", "this op reads the lengths, and breaks the graph")
         if trial.mode in COMPILE_MODES and not trial.dense_compiles():
             return Outcome(trial, "skipped", "PyTorch cannot compile the dense op")
         return Outcome(trial, "raised", _first_line(error), error)

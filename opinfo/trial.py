@@ -240,14 +240,15 @@ class Trial:
         return error
 
     def dense_compiles(self) -> bool:
-        """Whether PyTorch can compile this call on plain tensors of dynamic sizes."""
-        dense = self.sample.bind_dense(Binding(self.device, mutable=self.variant.mutates))
+        """Whether PyTorch compiles this call, and its backward, on dense dynamic tensors."""
+        differentiable = self.op.differentiable and not self.op.holds
+        dense = self.sample.bind_dense(Binding(self.device, differentiable, self.variant.mutates))
         args, kwargs = as_rectangles(dense.args, dense.kwargs)
         try:
             self.variant.call(*args, **kwargs)
         except Exception:
             return True  # it has no dense twin, so the compiler cannot be blamed
-        route = routes.compiled(self.variant.call, Sample((), {}), "eager", dynamic=True)
+        route = routes.compiled(self.variant.call, Sample((), {}), "aot_eager", dynamic=True)
         with contextlib.suppress(Exception), route.context():
             route.call(Inputs(args, kwargs, []))
             return True

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from njt._torch import is_traced
 from njt.core.bridge import joined
 from njt.core.rules import Op, rule
 from njt.core.tensor import JaggedTensor
@@ -27,6 +28,8 @@ def _ctc_loss(
     is_jagged = isinstance(log_probs, JaggedTensor)
     if log_probs.ndim != 3 or (is_jagged and not log_probs._layout.sequence_first):  # type: ignore[attr-defined]
         raise RuntimeError("log_probs must be (T, B, C), as in dense: pass x.transpose(0, 1)")
+    if is_traced(getattr(log_probs, "_data", log_probs)):  # Dynamo breaks the graph at this error
+        raise NotImplementedError("ctc_loss reads the lengths in Python, which a graph cannot do")
     if targets.ndim not in (1, 2):
         raise RuntimeError("the targets must have one or two dims")
     frame_counts, label_counts = (
