@@ -1,36 +1,44 @@
 """A jagged tensor for PyTorch: variable-length batches with no padding and no masks."""
 
+import gc as _gc
 import importlib as _importlib
 import typing as _typing
 
-from njt import attention as attention
-from njt import core as core
-from njt import ops as ops
-from njt.arrow import from_arrow
-from njt.attention import (
-    AuxOutput,
-    AuxRequest,
-    explain_attention,
-    flex_attention,
-    varlen_attention,
-    varlen_attention_qkvpacked,
-)
-from njt.core.construction import (
-    as_nested_tensor,
-    from_padded,
-    from_torch,
-    masked_select,
-    narrow,
-    nested_tensor,
-    nested_tensor_from_jagged,
-)
-from njt.core.saving import rebuild
-from njt.core.tensor import JaggedTensor
-from njt.core.tracing import hide_from_dynamo as _hide_from_dynamo
-from njt.export import decomposition_table
-from njt.ops.conversions import to_padded_tensor
-from njt.ops.per_sequence import PerformanceWarning, map, strict
-from njt.ops.reductions import reduce
+# Defining the rules would set off a full collection of torch's heap, which doubles the time.
+_was_collecting = _gc.isenabled()
+_gc.disable()
+try:
+    from njt import attention as attention
+    from njt import core as core
+    from njt import ops as ops
+    from njt.arrow import from_arrow
+    from njt.attention import (
+        AuxOutput,
+        AuxRequest,
+        explain_attention,
+        flex_attention,
+        varlen_attention,
+        varlen_attention_qkvpacked,
+    )
+    from njt.core.construction import (
+        as_nested_tensor,
+        from_padded,
+        from_torch,
+        masked_select,
+        narrow,
+        nested_tensor,
+        nested_tensor_from_jagged,
+    )
+    from njt.core.saving import rebuild
+    from njt.core.tensor import JaggedTensor
+    from njt.core.tracing import hide_from_dynamo as _hide_from_dynamo
+    from njt.export import decomposition_table
+    from njt.ops.conversions import to_padded_tensor
+    from njt.ops.per_sequence import PerformanceWarning, map, strict
+    from njt.ops.reductions import reduce
+finally:
+    if _was_collecting:
+        _gc.enable()
 
 __all__ = [
     "AuxOutput",

@@ -185,6 +185,12 @@ def dynamo_inputs() -> list[Tensor]:
     return list({id(t.fake): t.fake for t in tracked if isinstance(t.fake, Tensor)}.values())
 
 
+def first_version(fake: Tensor, is_first_on_its_storage: bool) -> int:
+    """An input's version before the trace. Dynamo places a fake by `set_`, which counts as one."""
+    offset = base_of(fake).storage_offset()
+    return 0 if is_first_on_its_storage and type(offset) is int and offset == 0 else 1
+
+
 def _is_called_from(name: str) -> bool:
     return any(frame.f_code.co_name == name for frame, _ in traceback.walk_stack(sys._getframe()))
 

@@ -138,12 +138,13 @@ def test_10000_training_steps_leak_nothing():
     torch.set_num_threads(1)
     gc.disable()
     try:
-        (objects, resident), (objects_after, resident_after) = train(200), train(10_000)
+        # Python's free lists take a few thousand steps to fill.
+        (objects, resident), (objects_after, resident_after) = train(3000), train(7000)
     finally:
         gc.enable()
         torch.set_num_threads(threads)
     assert objects_after - objects < 1000
-    assert resident_after - resident < 1_000_000  # 100 bytes a step is less than any tensor
+    assert resident_after - resident < 700_000  # 100 bytes a step is less than any tensor
 
 
 def test_nan_and_infinity_stay_in_their_sequence():
