@@ -71,7 +71,6 @@ class Traceable(Tensor):
 
     _data: Tensor
     _layout: Layout
-    _first_version: int  # of a traced input: the version of its data before the graph ran
     _viewed_at: int | None = None  # of a graph's result that views its input: the data's version
 
     @_inner
@@ -161,7 +160,7 @@ class Traceable(Tensor):
             source = _graph_inputs.get(private.storage_id(data))
         x = run_method("from_graph", data, layout, is_view, source)
         if ragged.traced:
-            vars(x).update(inner, _first_version=private.version(data))
+            vars(x).update(inner)
         return x
 
     def __coerce_tangent_metadata__(self) -> Tensor:
@@ -201,14 +200,11 @@ def _refuse_changes_to_shared_inputs() -> None:
         return
     notes["checked inputs"] = True
     inputs = private.dynamo_inputs()
-    batches = [x for x in inputs if isinstance(x, Traceable)]
-    at_first = {id(x._inner_data): x._first_version for x in batches}
-    for x in batches:
+    for x in (x for x in inputs if isinstance(x, Traceable)):
         storage = x._inner_data.untyped_storage()
         sharing = [t for t in inputs if is_traced(t) and t.untyped_storage() is storage]
         if len(sharing) > 1 and any(
-            private.version(t) > at_first.get(id(t), private.first_version(t, t is sharing[0]))
-            for t in sharing
+            private.version(t) > private.first_version(t, t is sharing[0]) for t in sharing
         ):
             raise RuntimeError(
                 "a compiled function cannot modify an input that is an alias of a jagged input: "
