@@ -11,6 +11,7 @@ from njt.core.bridge import unpack, wrap
 from njt.core.rules import RULES, Op, rule
 from njt.core.sizes import Size, is_negative, known, require
 from njt.core.tensor import JaggedTensor
+from njt.kernels.moving import copy_to_rows_
 from njt.ops.places import address, coordinates, stretched
 from njt.ops.rearranging import is_feature, on_features, remapped
 
@@ -70,9 +71,8 @@ def _extended(x: JaggedTensor, dim: int, before: Size, after: Size, value: Any) 
     )
     places[dim] = places[dim] + before
     shape[layout.dim] = result.total
-    return wrap(
-        data.new_full(shape, value).index_copy_(layout.dim, address(result, places), data), result
-    )
+    filled = data.new_full(shape, value)
+    return wrap(copy_to_rows_(filled, layout.dim, address(result, places), data), result)
 
 
 def _reflect(x: JaggedTensor, dim: int, before: Size, after: Size) -> JaggedTensor:

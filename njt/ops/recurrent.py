@@ -11,6 +11,7 @@ from njt.core.ragged import Ragged
 from njt.core.rules import Op, rule
 from njt.core.sizes import require
 from njt.core.tensor import JaggedTensor
+from njt.kernels.moving import copy_to_rows_
 
 
 class _Schedule:
@@ -31,7 +32,7 @@ class _Schedule:
 
 
 def _moved_to(places: Tensor, rows: Tensor) -> Tensor:
-    return torch.empty_like(rows).index_copy(0, places, rows)
+    return copy_to_rows_(torch.empty_like(rows), 0, places, rows)
 
 
 def _as_hx(states: list[Tensor]) -> Any:

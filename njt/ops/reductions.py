@@ -13,6 +13,7 @@ from njt.core.rules import Op, name_of, rule
 from njt.core.sizes import wrap_dim
 from njt.core.tensor import JaggedTensor
 from njt.core.tracing import graph_op
+from njt.kernels.moving import gather_rows
 from njt.kernels.segments import segment_argreduce, segment_broadcast, segment_reduce
 from njt.ops.along import Along
 from njt.ops.pointwise import pointwise
@@ -152,7 +153,7 @@ def _both_extrema(op: Op, x: JaggedTensor, *, dim: Any = None, keepdim: bool = F
 
 def take_positions(rows: Tensor, segments: Ragged, positions: Tensor) -> Tensor:
     """For each segment and feature, the element at the given position of the segment."""
-    return rows.gather(0, positions + as_column(segments.starts, positions))
+    return gather_rows(rows, positions + as_column(segments.starts, positions))
 
 
 @rule("max min")

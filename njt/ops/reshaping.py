@@ -17,6 +17,7 @@ from njt.core.ragged import Ragged
 from njt.core.rules import Op, name_of, rule
 from njt.core.sizes import Size, as_sizes, known, require, wrap_dim
 from njt.core.tensor import JaggedTensor
+from njt.kernels.moving import copy_to_rows_
 from njt.ops.factories import structure_of
 from njt.ops.slicing import as_int
 
@@ -167,7 +168,7 @@ def in_sequence_order(x: JaggedTensor) -> Tensor:
     if leading == 1:
         return data
     rows = data.reshape(leading * layout.total, prod(data.shape[layout.dim + 1 :]))
-    return torch.empty_like(rows).index_copy(0, _places(layout.blocks, leading), rows)
+    return copy_to_rows_(torch.empty_like(rows), 0, _places(layout.blocks, leading), rows)
 
 
 def _merge_batch(x: JaggedTensor, sizes: list[Size], may_copy: bool) -> Tensor:

@@ -11,6 +11,7 @@ from njt.core.ragged import Ragged
 from njt.core.rules import Op, name_of, rule
 from njt.core.sizes import wrap_dim
 from njt.core.tensor import JaggedTensor
+from njt.kernels.moving import gather_rows
 from njt.kernels.scans import segment_argscan, segment_scan
 from njt.kernels.segments import segment_softmax
 from njt.ops.along import Along
@@ -45,9 +46,8 @@ def along_dim(
 
 def take_within(rows: Tensor, segments: Ragged, positions: Tensor) -> Tensor:
     """For each row and feature, the element at the given position of the row's own segment."""
-    return rows.gather(
-        0, positions + as_column(segments.offsets.index_select(0, segments.ids), rows)
-    )
+    starts = segments.offsets.index_select(0, segments.ids)
+    return gather_rows(rows, positions + as_column(starts, rows))
 
 
 @rule("softmax log_softmax special_softmax special_log_softmax")

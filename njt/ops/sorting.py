@@ -12,6 +12,7 @@ from njt.core.ragged import Ragged
 from njt.core.rules import Op, name_of, rule
 from njt.core.sizes import wrap_dim
 from njt.core.tensor import JaggedTensor
+from njt.kernels.moving import gather_rows
 from njt.kernels.scans import segment_argscan, segment_argsort
 from njt.kernels.segments import segment_argreduce, segment_broadcast, segment_reduce
 from njt.ops.along import Along, to_joined
@@ -61,7 +62,8 @@ def _topk(
         picked = picked.transpose(1, dim - (dim > layout.dim) + 1).squeeze(1)
         return wrap(to_joined(picked, layout.dim), Layout(layout.ragged, layout.dim))
 
-    return torch.return_types.topk((finish(rows.gather(0, positions + starts)), finish(positions)))
+    values = gather_rows(rows, positions + starts)
+    return torch.return_types.topk((finish(values), finish(positions)))
 
 
 def _unused(rows: Tensor, segments: Ragged) -> Tensor:

@@ -11,6 +11,7 @@ from njt.core.ragged import Ragged
 from njt.core.rules import Op, name_of, rule
 from njt.core.sizes import Size, wrap_dims
 from njt.core.tensor import JaggedTensor
+from njt.kernels.moving import copy_to_rows_
 from njt.ops.index_along import require_shape_of
 from njt.ops.places import address, coordinates, element_coordinates, layout_of, resized
 from njt.ops.slicing import through_rows
@@ -118,5 +119,5 @@ def _diag_embed(
     result = layout_of({last: side, last + 1: side})
     row, column = (own.positions + torch.sym_max(skip, 0) for skip in (-offset, offset))
     rows = address(result, {0: own.ids, last: row, last + 1: column})
-    cells = data.new_zeros(*data.shape[:last], result.total).index_copy_(last, rows, data)
+    cells = copy_to_rows_(data.new_zeros(*data.shape[:last], result.total), last, rows, data)
     return wrap(cells.unsqueeze(-1), result).movedim((-2, -1), dims)

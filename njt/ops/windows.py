@@ -11,6 +11,7 @@ from torch import Tensor
 
 from njt.core.ragged import Ragged
 from njt.core.sizes import Size
+from njt.kernels.moving import copy_to_rows_
 
 
 def per_dim(option: Any, count: int) -> list[Any]:
@@ -39,7 +40,7 @@ def placed(data: Tensor, dim: int, rows: Tensor, size: Size, fill: Any) -> Tenso
     """A tensor of `size` along `dim` that has `data` at `rows`, and `fill` elsewhere."""
     shape = list(data.shape)
     shape[dim] = size
-    return data.new_full(shape, fill).index_copy(dim, rows, data)
+    return copy_to_rows_(data.new_full(shape, fill), dim, rows, data)
 
 
 class Window(NamedTuple):

@@ -410,3 +410,24 @@ def test_no_reference_cycles(build, backward):
         assert [ref() is None for ref in step()] == [True] * 7
     finally:
         gc.enable()
+
+
+KEEPING_NO_INPUT = {
+    "sort": lambda x: x.sort(1).values,
+    "topk": lambda x: x.topk(2, 1).values,
+    "max": lambda x: x.max(1).values,
+    "median": lambda x: x.median(1).values,
+    "pad": lambda x: torch.nn.functional.pad(x, (0, 0, 2, 1)),
+    "flatten": lambda x: x.mT.flatten(1).clone(),
+}
+
+
+@pytest.mark.parametrize("name", KEEPING_NO_INPUT)
+def test_an_input_may_change_later_if_the_dense_op_does_not_keep_it(name):
+    def change_afterwards(x):
+        x = x * 2
+        result = KEEPING_NO_INPUT[name](x)
+        x.mul_(3)
+        return result
+
+    assert_like_dense(change_afterwards, lengths=(2, 5, 3))
