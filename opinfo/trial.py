@@ -248,7 +248,9 @@ class Trial:
             self.variant.call(*args, **kwargs)
         except Exception:
             return True  # it has no dense twin, so the compiler cannot be blamed
-        route = routes.compiled(self.variant.call, Sample((), {}), "aot_eager", dynamic=True)
+        # The size of an empty batch is a plain 0, by which some of PyTorch's formulas divide.
+        dynamic = all(find_nested(Sequences, (dense.args, dense.kwargs)))
+        route = routes.compiled(self.variant.call, Sample((), {}), "aot_eager", dynamic)
         with contextlib.suppress(Exception), route.context():
             route.call(Inputs(args, kwargs, []))
             return True
