@@ -171,6 +171,11 @@ def bind_nested_int(offsets: Tensor, size: SymInt) -> None:
     mb_unwrap_functional_tensor(offsets).nested_int_memo = size  # type: ignore[attr-defined]
 
 
+def aot_is_tracing() -> bool:
+    """True within one of AOTAutograd's passes over a graph, where an op may still be added."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL) is not None
+
+
 def trace_notes() -> dict[Any, Any]:
     """A dict that lives as long as AOTAutograd's current pass over a graph."""
     mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL)
@@ -209,6 +214,15 @@ def export_is_taking_a_result() -> bool:
 def aot_is_cloning_an_input() -> bool:
     """It does so before a graph changes one, and counts on the clone having the same form."""
     return _is_called_from("maybe_to_fresh_input")
+
+
+def aot_results() -> list[Any]:
+    """All the results of a graph, while AOTAutograd notes their forms. At other times, none."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name == "create_subclass_meta" and frame.f_back is not None:
+            listed = frame.f_locals["curr_args"]
+            return listed if frame.f_back.f_locals.get("fw_graph_outs") is listed else []
+    return []
 
 
 def has_no_traced_history(tensor: Tensor) -> bool:
@@ -250,7 +264,7 @@ def keep_graph_whole() -> None:
 
 def backend_needs_saved_tensors_counted() -> bool:
     """Inductor does, and before torch 2.13 all do. False once Dynamo has handed its graph on."""
-    if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL) is not None:
+    if aot_is_tracing():
         return False
     if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None:
         return False

@@ -152,6 +152,17 @@ def test_dynamo_obeys_the_marks():
     assert [graph(t).sum() for t in (marked, torch.ones(5))] == [9, 15] and len(graphs) == 1
 
 
+def test_the_results_of_a_graph_can_be_listed(monkeypatch):
+    counts, listed = set(), private.aot_results
+    monkeypatch.setattr(private, "aot_results", lambda: counts.add(len(listed())) or [])
+    torch.compiler.reset()
+    graph = torch.compile(lambda x: (x + 1, x.sum(), x.sum(1)), backend="aot_eager")
+    graph(njt.nested_tensor([[1.0], [2.0, 3.0]]))
+    assert counts == {0, 3} and not private.aot_is_tracing()
+    with FunctionalTensorMode():
+        assert private.aot_is_tracing()
+
+
 def test_other_tensor_classes():
     nested = torch.nested.nested_tensor([torch.ones(2, 3), torch.ones(1, 3)], layout=torch.jagged)
     assert private.torch_nested_ragged_dim(nested.transpose(1, 2)) == 2

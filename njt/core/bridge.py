@@ -41,8 +41,8 @@ _COPY_FOR_A_VIEW = (
     "would not reach its base. Use the out-of-place op, or clone() it"
 )
 _CHANGED_UNDER_VIEW = (
-    "this is a view that a compiled function returned, and its base has been modified in place "
-    "since. Return a clone() from that function"
+    "a compiled function returned a view of this memory, which has been modified in place since, "
+    "and autograd cannot follow that. Return a clone() from that function"
 )
 
 
@@ -57,6 +57,8 @@ def stored(x: JaggedTensor) -> Tensor:
     """The data of `x`, gaps included, with the history that gradients must follow."""
     if x._lent_at is not None:
         _check_loan(x)
+    if x._missed_a_change and is_grad_enabled():
+        raise RuntimeError(_CHANGED_UNDER_VIEW)
     if not is_grad_enabled():
         if not forward_grad_is_enabled() and not is_inference_mode_enabled():
             _lend(x)
@@ -196,6 +198,8 @@ def mutate_stored(x: JaggedTensor, change: Callable[[Tensor], object]) -> Jagged
     """As `mutate`, for a `change` that takes `stored(x)` and leaves its gaps alone."""
     if x._stands_for_a_view:
         raise RuntimeError(_COPY_FOR_A_VIEW)
+    if x._viewed_at is not None and any_requires_grad(x):
+        raise RuntimeError(_READ_ONLY_VIEW)  # even under no_grad: Inductor may have copied it
     family = [x, *_other_views(x)]
     if is_grad_enabled():
         with without_torch_function():
@@ -209,10 +213,13 @@ def mutate_stored(x: JaggedTensor, change: Callable[[Tensor], object]) -> Jagged
         if "of _Unwrap" not in str(error):
             raise
         raise RuntimeError(_READ_ONLY_VIEW) from None
-    if x._layout.ragged.traced and is_grad_enabled() and x._data.requires_grad:
+    is_tracked = is_grad_enabled() and x._data.requires_grad
+    if is_tracked and x._layout.ragged.traced:
         refuse_tracked_change_to_an_input(x._data)
     for member in family:
         _note_change(member)
+        if is_tracked and member is not x and (x._viewed_at, member._viewed_at) != (None, None):
+            member._missed_a_change = True  # a graph's results are no views to autograd
     return x
 
 

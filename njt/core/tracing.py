@@ -23,9 +23,9 @@ from njt.core.ragged import Ragged
 from njt.core.rules import RULES, run_method
 from njt.core.sizes import Size
 
-# Storage -> the tensor that was handed to a graph with it. AOTAutograd cannot see that a jagged
-# result shares memory with a jagged input, so njt looks for itself.
-_graph_inputs: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+# Storage -> a tensor that entered or left a graph with it. AOTAutograd cannot see that a jagged
+# result shares memory with an input or another result, so njt looks for itself.
+_at_boundary: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 @functools.cache
@@ -71,13 +71,21 @@ class Traceable(Tensor):
 
     _data: Tensor
     _layout: Layout
-    _viewed_at: int | None = None  # of a graph's result that views its input: the data's version
+    _viewed_at: int | None = None  # of a graph's result that shares memory: the data's version
 
     @_inner
     def _inner_data(self) -> Tensor:
-        if not self._layout.ragged.traced and not self._data.is_meta:
-            _graph_inputs[private.storage_id(self._data)] = self
+        if not self._layout.ragged.traced:
+            self._note_memory()
+        elif self._data.requires_grad and private.aot_is_tracing():
+            # AOTAutograd would count a tensor that two results view as one more result, and go
+            # wrong. It leaves the pieces of a split alone. Dim 0 has size 1, so this is all of it.
+            return self._data.detach().split(1)[0]
         return _alias(self._data, self._layout.dim)
+
+    def _note_memory(self) -> None:
+        if not self._data.is_meta:
+            _at_boundary[private.storage_id(self._data)] = self
 
     @_inner
     def _inner_offsets(self) -> Tensor:
@@ -122,7 +130,7 @@ class Traceable(Tensor):
                 names.append("_inner_gap_offsets")
         if not layout.ragged.traced:
             run_method("refresh", self)
-        is_view = layout.ragged.traced and self._is_view_of_an_input()
+        is_view = layout.ragged.traced and (self._is_view_of_an_input() or self._has_a_sibling())
         return names, (layout.dim, layout.minor_dim, layout.sequence_first, len(names), is_view)
 
     def _is_view_of_an_input(self) -> bool:
@@ -130,6 +138,14 @@ class Traceable(Tensor):
         if data.requires_grad and data.grad_fn is not None:
             return private.has_no_traced_history(private.base_of(data))
         return self._viewed_at is not None
+
+    def _has_a_sibling(self) -> bool:
+        """Whether this is a result of a graph, and another result shares its memory."""
+        others = (getattr(t, "_data", t) for t in private.aot_results() if t is not self)
+        return any(
+            isinstance(t, Tensor) and is_traced(t) and _is_same_memory(t, self._data)
+            for t in others
+        )
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], form: tuple, sizes: Any, _: Any) -> Tensor:
@@ -157,10 +173,12 @@ class Traceable(Tensor):
                 if axis not in layout.dims:
                     private.check(sizes[axis] == data.shape[axis])
         elif not data.is_meta and data.numel():
-            source = _graph_inputs.get(private.storage_id(data))
+            source = _at_boundary.get(private.storage_id(data))
         x = run_method("from_graph", data, layout, is_view, source)
         if ragged.traced:
             vars(x).update(inner)
+        elif is_view and source is None:
+            x._note_memory()
         return x
 
     def __coerce_tangent_metadata__(self) -> Tensor:
@@ -181,10 +199,14 @@ class Traceable(Tensor):
         return repr((source_hash(), form, private.any_requires_grad(self), self.shape, parts))
 
 
+def _is_same_memory(a: Tensor, b: Tensor) -> bool:
+    return a.untyped_storage() is b.untyped_storage()
+
+
 def refuse_tracked_change_to_an_input(data: Tensor) -> None:
     """AOTAutograd then miscounts the saved tensors. Dynamo breaks the graph at this error."""
     if private.backend_needs_saved_tensors_counted() and any(
-        isinstance(x, Traceable) and x._inner_data.untyped_storage() is data.untyped_storage()
+        isinstance(x, Traceable) and _is_same_memory(x._inner_data, data)
         for x in private.dynamo_inputs()
     ):
         raise NotImplementedError(
@@ -201,8 +223,7 @@ def _refuse_changes_to_shared_inputs() -> None:
     notes["checked inputs"] = True
     inputs = private.dynamo_inputs()
     for x in (x for x in inputs if isinstance(x, Traceable)):
-        storage = x._inner_data.untyped_storage()
-        sharing = [t for t in inputs if is_traced(t) and t.untyped_storage() is storage]
+        sharing = [t for t in inputs if is_traced(t) and _is_same_memory(t, x._inner_data)]
         if len(sharing) > 1 and any(
             private.version(t) > private.first_version(t, t is sharing[0]) for t in sharing
         ):

@@ -93,7 +93,8 @@ def sequences(x: JaggedTensor) -> tuple[Tensor, ...]:
     if layout.gaps is not None and not layout.ragged.traced:
         return spaced_sequences(stored(x), layout)
     if layout.gaps is not None:
-        return tuple(x.select(0, at) for at in range(layout.ragged.count))
+        # A graph may return several views of one tensor only if each comes from an unbind or split.
+        return tuple(x.select(0, at)[None].unbind()[0] for at in range(layout.ragged.count))
     data = stored(x)
     if layout.grid is None:
         return data.squeeze(0).split_with_sizes(layout.ragged.length_list(), dim)

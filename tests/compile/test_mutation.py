@@ -3,6 +3,8 @@
 import pytest
 import torch
 from torch import nn
+from torch.autograd import grad
+from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import njt
@@ -143,6 +145,41 @@ def test_changing_such_a_view_or_its_base_is_right_or_loud(change_the_view, sour
         assert_like_dense(run(transpose), run(lambda y: y.mT))
     except RuntimeError as error:
         assert "view" in str(error)
+
+
+SIBLINGS = {
+    "slices": lambda y: (y[:, 1:], y[:, :-1]),
+    "a view and its base": lambda y: (y, y[..., 2:]),
+    "values": lambda y: (y.mT, y.values() if isinstance(y, njt.JaggedTensor) else y[0]),
+}
+
+
+@pytest.mark.parametrize("name", SIBLINGS)
+def test_results_that_share_memory(name):
+    def run(inner):
+        return lambda x: sum(t.square().sum() for t in inner(x))
+
+    def inner(x):
+        return SIBLINGS[name](x.cumsum(1))
+
+    parts = [part.requires_grad_() for part in sequences()]
+    got, wanted = run(compiled(inner))(packed(parts)), sum(run(inner)(p[None]) for p in parts)
+    assert_close([got, *grad(got, parts)], [wanted, *grad(wanted, parts)])
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_change_to_one_of_them_is_right_or_loud(backend):
+    graph = compiled(lambda x: SIBLINGS["a view and its base"](x * 2), backend)
+    base, view = graph(njt.nested_tensor(sequences()))
+    base.mul_(2)
+    assert_sequences(view, [4 * part[:, 2:] for part in sequences()])
+    with pytest.raises(RuntimeError, match="view"):
+        base.mul_(torch.tensor(3.0, requires_grad=True)).sum() + view.sum()
+
+    for result in graph(njt.nested_tensor(sequences(), requires_grad=True)):
+        for tracked in (False, True):
+            with torch.set_grad_enabled(tracked), pytest.raises(RuntimeError, match="view"):
+                result.mul_(2)
 
 
 def test_inputs_that_share_memory_can_be_read_but_not_changed():
