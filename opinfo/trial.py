@@ -250,6 +250,9 @@ class Trial:
             return True  # it has no dense twin, so the compiler cannot be blamed
         # The size of an empty batch is a plain 0, by which some of PyTorch's formulas divide.
         dynamic = all(find_nested(Sequences, (dense.args, dense.kwargs)))
+        if not dynamic and differentiable and not self.variant.mutates:
+            for tensor in find_nested(Tensor, args)[:1]:  # no sequence passed the flag on to it
+                tensor.requires_grad_(tensor.is_floating_point())
         route = routes.compiled(self.variant.call, Sample((), {}), "aot_eager", dynamic)
         with contextlib.suppress(Exception), route.context():
             route.call(Inputs(args, kwargs, []))
