@@ -1,8 +1,8 @@
 """Moves elements by index, and keeps only the index for backward.
 
 `gather` and `index_copy` keep their data, to read its sizes. An op built on them would hold that
-memory, and forbid a later change in place to its input that the dense op allows. A compiled graph
-reads the sizes while it is traced, so there they do no harm.
+memory, and forbid a later change in place to its input that the dense op allows. In a graph they
+are given a clone, which the compiler drops once it has read the sizes.
 """
 
 from math import prod
@@ -14,13 +14,15 @@ from njt._torch import is_traced
 
 
 def _would_be_kept(data: Tensor) -> bool:
-    return data.requires_grad and torch.is_grad_enabled() and not is_traced(data)
+    return data.requires_grad and torch.is_grad_enabled()
 
 
 def gather_rows(rows: Tensor, index: Tensor) -> Tensor:
     """`rows.gather(0, index)`, for an index with the same features."""
     if not _would_be_kept(rows):
         return rows.gather(0, index)
+    if is_traced(rows):
+        return rows.clone().gather(0, index)
     width = prod(rows.shape[1:])
     features = torch.arange(width, device=rows.device).view(rows.shape[1:])
     places = features.add(index, alpha=width)
@@ -31,5 +33,7 @@ def copy_to_rows_(target: Tensor, dim: int, rows: Tensor, source: Tensor) -> Ten
     """`target.index_copy_(dim, rows, source)`, for distinct rows."""
     if not _would_be_kept(source):
         return target.index_copy_(dim, rows, source)
+    if is_traced(source):
+        return target.index_copy_(dim, rows, source.clone())
     target[(*[slice(None)] * dim, rows)] = source
     return target

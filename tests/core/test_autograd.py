@@ -422,12 +422,16 @@ KEEPING_NO_INPUT = {
 }
 
 
-@pytest.mark.parametrize("name", KEEPING_NO_INPUT)
-def test_an_input_may_change_later_if_the_dense_op_does_not_keep_it(name):
+@pytest.mark.parametrize(
+    ("name", "compiled"),
+    [*((name, False) for name in KEEPING_NO_INPUT), ("sort", True), ("pad", True)],
+)
+def test_an_input_may_change_later_if_the_dense_op_does_not_keep_it(name, compiled):
     def change_afterwards(x):
         x = x * 2
         result = KEEPING_NO_INPUT[name](x)
         x.mul_(3)
         return result
 
-    assert_like_dense(change_afterwards, lengths=(2, 5, 3))
+    graph = torch.compile(change_afterwards, backend="aot_eager", disable=not compiled)
+    assert_like_dense(graph, change_afterwards, lengths=(2, 5, 3))
