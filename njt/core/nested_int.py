@@ -33,8 +33,15 @@ def is_ragged_size(size: Any) -> bool:
 
 
 def note_symbol(symbol: SymInt, ragged: Ragged) -> None:
-    """The first structure of a symbol wins, because inputs come before their gradients."""
-    private.trace_notes().setdefault(symbol.node.expr, ragged)
+    """Note the structure behind a symbol. It must not be a gradient's, which forward cannot use.
+
+    An input comes before its gradient, so the first wins. But lengths that the graph makes come
+    after the gradient of a result that has them.
+    """
+    notes = private.trace_notes()
+    first = notes.setdefault(symbol.node.expr, ragged)
+    if first.from_outside and not ragged.from_outside and first.offsets is not ragged.offsets:
+        notes[symbol.node.expr] = ragged
     _by_symbol.setdefault((id(symbol.node.shape_env), symbol.node.expr), ragged)
 
 

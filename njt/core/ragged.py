@@ -80,8 +80,10 @@ class Ragged:
         *,
         host_offsets: Tensor | None = None,
         max_length_bound: int | None = None,
+        from_outside: bool = False,
     ) -> None:
         self.traced = is_traced(offsets)
+        self.from_outside = from_outside  # of a graph's input, or of the gradient of its result
         self.offsets = lasting(offsets)
         self.count: Size = offsets.shape[0] - 1
         self.total = total

@@ -21,6 +21,11 @@ def known(condition: Any) -> bool:
     return guard_or_false(condition)
 
 
+def depends_on_data(size: Size) -> bool:
+    """Whether a graph reads `size` from a tensor, so that the compiler has not seen it."""
+    return isinstance(size, SymInt) and size.node.hint is None
+
+
 def require(condition: Any, message: Callable[[], str]) -> None:
     """Raise a RuntimeError unless `condition` holds. The graph checks one that depends on data."""
     if condition is False:

@@ -238,7 +238,7 @@ def _ragged(offsets: Tensor, total: Size, count: Size, size: Size) -> Ragged:
         private.check(count == offsets.shape[0] - 1)
         if is_ragged_size(size) and hasattr(size.node, "expr"):
             private.bind_nested_int(offsets, size)
-        return Ragged(offsets, total)
+        return Ragged(offsets, total, from_outside=True)
     known = getattr(offsets, "_njt_structure", None)
     return Ragged(offsets, total) if known is None else known
 

@@ -1,10 +1,15 @@
 """A batch seen along one of its ragged dims, in the form that the kernels take."""
 
+from collections.abc import Callable
+from typing import Any
+
+import torch
 from torch import Tensor
 
 from njt.core.bridge import unpack, wrap
 from njt.core.layout import Layout
 from njt.core.ragged import Ragged
+from njt.core.sizes import depends_on_data
 from njt.core.tensor import JaggedTensor
 
 
@@ -15,6 +20,26 @@ def to_rows(joined: Tensor, dim: int) -> Tensor:
 
 def to_joined(rows: Tensor, dim: int) -> Tensor:
     return (rows if dim == 1 else rows.movedim(0, dim - 1)).unsqueeze(0)
+
+
+def with_spare_rows(dense: Callable[..., Any], layout: Layout) -> Callable[..., Any]:
+    """`dense`, made to compile even if the number of rows depends on data. It must keep them apart.
+
+    Some of PyTorch's formulas ask whether a tensor is empty or has one element. Two more rows
+    settle that.
+    """
+    if not depends_on_data(layout.total):
+        return dense
+
+    def trimmed(result: Tensor) -> Tensor:
+        return result.narrow(layout.dim, 0, layout.total).clone()
+
+    def run(data: Tensor, *args: Any) -> Any:
+        shape = [2 if dim == layout.dim else size for dim, size in enumerate(data.shape)]
+        results = dense(torch.cat([data, data.new_ones(shape)], layout.dim), *args)
+        return trimmed(results) if isinstance(results, Tensor) else [*map(trimmed, results)]
+
+    return run
 
 
 class Along:

@@ -12,6 +12,7 @@ from njt.core.ragged import Ragged
 from njt.core.rules import Op, name_of, rule
 from njt.core.sizes import Size, as_sizes, known, read_size, require, wrap_dim, wrap_dims
 from njt.core.tensor import JaggedTensor
+from njt.ops.along import with_spare_rows
 from njt.ops.joining import cat
 from njt.ops.picking import pick_sequences
 from njt.ops.places import (
@@ -87,7 +88,7 @@ def _roll(op: Op, x: JaggedTensor, shifts: Any, dims: Any = ()) -> Tensor:
 
 def _rolled(x: JaggedTensor, shift: Size, dim: int) -> JaggedTensor:
     if is_feature(x, dim):
-        return on_features(x, lambda data: data.roll(shift, dim))
+        return on_features(x, with_spare_rows(lambda data: data.roll(shift, dim), x._layout))
     return remapped(x, dim, lambda position, length: (position - shift) % length)
 
 

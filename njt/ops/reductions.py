@@ -15,7 +15,7 @@ from njt.core.tensor import JaggedTensor
 from njt.core.tracing import graph_op
 from njt.kernels.moving import gather_rows
 from njt.kernels.segments import segment_argreduce, segment_broadcast, segment_reduce
-from njt.ops.along import Along
+from njt.ops.along import Along, with_spare_rows
 from njt.ops.pointwise import pointwise
 from njt.ops.reducing import as_column, chosen_dims, reduce_dims
 
@@ -205,7 +205,12 @@ def _logsumexp(op: Op, x: JaggedTensor, dim: Any, keepdim: bool = False) -> Tens
         empty = as_column(segments.lengths == 0, sums)
         return (sums.masked_fill(empty, 1).log() + peak).masked_fill(empty, -math.inf).to(dtype)
 
-    return reduce_dims(x, dim, keepdim, lambda t, dims: op(t, dims, True), per_segment)
+    def dense(data: Tensor, dims: list[int]) -> Tensor:
+        return op(data, dims, True)
+
+    if 0 in chosen_dims(x, dim):
+        return reduce_dims(x, dim, keepdim, dense, per_segment)
+    return reduce_dims(x, dim, keepdim, with_spare_rows(dense, x._layout), per_segment)
 
 
 # Moments and norms

@@ -14,7 +14,7 @@ from njt.core.tensor import JaggedTensor
 from njt.kernels.moving import gather_rows
 from njt.kernels.scans import segment_argscan, segment_scan
 from njt.kernels.segments import segment_softmax
-from njt.ops.along import Along
+from njt.ops.along import Along, with_spare_rows
 from njt.ops.reducing import as_column
 from njt.ops.reductions import accumulated
 
@@ -95,7 +95,8 @@ def _running_total(op: Op, x: JaggedTensor, dim: int, dtype: Any = None) -> Tens
         how = name_of(op).removeprefix("cum")
         return segment_scan(accumulated(rows, dtype), segments.offsets, how)
 
-    return along_dim(x, dim, lambda data, dim: op(data, dim, dtype=dtype), per_segment)
+    dense = with_spare_rows(lambda data, dim: op(data, dim, dtype=dtype), x._layout)
+    return along_dim(x, dim, dense, per_segment)
 
 
 @rule("cumsum_ cumprod_")
@@ -107,7 +108,10 @@ def _running_total_in_place(op: Op, x: JaggedTensor, dim: int, dtype: Any = None
 
 @rule("logcumsumexp")
 def _running_logsumexp(op: Op, x: JaggedTensor, dim: int) -> Tensor:
-    return along_dim(x, dim, op, lambda rows, parts: segment_scan(rows, parts.offsets, "logsumexp"))
+    def per_segment(rows: Tensor, segments: Ragged) -> Tensor:
+        return segment_scan(rows, segments.offsets, "logsumexp")
+
+    return along_dim(x, dim, with_spare_rows(op, x._layout), per_segment)
 
 
 @rule("cummax cummin")
@@ -118,7 +122,8 @@ def _running_extremum(op: Op, x: JaggedTensor, dim: int) -> Any:
         positions = segment_argscan(rows, segments.offsets, name.replace("cum", "a"))
         return take_within(rows, segments, positions), positions
 
-    return getattr(torch.return_types, name)(along_dim(x, dim, op, per_segment))
+    results = along_dim(x, dim, with_spare_rows(op, x._layout), per_segment)
+    return getattr(torch.return_types, name)(results)
 
 
 @rule("F.normalize")

@@ -33,6 +33,26 @@ def test_one_graph_serves_every_batch(fn):
     assert counter.frame_count == 1
 
 
+AFTER_A_SLICE = {
+    "scans": lambda y: y.cumsum(-1) + y.cummax(-1).values + y.logcumsumexp(-1),
+    "roll and logsumexp": lambda y: y.roll(1, -1).logsumexp(-2),
+    "its shape": lambda y: y.sum(1, keepdim=True).expand_as(y),
+}
+
+
+@pytest.mark.parametrize("name", AFTER_A_SLICE)
+@torch._dynamo.config.patch(capture_scalar_outputs=True)
+@torch._functorch.config.patch(donated_buffer=False)
+def test_ops_on_a_number_of_rows_that_the_compiler_has_not_seen(name):
+    def fn(x):
+        return AFTER_A_SLICE[name](x[:, 2:])
+
+    compiled = torch.compile(fn, fullgraph=True, backend="aot_eager")
+    for lengths in [(4, 6, 5), (2, 3, 1), (2, 1, 2)]:
+        x, parts, roots = make("packed", lengths, grad=True)
+        assert_holds(compiled(x), each(fn, parts), roots)
+
+
 def test_a_graph_refuses_to_read_a_neighbouring_sequence():
     third = torch.compile(lambda x: x[:, 2], fullgraph=True, backend="aot_eager")
     x, parts, _ = make("packed", (3, 5, 4))
