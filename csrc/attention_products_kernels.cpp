@@ -9,7 +9,7 @@ void pair_up(T* scores, const Tile& tile, Rows<T> keys, const T* columns, Prefet
     const int64_t lane = vectors.begin * kLanes<T>;
     T* corner = scores + some.begin * kBlockRows<T> + lane;
     multiply(
-        LeftOperand<T>{keys[some.begin], keys.width, 1},
+        LeftOperand<T>{keys[some.begin], keys.stride, 1},
         RightOperand<T>{columns + lane, kBlockRows<T>}, some.size(), vectors.size() * kLanes<T>,
         keys.size, [](int64_t, int64_t) NJT_INLINE_LAMBDA { return Vec<T>{}; },
         [=](int64_t key, int64_t query, Vec<T> sum)
@@ -27,7 +27,7 @@ void sum_over_keys(Rows<T> sums, const T* rescale, const T* weights, const Tile&
     const T* factors = rescale + lanes.begin;
     multiply(
         LeftOperand<T>{weights + some.begin * kBlockRows<T> + lanes.begin, 1, kBlockRows<T>},
-        RightOperand<T>{keys[some.begin], keys.width}, lanes.size(), keys.width, some.size(),
+        RightOperand<T>{keys[some.begin], keys.stride}, lanes.size(), keys.width, some.size(),
         [=](int64_t query, int64_t feature) NJT_INLINE_LAMBDA {
           const Vec<T> sum = load(own[query] + feature);
           return sum * factors[query];
@@ -46,7 +46,7 @@ void sum_over_queries(Rows<T> sums, const T* weights, const Tile& tile, const Qu
     const Rows<T> own = sums.from(some.begin);
     multiply(
         LeftOperand<T>{weights + some.begin * kBlockRows<T> + lanes.begin, kBlockRows<T>, 1},
-        RightOperand<T>{queries[lanes.begin], queries.width}, some.size(), queries.width,
+        RightOperand<T>{queries[lanes.begin], queries.stride}, some.size(), queries.width,
         lanes.size(),
         [=](int64_t key, int64_t feature) NJT_INLINE_LAMBDA { return load(own[key] + feature); },
         [=](int64_t key, int64_t feature, Vec<T> sum)

@@ -11,12 +11,13 @@ template <class T>
 struct Rows {
   T* data;
   int64_t size, width;  // Features, without and with the padding.
+  int64_t stride;
 
-  NJT_INLINE T* operator[](int64_t row) const { return data + row * width; }
-  NJT_INLINE Rows from(int64_t row) const { return {(*this)[row], size, width}; }
+  NJT_INLINE T* operator[](int64_t row) const { return data + row * stride; }
+  NJT_INLINE Rows from(int64_t row) const { return {(*this)[row], size, width, stride}; }
 
   NJT_INLINE void clear(int64_t count) const {
-    __builtin_memset(data, 0, count * width * sizeof(T));
+    __builtin_memset(data, 0, count * stride * sizeof(T));
   }
 };
 
@@ -43,7 +44,10 @@ class Arena {
   template <class T>
   Rows<T> take_rows(int64_t count, int64_t size) {
     const int64_t width = round_up(size, kLanes<T>);
-    return {take<T>(count * width), size, width};
+    // A power of two would put a column of wide rows into a few sets of the cache.
+    const int64_t stride =
+        width + (width * sizeof(T) % (8 * kCacheLine) ? 0 : kCacheLine / sizeof(T));
+    return {take<T>(count * stride), size, width, stride};
   }
 
  private:
@@ -156,7 +160,7 @@ NJT_NOINLINE void transpose_block(T* columns, Rows<T> rows, int64_t count) {
     for (int64_t feature = 0; feature < rows.width; feature += kLanes<T>) {
       Vec<T> square[kLanes<T>];
       const T *from = rows[lane] + feature, *last = rows[count - 1] + feature;
-      NJT_UNROLL for (int i = 0; i < kLanes<T>; ++i, from += rows.width) {
+      NJT_UNROLL for (int i = 0; i < kLanes<T>; ++i, from += rows.stride) {
         square[i] = load(from < last ? from : last);
       }
       transpose<T>(square);

@@ -73,10 +73,14 @@ NJT_INLINE void multiply_panel(LeftOperand<T> a, RightOperand<T> b, int64_t rows
                                int64_t column, Start start, Finish finish,
                                BeforeTile before_tile = {}) {
   constexpr int kRows = kTileRows<Vectors>;
-  for (int64_t row = 0; row < rows; row += kRows) {
+  for (int64_t row = 0; row < rows;) {
     before_tile();
-    with_constant<kRows>(rows - row, [&](auto height) NJT_INLINE_LAMBDA {
+    // The last two tiles share their rows evenly: a low one has too few sums to hide the latency.
+    const int64_t left = rows - row;
+    const int64_t count = left > kRows && left < 2 * kRows ? (left + 1) / 2 : left;
+    with_constant<kRows>(count, [&](auto height) NJT_INLINE_LAMBDA {
       multiply_tile<decltype(height)::value, Vectors>(a, b, depth, row, column, start, finish);
+      row += decltype(height)::value;
     });
   }
 }
