@@ -52,7 +52,7 @@ COMMANDS = """\
 | `pytest tests/ops -k softmax` | the entries or the family with that name, in every eager mode |
 | `python -m opinfo.run --op softmax -v` | the same, with a line for each failing sample |
 | `pytest tests/compile/test_database.py` | a seeded subset under `torch.compile` |
-| `pytest tests/compile/test_database.py --compile-all` | every sample on `aot_eager`; takes hours |
+| `pytest tests/compile/test_database.py --compile-all` | every sample on `aot_eager` |
 
 A new rule needs an entry, usually one line in `opinfo/families/`. A test fails until it has one.
 """
