@@ -5,11 +5,12 @@ import warnings
 from dataclasses import dataclass
 from types import ModuleType
 
-from njt.attention.backends import cudnn, efficient, flash, math, native, tiled
+from njt.attention.backends import cudnn, dense, efficient, flash, math, native, tiled
 from njt.attention.call import Call, Results
 from njt.attention.facts import Environment, Problem, current_environment, describe
 
 BACKENDS: dict[str, ModuleType] = {
+    "dense": dense,
     "native": native,
     "flash": flash,
     "efficient": efficient,
@@ -46,9 +47,9 @@ def _candidates(environment: Environment) -> list[str]:
         return ["math"]
     if environment.capability is None:
         # sdpa_kernel has no names for these, so any fused kernel stands for them.
-        return (
-            ["native", "tiled", "math"] if environment.device_type == "cpu" else ["tiled", "math"]
-        )
+        if environment.device_type != "cpu":
+            return ["tiled", "math"]
+        return [*["dense"] * environment.matrix_units, "native", "tiled", "math"]
     kernels = [name for name in enabled if name != "math"]
     if enabled == _DEFAULT_ORDER and environment.cudnn_requested:
         kernels.insert(0, kernels.pop())

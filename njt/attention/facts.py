@@ -40,10 +40,11 @@ class Environment(NamedTuple):
     flash_implementation: str | None = None  # "FA3" or "FA4", if one replaces the built-in kernel
     deterministic: bool = False
     torch_version: tuple[int, ...] = _TORCH_VERSION
+    matrix_units: bool = False  # this is a CPU with AMX
 
 
 class Problem(NamedTuple):
-    """A call without its data. Only a GPU looks past the first two fields."""
+    """A call without its data. Most calls on a CPU fill in only the first three fields."""
 
     pair_mask: bool = False
     learns_slopes: bool = False
@@ -64,6 +65,7 @@ class Problem(NamedTuple):
     too_many_rows: bool = False
     too_many_elements: bool = False
     too_many_sequences: bool = False
+    common_length: int = 0  # of all queries and keys, on a CPU; 0 if there is none
 
 
 @functools.cache
@@ -78,13 +80,22 @@ def gpu_capability(device: torch.device) -> tuple[int, int] | None:
     return _cuda_capability(device) if device.type == "cuda" else None
 
 
+@functools.cache
+def has_matrix_units() -> bool:
+    """Tests replace this too."""
+    return bool(torch.cpu.get_capabilities().get("amx_bf16"))
+
+
 def current_environment(device: torch.device) -> Environment:
     switches = [_SWITCHES[code] for code in sdpa_priority_order() if code in _SWITCHES]
     enabled = tuple([name for name, is_on in switches if is_on()])
     capability = gpu_capability(device)
     if capability is None:
-        kind = device.type
-        return Environment(kind, enabled, None, kind == "cpu" and native.available())
+        if device.type != "cpu":
+            return Environment(device.type, enabled, native=False)
+        return Environment(
+            "cpu", enabled, None, native.available(), matrix_units=has_matrix_units()
+        )
     return Environment(
         "cuda",
         enabled,
@@ -103,12 +114,20 @@ def trains(call: Call) -> bool:
     )
 
 
+def _common_length(call: Call) -> int:
+    rows = call.rows
+    if rows is not call.columns or not rows.is_on_host or call.key_starts is not None:
+        return 0
+    return rows.max_length if rows.max_length * rows.count == rows.total else 0
+
+
 def describe(call: Call, environment: Environment) -> Problem:
     slopes = call.alibi_slopes
     pair_mask = call.pair_bias is not None
     learns_slopes = slopes is not None and slopes.requires_grad and torch.is_grad_enabled()
-    if environment.capability is None:
-        return Problem(pair_mask, learns_slopes)
+    common_length = _common_length(call) if environment.matrix_units else 0
+    if environment.capability is None and not common_length:
+        return Problem(pair_mask, learns_slopes, call.q.dtype)
     q, k, v, rows, columns, options = call[:6]
     same_lengths = rows is columns
     either_corner = same_lengths or (options.left < 0 and options.right < 0)
@@ -142,4 +161,5 @@ def describe(call: Call, environment: Environment) -> Problem:
         too_many_elements=environment.cudnn_requested
         and any(known(t.shape[0] * q.shape[1] * padded_size > MAX_ROWS) for t in (q, k)),
         too_many_sequences=known(rows.count > _MAX_SEQUENCES),
+        common_length=common_length,
     )

@@ -9,6 +9,7 @@ from njt.attention import facts
 from njt.attention.choice import choose
 from njt.attention.facts import Environment, Problem
 from njt.kernels import native
+from tests.attention import dense
 from tests.attention.dense import Operands
 
 HALF = Problem(dtype=torch.float16, trains=True)
@@ -63,6 +64,27 @@ CUDNN = {"cudnn_requested": True}
 )
 def test_the_first_backend_that_can_give_the_meaning_is_chosen(problem, environment, backend):
     assert choose(HALF._replace(**problem), H100._replace(**environment)).backend == backend
+
+
+@pytest.mark.parametrize(
+    ("lengths", "dtype", "options", "backend"),
+    [
+        ([130, 130], torch.bfloat16, {}, "dense"),
+        ([130, 130], torch.bfloat16, {"causal": True, "scale": 0.2}, "dense"),
+        ([130, 130], torch.bfloat16, {"causal": "bottom_right"}, "dense"),
+        ([130, 130], torch.bfloat16, {"window": (3, 0)}, "native"),
+        ([130, 130], torch.float32, {}, "native"),
+        ([129, 131], torch.bfloat16, {}, "native"),
+        ([4, 4], torch.bfloat16, {}, "native"),
+    ],
+    ids=str,
+)
+def test_matrix_units_get_equal_lengths(monkeypatch, lengths, dtype, options, backend):
+    monkeypatch.setattr(facts, "has_matrix_units", lambda: True)
+    operands = Operands(lengths, heads=(4, 2), dtype=dtype)
+    assert njt.explain_attention(*operands.jagged, **options).backend == backend
+    want = [dense.varlen(*row, b, **options)[:1] for b, row in enumerate(operands.each)]
+    operands.check([njt.varlen_attention(*operands.jagged, **options)], want)
 
 
 def test_explanations_on_the_cpu():
