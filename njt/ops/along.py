@@ -34,9 +34,9 @@ def with_spare_rows(dense: Callable[..., Any], layout: Layout) -> Callable[..., 
     def trimmed(result: Tensor) -> Tensor:
         return result.narrow(layout.dim, 0, layout.total).clone()
 
-    def run(data: Tensor, *args: Any) -> Any:
+    def run(data: Tensor, *args: Any, **kwargs: Any) -> Any:
         shape = [2 if dim == layout.dim else size for dim, size in enumerate(data.shape)]
-        results = dense(torch.cat([data, data.new_ones(shape)], layout.dim), *args)
+        results = dense(torch.cat([data, data.new_ones(shape)], layout.dim), *args, **kwargs)
         return trimmed(results) if isinstance(results, Tensor) else [*map(trimmed, results)]
 
     return run

@@ -9,6 +9,7 @@ from njt.core.bridge import unpack, wrap
 from njt.core.layout import Layout
 from njt.core.rules import Op, name_of, rule
 from njt.core.tensor import JaggedTensor
+from njt.ops.along import with_spare_rows
 from njt.ops.operands import broadcast
 from njt.ops.pointwise import in_place, pointwise
 
@@ -76,7 +77,7 @@ def _channel_shuffle(op: Op, x: JaggedTensor, groups: int) -> Tensor:
     data, layout = unpack(x)
     if 1 in layout.dims:
         raise RuntimeError("dim 1 holds the channels, so it cannot be ragged")
-    return wrap(op(data, groups), layout)
+    return wrap(with_spare_rows(op, layout)(data, groups), layout)
 
 
 @rule("pixel_shuffle pixel_unshuffle")

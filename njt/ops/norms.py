@@ -13,7 +13,7 @@ from njt.core.rules import Op, name_of, rule
 from njt.core.sizes import known, require
 from njt.core.tensor import JaggedTensor
 from njt.kernels._indices import at_least_single
-from njt.ops.along import Along
+from njt.ops.along import Along, with_spare_rows
 from njt.ops.factories import structure_of
 from njt.ops.pooling import window_means
 from njt.ops.windows import Window
@@ -69,6 +69,8 @@ def _trailing_norm(
     if max(x._layout.dims) >= x._data.ndim - len(normalized_shape):
         return _ragged_norm(name_of(op), x, normalized_shape, args, kwargs)
     data, layout = unpack(x)
+    if data.ndim > 3 and name_of(op) == "rms_norm":  # it looks for a channels-last layout
+        op = with_spare_rows(op, layout)
     results = op(data, normalized_shape, *args, **kwargs)
     if isinstance(results, Tensor):
         return wrap(results, layout)

@@ -8,6 +8,7 @@ from torch import Tensor
 from njt.core.bridge import mutate, mutate_stored, stored, unpack, wrap
 from njt.core.rules import Op, rule
 from njt.core.tensor import JaggedTensor
+from njt.ops.along import with_spare_rows
 from njt.ops.operands import align, broadcast, stretched_to
 
 # These also have a form that works in place, named with a trailing underscore.
@@ -25,7 +26,7 @@ _WITH_IN_PLACE_FORM = """
 """.split()
 _WITHOUT_IN_PLACE_FORM = """
     angle binomial complex fmax fmin hardshrink isclose isfinite isinf isnan isneginf isposinf
-    isreal logaddexp logaddexp2 logsigmoid log_sigmoid maximum minimum normal poisson polar positive
+    isreal logaddexp logaddexp2 maximum minimum normal poisson polar positive
     resolve_conj resolve_neg rsub signbit softplus softshrink softsign tanhshrink _standard_gamma
     _conj_physical _dirichlet_grad
 """.split()
@@ -125,6 +126,12 @@ def _with_two_results(op: Op, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any
     data, layout = unpack(x)
     results = op(data, *args, **kwargs)
     return type(results)([wrap(result, layout) for result in results])
+
+
+@rule("logsigmoid log_sigmoid")
+def _log_sigmoid(op: Op, x: JaggedTensor) -> Tensor:
+    data, layout = unpack(x)
+    return wrap(with_spare_rows(op, layout)(data), layout)
 
 
 @rule("where")

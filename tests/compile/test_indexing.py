@@ -36,6 +36,7 @@ def test_one_graph_serves_every_batch(fn):
 AFTER_A_SLICE = {
     "scans": lambda y: y.cumsum(-1) + y.cummax(-1).values + y.logcumsumexp(-1),
     "roll and logsumexp": lambda y: y.roll(1, -1).logsumexp(-2),
+    "rms_norm and logsigmoid": lambda y: F.logsigmoid(F.rms_norm(y, y.shape[-1:])),
     "its shape": lambda y: y.sum(1, keepdim=True).expand_as(y),
 }
 
