@@ -220,8 +220,8 @@ def aot_results() -> list[Any]:
     """All the results of a graph, while AOTAutograd notes their forms. At other times, none."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_code.co_name == "create_subclass_meta" and frame.f_back is not None:
-            listed = frame.f_locals["curr_args"]
-            return listed if frame.f_back.f_locals.get("fw_graph_outs") is listed else []
+            results = frame.f_back.f_locals.get("fw_graph_outs", [])
+            return results if frame.f_locals["curr_args"] is results else []
     return []
 
 

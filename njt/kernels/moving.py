@@ -35,5 +35,6 @@ def copy_to_rows_(target: Tensor, dim: int, rows: Tensor, source: Tensor) -> Ten
         return target.index_copy_(dim, rows, source)
     if is_traced(source):
         return target.index_copy_(dim, rows, source.clone())
-    target[(*[slice(None)] * dim, rows)] = source
+    place: list[slice | Tensor] = [*[slice(None)] * dim, rows]
+    target[tuple(place)] = source
     return target
