@@ -71,6 +71,8 @@ def _judge(trial: Trial, check: Callable[[], Any]) -> Outcome:
             return Outcome(trial, "skipped", "out= is refused")
         if trial.mode in COMPILE_MODES and "which a graph cannot do" in str(error):
             return Outcome(trial, "skipped", "this op reads the lengths, and breaks the graph")
+        if torch.__version__ < "2.13" and "cannot compile a change in place" in str(error):
+            return Outcome(trial, "skipped", "this torch breaks the graph at a change to an input")
         if trial.mode in COMPILE_MODES and not trial.dense_compiles():
             return Outcome(trial, "skipped", "PyTorch cannot compile the dense op")
         return Outcome(trial, "raised", _first_line(error), error)

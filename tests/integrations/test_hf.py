@@ -275,12 +275,13 @@ def test_generate_gives_the_stock_tokens(name, options):
 def test_a_decoding_loop_gets_its_cache_or_an_error():
     stock, model = pair("GPT2LMHeadModel")
     ids = torch.randint(2, VOCABULARY, (2, 6))
-    cache = model(ids[:, :5], attention_mask=torch.ones(2, 5)).cache
-    assert_close(model(ids[:, 5:], cache=cache).logits, stock(ids).logits[:, 5:])
+    output = model(ids[:, :5], attention_mask=torch.ones(2, 5))
+    name = "cache" if hasattr(output, "cache") else "past_key_values"  # in older transformers
+    assert_close(model(ids[:, 5:], **{name: output[name]}).logits, stock(ids).logits[:, 5:])
     mask = F.pad(torch.tensor([[0], [1]]), (0, 5), value=1)
-    cache = model(ids[:, :5], attention_mask=mask[:, :5]).cache
+    cache = model(ids[:, :5], attention_mask=mask[:, :5]).get(name)
     with pytest.raises(ValueError, match="pass use_cache=True"):
-        model(ids[:, 5:], attention_mask=mask, cache=cache)
+        model(ids[:, 5:], attention_mask=mask, **{name: cache})
 
 
 def test_saved_files_are_those_of_the_stock_model(tmp_path):
