@@ -255,6 +255,8 @@ class Trial:
                 tensor.requires_grad_(tensor.is_floating_point())
         route = routes.compiled(self.variant.call, Sample((), {}), "aot_eager", dynamic)
         with contextlib.suppress(Exception), route.context():
-            route.call(Inputs(args, kwargs, []))
+            result = route.call(Inputs(args, kwargs, []))
+            if self.variant.mutates and getattr(result, "requires_grad", False):
+                result.sum().backward()  # it may have saved the input that it then changed
             return True
         return False
