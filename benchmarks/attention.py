@@ -231,6 +231,7 @@ def compare(
 
 def workloads(report: Report) -> None:
     table, peak = report.table("Attention on ragged workloads"), None
+    report.budget *= 8  # or the long workload would get one or two rounds
     if report.device == "cpu":
         peak = fma_peak()
         table.note(f"The multiply-add peak is {peak / 1e9:.0f} GFLOP/s.")
