@@ -40,7 +40,8 @@ lint: $(VENV)/lint-$(TORCH).stamp
 
 FUZZ_SECONDS ?= 120
 sanitize: $(VENV)/test-$(TORCH).stamp
-	PYTHON=$(BIN)/python tests/sanitize/run.sh --seconds $(FUZZ_SECONDS)
+	$(PIP) "cmake>=3.26" ninja
+	PATH="$(abspath $(BIN)):$$PATH" tests/sanitize/run.sh --seconds $(FUZZ_SECONDS)
 
 # Needs an aarch64 cross compiler and qemu; see the script.
 neon:

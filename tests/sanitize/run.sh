@@ -3,7 +3,7 @@
 #
 #   tests/sanitize/run.sh [--seconds N] [--seed N] [--rounds N]
 #
-# Needs Linux, GCC, CMake and a Python with torch ($PYTHON, by default `python`).
+# Needs Linux, GCC, CMake 3.26 and a Python with torch ($PYTHON, by default `python`).
 set -eu
 cd "$(dirname "$0")/../.."
 python=$(command -v "${PYTHON:-python}")
