@@ -230,6 +230,13 @@ def has_no_traced_history(tensor: Tensor) -> bool:
     return tensor.grad_fn is None or type(tensor.grad_fn).__name__ == "Error"
 
 
+def assume(fact: Any) -> None:
+    """Let the compiler take `fact` as given, with no guard and no check."""
+    if isinstance(fact, torch.SymBool) and hasattr(fact.node, "expr"):
+        shapes = fact.node.shape_env
+        shapes.axioms.update(shapes.get_implications(fact.node.expr))
+
+
 def allow_unused_symbol(size: SymInt) -> None:
     """Dynamo otherwise demands that a size read from data appears bare in the op's result."""
     size.node.shape_env.ignorable_fresh_unbacked_symbols.append(size.node.expr)

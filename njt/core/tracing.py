@@ -130,6 +130,9 @@ class Traceable(Tensor):
                 names.append("_inner_gap_offsets")
         if not layout.ragged.traced:
             run_method("refresh", self)
+        elif type(layout.ragged.count) is int and layout.ragged.count == 1:
+            # Torch 2.14 compares the shape with the data's, and cannot guard on a size made inside.
+            private.assume(layout.ragged.size != self._data.shape[layout.dim])
         is_view = layout.ragged.traced and (self._is_view_of_an_input() or self._has_a_sibling())
         return names, (layout.dim, layout.minor_dim, layout.sequence_first, len(names), is_view)
 

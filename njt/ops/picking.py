@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from njt._torch import is_traced
 from njt.core.bridge import wrap
 from njt.core.layout import Layout
 from njt.core.ragged import Ragged
@@ -159,8 +160,13 @@ class Picked:
 
     def write(self, data: Tensor, value: Tensor, accumulate: bool = False) -> None:
         value = fitted(value, self.layout, self.ndim)[(..., *[None] * len(self._whole))]
-        table = data.permute(self._order).squeeze(self._ones)
+        # In a graph a write through this view changes the strides of `data`, and torch 2.14
+        # counts on each pass seeing the same ones.
+        target = data.clone() if is_traced(data) else data
+        table = target.permute(self._order).squeeze(self._ones)
         table.index_put_((self.rows, *self._columns), self._swap_whole_dims(value), accumulate)
+        if target is not data:
+            data.copy_(target)
 
 
 def fitted(value: Any, layout: Layout | None, ndim: int) -> Tensor:
