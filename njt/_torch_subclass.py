@@ -1,6 +1,7 @@
 """The private PyTorch names that a tensor subclass needs. tests/test_private_torch.py pins them."""
 
 import contextlib
+import functools
 import operator
 import sys
 import traceback
@@ -21,6 +22,7 @@ __all__ = ["NestedIntNode"]
 
 make_wrapper: Callable[..., Any] = Tensor._make_wrapper_subclass
 without_torch_function = torch._C.DisableTorchFunctionSubclass
+with_torch_function = torch._C._EnableTorchFunction
 OpOverload = torch._ops.OpOverload
 OpOverloadPacket = torch._ops.OpOverloadPacket
 HigherOrderOperator = torch._ops.HigherOrderOperator
@@ -39,7 +41,7 @@ def as_if_called_from_python() -> Iterator[None]:
         torch._C._SetExcludeDispatchKeyGuard(DispatchKey.ADInplaceOrView, False),
         torch._C._SetExcludeDispatchKeyGuard(DispatchKey.Conjugate, False),
         torch._C._SetExcludeDispatchKeyGuard(DispatchKey.Negative, False),
-        torch._C._EnableTorchFunction(),
+        with_torch_function(),
         torch.no_grad(),
     ):
         yield
@@ -142,6 +144,19 @@ def in_custom_backward() -> bool:
     return isinstance(node, torch.autograd.function.BackwardCFunction)
 
 
+def compiled_backwards(tensors: list[Tensor]) -> set[Any]:
+    """The autograd nodes of the compiled graphs that returned these tensors, or their bases."""
+    with without_torch_function():
+        nodes = {base_of(tensor).grad_fn for tensor in tensors}
+    return {node for node in nodes if type(node).__name__ == "CompiledFunctionBackward"}
+
+
+def saved_by_running_node() -> list[Any]:
+    """What a custom Function's backward is about to get, without running any unpack hook."""
+    node: Any = torch._C._current_autograd_node()
+    return [saved.data for saved in node._raw_saved_tensors]
+
+
 # Sizes and checks under the compiler
 
 constant_bool_node = torch._C._get_constant_bool_symnode
@@ -216,20 +231,6 @@ def aot_is_cloning_an_input() -> bool:
     return _is_called_from("maybe_to_fresh_input")
 
 
-def aot_results() -> list[Any]:
-    """All the results of a graph, while AOTAutograd notes their forms. At other times, none."""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_code.co_name == "create_subclass_meta" and frame.f_back is not None:
-            results = frame.f_back.f_locals.get("fw_graph_outs", [])
-            return results if frame.f_locals["curr_args"] is results else []
-    return []
-
-
-def has_no_traced_history(tensor: Tensor) -> bool:
-    """True of a graph's inputs. AOTAutograd gives one that is no leaf a node that only fails."""
-    return tensor.grad_fn is None or type(tensor.grad_fn).__name__ == "Error"
-
-
 def assume(fact: Any) -> None:
     """Let the compiler take `fact` as given, with no guard and no check."""
     if isinstance(fact, torch.SymBool) and hasattr(fact.node, "expr"):
@@ -279,11 +280,46 @@ def backend_needs_saved_tensors_counted() -> bool:
     return "inductor" in names or (bool(names) and torch.__version__ < "2.13")
 
 
-def _backends() -> Iterator[Any]:
-    """The backend of the frame that Dynamo is compiling, and each one that it wraps."""
+def wrap_backend(wrapper: Callable[..., Any]) -> None:
+    """Have the graph that Dynamo is tracing, and no other, compiled by `wrapper(backend, ...)`."""
+    output = _dynamo_output()
+    if output is None or getattr(output.compiler_fn, "func", None) is wrapper:
+        return
+    backend = output.compiler_fn
+    output.compiler_fn = functools.partial(wrapper, backend)
+    output.compiler_fn.__name__ = getattr(backend, "__name__", "backend")
+    output.compiler_fn._torchdynamo_orig_backend = backend
+
+
+def graph_is_stored() -> bool:
+    """Whether Dynamo keeps the graph for later, and drops the function that the backend returns."""
+    names = [getattr(backend, "__name__", None) for backend in _backends()]
+    return "fullgraph_compiler" in names or _dynamo_output().package is not None
+
+
+def example(node: torch.fx.Node) -> Any:
+    """The stand-in that Dynamo computed for the value of a node."""
+    return node.meta.get("example_value")
+
+
+def switches_grad_mode(node: torch.fx.Node) -> bool:
+    modes = torch.autograd.grad_mode
+    return node.target in (
+        torch._C._set_grad_enabled,
+        modes._enter_inference_mode,
+        modes._exit_inference_mode,
+    )
+
+
+def _dynamo_output() -> Any:
     state = getattr(sys.modules.get("torch._dynamo.symbolic_convert"), "tls", None)
     tracer = getattr(state, "current_tx", None)
-    backend = None if tracer is None else tracer.output.compiler_fn
+    return None if tracer is None else tracer.output
+
+
+def _backends() -> Iterator[Any]:
+    """The backend of the frame that Dynamo is compiling, and each one that it wraps."""
+    backend = getattr(_dynamo_output(), "compiler_fn", None)
     while backend is not None:
         yield backend
         backend = getattr(backend, "_torchdynamo_orig_backend", None)
@@ -298,6 +334,11 @@ def break_graph() -> None:
 
 def torch_nested_ragged_dim(nested: Tensor) -> int:
     return nested._ragged_idx  # type: ignore[attr-defined]
+
+
+def torch_nested_values(nested: Tensor) -> Tensor:
+    """Unlike `values()`, this runs no op."""
+    return nested._values  # type: ignore[return-value]
 
 
 def torch_nested_in_a_graph(values: Tensor, offsets: Tensor, lengths: Any, dim: int) -> Tensor:

@@ -152,13 +152,44 @@ def test_dynamo_obeys_the_marks():
     assert [graph(t).sum() for t in (marked, torch.ones(5))] == [9, 15] and len(graphs) == 1
 
 
-def test_the_results_of_a_graph_can_be_listed(monkeypatch):
-    counts, listed = set(), private.aot_results
-    monkeypatch.setattr(private, "aot_results", lambda: counts.add(len(listed())) or [])
+def test_the_backend_of_one_graph_can_be_wrapped():
+    graphs = []
+
+    def wrapper(backend, module, inputs):
+        graphs.append(module.graph)
+        return backend(module, inputs)
+
+    @torch.compiler.allow_in_graph
+    def probe(t):
+        private.wrap_backend(wrapper)
+        return t.add_(1)
+
+    def fn(t):
+        with torch.no_grad():
+            t = probe(probe(t))
+        torch._dynamo.graph_break()
+        return t.sin()
+
     torch.compiler.reset()
-    graph = torch.compile(lambda x: (x + 1, x.sum(), x.sum(1)), backend="aot_eager")
-    graph(njt.nested_tensor([[1.0], [2.0, 3.0]]))
-    assert counts == {0, 3} and not private.aot_is_tracing()
+    torch.compile(fn, backend="eager")(torch.ones(2))
+    (graph,) = graphs
+    given, off, changed, _, on, _ = graph.nodes
+    assert private.example(given) is private.example(changed) is not None
+    assert [node for node in graph.nodes if private.switches_grad_mode(node)] == [off, on]
+
+
+def test_what_a_compiled_backward_saved_can_be_listed():
+    torch.compiler.reset()
+    t, saved = torch.ones(2, requires_grad=True), []
+    result = torch.compile(lambda t: t.sin(), backend="aot_eager")(t)
+    (node,) = private.compiled_backwards([result[1:], t, t * 2])
+    node.register_prehook(lambda _: saved.extend(private.saved_by_running_node()))
+    result.sum().backward()
+    assert [tensor.data_ptr() for tensor in saved] == [t.data_ptr()]
+
+
+def test_aot_autograd_is_detected():
+    assert not private.aot_is_tracing()
     with FunctionalTensorMode():
         assert private.aot_is_tracing()
 
@@ -166,6 +197,7 @@ def test_the_results_of_a_graph_can_be_listed(monkeypatch):
 def test_other_tensor_classes():
     nested = torch.nested.nested_tensor([torch.ones(2, 3), torch.ones(1, 3)], layout=torch.jagged)
     assert private.torch_nested_ragged_dim(nested.transpose(1, 2)) == 2
+    assert private.torch_nested_values(nested).shape == (3, 3)
     assert private.is_parameter(torch.nn.Parameter(nested)) and not private.is_parameter(nested)
     assert private.format_elements(torch.tensor([1, 2])) == "[1, 2]"
     assert isinstance(nested.shape[1].node, private.NestedIntNode)

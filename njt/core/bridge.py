@@ -34,15 +34,11 @@ _CHANGED_THROUGH_VIEW = (
 )
 _READ_ONLY_VIEW = (
     "autograd cannot follow a change in place to a view of a leaf, or to a view that a custom "
-    "Function or a compiled graph returned. Use the out-of-place op, or clone() the view"
+    "Function returned. Use the out-of-place op, or clone() the view"
 )
 _COPY_FOR_A_VIEW = (
     "this would be a view in dense PyTorch, but the ragged dim makes it a copy, so the change "
     "would not reach its base. Use the out-of-place op, or clone() it"
-)
-_CHANGED_UNDER_VIEW = (
-    "a compiled function returned a view of this memory, which has been modified in place since, "
-    "and autograd cannot follow that. Return a clone() from that function"
 )
 
 
@@ -57,8 +53,6 @@ def stored(x: JaggedTensor) -> Tensor:
     """The data of `x`, gaps included, with the history that gradients must follow."""
     if x._lent_at is not None:
         _check_loan(x)
-    if x._missed_a_change and is_grad_enabled():
-        raise RuntimeError(_CHANGED_UNDER_VIEW)
     if not is_grad_enabled():
         if not forward_grad_is_enabled() and not is_inference_mode_enabled():
             _lend(x)
@@ -70,8 +64,6 @@ def stored(x: JaggedTensor) -> Tensor:
     if node is None:
         return _unwrap(x, True)  # not kept: the data would lead back to x, a cycle
     if node is not x._link:
-        if x._viewed_at is not None and x._viewed_at != private.version(x._data):
-            raise RuntimeError(_CHANGED_UNDER_VIEW)
         x._data, x._link = _unwrap(x, x._is_untracked_view), node
     return x._data
 
@@ -115,16 +107,8 @@ def follows_its_data(x: JaggedTensor) -> bool:
 
 
 @rule("JaggedTensor.from_graph")
-def _from_graph(
-    _: None, data: Tensor, layout: Layout, is_view: bool, source: JaggedTensor | None
-) -> Tensor:
-    """Part of a compiled graph's input or result. `source` is an input whose memory it shares."""
-    x = shell(data, layout)
-    if source is not None:
-        adopt(source, x)
-    if is_view or source is not None:
-        x._is_untracked_view, x._viewed_at = True, private.version(data)
-    return x
+def _from_graph(_: None, data: Tensor, layout: Layout) -> Tensor:
+    return shell(data, layout)
 
 
 @rule("JaggedTensor.standard_form")
@@ -163,6 +147,15 @@ def adopt(x: JaggedTensor, view: JaggedTensor) -> None:
         view._stands_for_a_view = True
 
 
+def read_only_view(view: Tensor, base: Tensor) -> Tensor:
+    """`view`, jagged or dense, tied to `base` so that autograd refuses a change to either."""
+    data, base_data = (stored(t) if isinstance(t, JaggedTensor) else t for t in (view, base))
+    if base_data.requires_grad and not data.requires_grad:
+        base_data = base_data.detach()
+    data = _ReadOnlyView.apply(data, [base_data])
+    return wrap(data, view._layout) if isinstance(view, JaggedTensor) else data
+
+
 def standing_for_a_view(copy: Tensor) -> Tensor:
     """Mark a copy that is a view in dense PyTorch, so that a change meant for its base raises."""
     if isinstance(copy, JaggedTensor):
@@ -198,8 +191,6 @@ def mutate_stored(x: JaggedTensor, change: Callable[[Tensor], object]) -> Jagged
     """As `mutate`, for a `change` that takes `stored(x)` and leaves its gaps alone."""
     if x._stands_for_a_view:
         raise RuntimeError(_COPY_FOR_A_VIEW)
-    if x._viewed_at is not None and any_requires_grad(x):
-        raise RuntimeError(_READ_ONLY_VIEW)  # even under no_grad: Inductor may have copied it
     family = [x, *_other_views(x)]
     if is_grad_enabled():
         with without_torch_function():
@@ -210,16 +201,13 @@ def mutate_stored(x: JaggedTensor, change: Callable[[Tensor], object]) -> Jagged
     try:
         change(stored(x))
     except RuntimeError as error:
-        if "of _Unwrap" not in str(error):
+        if "of _Unwrap" not in str(error) and "of _ReadOnlyView" not in str(error):
             raise
         raise RuntimeError(_READ_ONLY_VIEW) from None
-    is_tracked = is_grad_enabled() and x._data.requires_grad
-    if is_tracked and x._layout.ragged.traced:
+    if is_grad_enabled() and x._data.requires_grad and x._layout.ragged.traced:
         refuse_tracked_change_to_an_input(x._data)
     for member in family:
         _note_change(member)
-        if is_tracked and member is not x and (x._viewed_at, member._viewed_at) != (None, None):
-            member._missed_a_change = True  # a graph's results are no views to autograd
     return x
 
 
@@ -343,6 +331,18 @@ class _Unwrap(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[JaggedTensor, None]:
         return wrap(gradient, ctx.layout), None
+
+
+class _ReadOnlyView(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, data: Tensor, base: list[Tensor]) -> Tensor:
+        view = base[0].view_as(base[0])
+        view.data = data  # it keeps its base, whose changes autograd counts
+        return view
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
 
 
 _wrap = private.bare_apply(_Wrap)

@@ -13,6 +13,7 @@ from torch import SymInt, Tensor
 from njt import _torch_subclass as private
 from njt._torch import functorch_is_active, is_traced
 from njt.core import nested_int
+from njt.core.rules import run_method
 from njt.core.sizes import Size, read_size, require
 from njt.kernels.segments import segment_ids
 
@@ -93,6 +94,7 @@ class Ragged:
         self._on_devices: dict[torch.device, Ragged] = {}
         if self.traced:
             private.keep_graph_whole()
+            run_method("follow_graph")
             self._symbol = private.symbolic_nested_int(self.offsets)
             nested_int.note_symbol(self._symbol, self)
 

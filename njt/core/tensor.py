@@ -45,7 +45,6 @@ class JaggedTensor(Traceable):
     _views: list[weakref.ref[JaggedTensor]] | None = None
     _is_untracked_view = False
     _stands_for_a_view = False
-    _missed_a_change = False
     _lent_at: tuple[int, int] | None = None
 
     def __new__(cls, *args: Any, **kwargs: Any) -> JaggedTensor:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import hashlib
 import sys
-import weakref
 from collections.abc import Callable
 from pathlib import Path
 from types import FunctionType
@@ -22,10 +21,6 @@ from njt.core.nested_int import EXPORT_RECIPE, is_ragged_size
 from njt.core.ragged import Ragged
 from njt.core.rules import RULES, run_method
 from njt.core.sizes import Size
-
-# Storage -> a tensor that entered or left a graph with it. AOTAutograd cannot see that a jagged
-# result shares memory with an input or another result, so njt looks for itself.
-_at_boundary: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 @functools.cache
@@ -71,21 +66,14 @@ class Traceable(Tensor):
 
     _data: Tensor
     _layout: Layout
-    _viewed_at: int | None = None  # of a graph's result that shares memory: the data's version
 
     @_inner
     def _inner_data(self) -> Tensor:
-        if not self._layout.ragged.traced:
-            self._note_memory()
-        elif self._data.requires_grad and private.aot_is_tracing():
+        if self._layout.ragged.traced and self._data.requires_grad and private.aot_is_tracing():
             # AOTAutograd would count a tensor that two results view as one more result, and go
             # wrong. It leaves the pieces of a split alone. Dim 0 has size 1, so this is all of it.
             return self._data.detach().split(1)[0]
         return _alias(self._data, self._layout.dim)
-
-    def _note_memory(self) -> None:
-        if not self._data.is_meta:
-            _at_boundary[private.storage_id(self._data)] = self
 
     @_inner
     def _inner_offsets(self) -> Tensor:
@@ -133,26 +121,11 @@ class Traceable(Tensor):
         elif type(layout.ragged.count) is int and layout.ragged.count == 1:
             # Torch 2.14 compares the shape with the data's, and cannot guard on a size made inside.
             private.assume(layout.ragged.size != self._data.shape[layout.dim])
-        is_view = layout.ragged.traced and (self._is_view_of_an_input() or self._has_a_sibling())
-        return names, (layout.dim, layout.minor_dim, layout.sequence_first, len(names), is_view)
-
-    def _is_view_of_an_input(self) -> bool:
-        data = self._data
-        if data.requires_grad and data.grad_fn is not None:
-            return private.has_no_traced_history(private.base_of(data))
-        return self._viewed_at is not None
-
-    def _has_a_sibling(self) -> bool:
-        """Whether this is a result of a graph, and another result shares its memory."""
-        others = (getattr(t, "_data", t) for t in private.aot_results() if t is not self)
-        return any(
-            isinstance(t, Tensor) and is_traced(t) and _is_same_memory(t, self._data)
-            for t in others
-        )
+        return names, (layout.dim, layout.minor_dim, layout.sequence_first, len(names))
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], form: tuple, sizes: Any, _: Any) -> Tensor:
-        dim, minor_dim, sequence_first, _, is_view = form
+        dim, minor_dim, sequence_first, _ = form
         data, rows = inner["_inner_data"], inner.get("_inner_rows")
         if sequence_first:
             sizes = (sizes[1], sizes[0], *sizes[2:])
@@ -169,25 +142,18 @@ class Traceable(Tensor):
         if rows is not None:
             gaps = Gaps(ragged, offsets=inner.get("_inner_gap_offsets"), rows=rows)
         layout = Layout(ragged, dim, gaps, grid, minor_dim, sequence_first)
-        source = None
+        x = run_method("from_graph", data, layout)
         if ragged.traced:
             _refuse_changes_to_shared_inputs()
             for axis in range(1, data.ndim):
                 if axis not in layout.dims:
                     private.check(sizes[axis] == data.shape[axis])
-        elif not data.is_meta and data.numel():
-            source = _at_boundary.get(private.storage_id(data))
-        x = run_method("from_graph", data, layout, is_view, source)
-        if ragged.traced:
             vars(x).update(inner)
-        elif is_view and source is None:
-            x._note_memory()
         return x
 
     def __coerce_tangent_metadata__(self) -> Tensor:
         """A backward graph takes each gradient in one form, whatever the form of the result."""
-        standard = run_method("standard_form", self)
-        return standard if standard._viewed_at is None else standard.detach()
+        return run_method("standard_form", self)
 
     def __coerce_same_metadata_as_tangent__(self, form: tuple, kind: type | None = None) -> Any:
         standard = run_method("standard_form", self)
