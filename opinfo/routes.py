@@ -20,6 +20,7 @@ from .variants import Variant
 class Route:
     call: Callable[[Inputs], Any]
     context: Callable[[], Any] = contextlib.nullcontext  # holds from binding to comparing
+    for_views: Route | None = None  # to be taken too, if the result is a view of an argument
 
 
 def _with_sizes(op: Call, sample: Sample) -> Callable[[Any, Any, Any], Any]:
@@ -90,9 +91,20 @@ def compiled(op: Call, sample: Sample, backend: str, dynamic: bool | None = None
     return Route(_feed(run), fresh_compiler)
 
 
+def _cloning(op: Call) -> Call:
+    def clone(item: Any) -> Any:
+        return item.clone() if isinstance(item, torch.Tensor) else item
+
+    return lambda *args, **kwargs: map_nested(clone, op(*args, **kwargs))
+
+
 def choose(mode: str, variant: Variant, sample: Sample, device: str) -> Route:
     if mode == "dispatch":
         return dispatched(variant, sample, device)
     if mode in ("compile", "inductor"):
-        return compiled(variant.call, sample, "aot_eager" if mode == "compile" else "inductor")
+        backend = "aot_eager" if mode == "compile" else "inductor"
+        route = compiled(variant.call, sample, backend)
+        if not variant.mutates:  # njt takes a returned view after the graph, a cloned one inside it
+            route.for_views = compiled(_cloning(variant.call), sample, backend)
+        return route
     return Route(eager(variant.call, sample))

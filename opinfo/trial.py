@@ -108,6 +108,14 @@ def _out_operand(result: Any, storage: Storage) -> Any:
     return Ragged(torch.cat(parts, ragged[0]), lengths, ragged[0] + 1, storage)
 
 
+def _is_view(result: Any, inputs: Inputs) -> bool:
+    def memory(value: Any) -> set[int]:
+        tensors = (getattr(tensor, "_data", tensor) for tensor in find_nested(Tensor, value))
+        return {t.untyped_storage()._cdata for t in tensors if t.layout is torch.strided}
+
+    return bool(memory(result) & memory((inputs.args, inputs.kwargs)))
+
+
 def _is_uneven(inputs: Inputs) -> bool:
     batches = find_nested(Sequences, (inputs.args, inputs.kwargs))
     return all(len(set(batch.lengths)) > 1 for batch in batches)
@@ -143,9 +151,9 @@ class Trial:
             gradients = _dense_gradients(roots, dense, order)
         elif self.mode in ("backward", "double_backward"):
             raise NotApplicable("no result is differentiable")
-        route = routes.choose(self.mode, self.variant, sample, self.device)
+        first_route = routes.choose(self.mode, self.variant, sample, self.device)
 
-        def check() -> None:
+        def check(route: routes.Route = first_route) -> None:
             with route.context():
                 inputs = sample.bind_jagged(binding)
                 with contextlib.nullcontext() if self.op.per_sequence else njt.strict():
@@ -153,6 +161,8 @@ class Trial:
                 self._check_results(got, expected, inputs, dense)
                 if gradients:
                     self._check_gradients(got, expected, inputs, gradients, order)
+            if route.for_views and _is_view(got, inputs):
+                check(route.for_views)
 
         return check
 
@@ -185,9 +195,7 @@ class Trial:
             and _is_uneven(dense)
         )
         compare_results(got, expected, values=not self.op.holds, uneven=uneven)
-        # A graph returns a copy of an input that it changed and that requires grad: see compile.md.
-        is_copy = self.mode in ("compile", "inductor") and getattr(got, "requires_grad", False)
-        if self.variant.returns_self and got is not inputs.args[0] and not is_copy:
+        if self.variant.returns_self and got is not inputs.args[0]:
             raise Wrong("an in-place op did not return its first argument")
         if self.op.holds:
             found = [p for pair in pair_up(got, expected) for p in pieces_like(*pair)]
