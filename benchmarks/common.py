@@ -141,7 +141,9 @@ class Report:
         self.tables.append(Table(title))
         return self.tables[-1]
 
-    def time(self, runs: Mapping[str, Callable[[], object]]) -> dict[str, float]:
+    def time(
+        self, runs: Mapping[str, Callable[[], object]], rounds: int = 7, least_budget: float = 0.0
+    ) -> dict[str, float]:
         """The median seconds of each function, timed in turns so that all meet the same noise.
 
         Each gets about `budget` seconds. One that is slower than that runs fewer rounds, and one
@@ -150,14 +152,14 @@ class Report:
         first = {name: _seconds(run, self.device) for name, run in runs.items()}
         samples: dict[str, list[float]] = {name: [] for name in runs}
         calls = dict.fromkeys(runs, 1)
-        rounds = 7
+        budget = max(self.budget, least_budget)
         for index in range(rounds):
             for name, run in runs.items():
-                if first[name] > 10 * self.budget or index * first[name] > 2 * self.budget:
+                if first[name] > 10 * budget or index * first[name] > 2 * budget:
                     continue
                 samples[name].append(_seconds(run, self.device, calls[name]))
                 first[name] = min(first[name], samples[name][-1])
-                calls[name] = max(1, int(self.budget / rounds / first[name]))
+                calls[name] = max(1, int(budget / rounds / first[name]))
         return {name: statistics.median(samples[name] or [first[name]]) for name in runs}
 
 

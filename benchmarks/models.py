@@ -102,9 +102,8 @@ def compiled(report: Report) -> None:
         }
         for step in steps.values():
             step()  # compiles
-        report.budget, budget = max(report.budget, 3.0), report.budget
-        seconds = report.time(steps)
-        report.budget = budget
+        # The three differ by less than one step differs from the next.
+        seconds = report.time(steps, rounds=41, least_budget=20.0)
         table.add(
             name,
             {
