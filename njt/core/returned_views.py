@@ -27,7 +27,8 @@ _VIEWS = frozenset(
     conj detach diagonal dsplit expand expand_as flatten hsplit imag moveaxis movedim narrow permute
     ravel real reshape reshape_as select slice split split_with_sizes squeeze swapaxes swapdims t
     tensor_split to_torch transpose unbind unflatten unfold unsqueeze values view view_as
-    view_as_complex view_as_real vsplit jagged_from_dense jagged_from_values jagged_from_windows
+    view_as_complex view_as_real vsplit linalg_diagonal mT mH numpy_T matrix_H
+    jagged_from_dense jagged_from_values jagged_from_windows
 """.split()
 )
 # After one of these, taking a view again would give another tensor than it gave the first time.

@@ -47,6 +47,7 @@ VIEWS = {
     "values": (jagged, lambda x: [x.values()], lambda v: [v[:]]),
     "sequences": (jagged, lambda x: [x[0], x[-1]], lambda v: [v[FIRST], v[LAST]]),
     "columns": (jagged, lambda x: [x.mT[:, 2:].mT], lambda v: [v[:, 2:]]),
+    "properties": (jagged, lambda x: [x.mH.mH.values().T.H], lambda v: [v[:]]),
     "by sizes": (
         jagged,
         lambda x: [x.view(x.size(0), x.size(1), 2, 4).view(x.shape)],
