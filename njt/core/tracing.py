@@ -240,12 +240,16 @@ def graph_op(schema: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
     def call(*args: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            if not torch.compiler.is_exporting():
+            if not _is_exporting():
                 return op(*args, _constant_source_hash())
             _allow_in_graph(name)  # an exported program would keep the op, and its jagged result
         return function(*args)
 
     return call
+
+
+def _is_exporting() -> bool:
+    return torch.compiler.is_exporting()  # traced, this is always true on torch 2.11
 
 
 def _constant_source_hash() -> str:
@@ -258,6 +262,7 @@ def _allow_in_graph(name: str) -> bool:
 
 
 # Dynamo runs these while it traces.
+private.assume_constant_result(_is_exporting)
 private.assume_constant_result(_constant_source_hash)
 private.assume_constant_result(_allow_in_graph)
 
