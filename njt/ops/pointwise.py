@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from njt.core.bridge import mutate, mutate_stored, stored, unpack, wrap
-from njt.core.rules import Op, rule
+from njt.core.rules import Op, name_of, rule
 from njt.core.tensor import JaggedTensor
 from njt.ops.along import with_spare_rows
 from njt.ops.operands import align, broadcast, stretched_to
@@ -21,7 +21,7 @@ _WITH_IN_PLACE_FORM = """
     hardsigmoid hardswish hardtanh heaviside hypot i0 igamma igammac lcm ldexp le leaky_relu lerp
     less less_equal lgamma log log10 log1p log2 logical_and logical_not logical_or logical_xor logit
     lt masked_fill mish mul multiply mvlgamma nan_to_num ne neg negative nextafter not_equal
-    polygamma pow rad2deg reciprocal relu relu6 remainder round rrelu rsqrt selu sgn sigmoid sign
+    polygamma pow rad2deg reciprocal relu relu6 remainder round rrelu rsqrt selu sigmoid sign
     silu sin sinc sinh sqrt square sub subtract tan tanh threshold true_divide trunc xlogy
 """.split()
 _WITHOUT_IN_PLACE_FORM = """
@@ -103,6 +103,14 @@ def in_place(op: Op, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             raise TypeError("the operand must be a tensor or a number")
 
     return mutate(x, change)
+
+
+@rule("sgn sgn_")
+def _sgn(op: Op, x: JaggedTensor) -> Tensor:
+    # For real numbers it is sign, whose backward does not fix the token count of a graph.
+    if name_of(op) == "sgn_":
+        return in_place(op if x.is_complex() else Tensor.sign_, x)
+    return pointwise(op if x.is_complex() else torch.sign, x)
 
 
 @rule("copy_")

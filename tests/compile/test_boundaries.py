@@ -113,6 +113,17 @@ def test_a_block_compiles_at_most_twice_over_100_batches(built_inside, dynamic):
     assert counter.frame_count <= compiles + 2
 
 
+def test_the_backward_of_sgn_leaves_the_token_count_dynamic():
+    def fn(x):
+        return x.sgn() * x + (x * 2).sgn_()
+
+    counter = CompileCounterWithBackend("aot_eager")
+    graph = compiled(fn, counter)
+    for lengths in random_lengths(3):
+        assert_like_dense(graph, fn, lengths=lengths)
+    assert counter.frame_count == 1
+
+
 def test_a_block_on_inductor():
     block, counter = Block(), CompileCounterWithBackend("inductor")
     graph = compiled(lambda x: block(x) - x.mean(1, True), counter)
