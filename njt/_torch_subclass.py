@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import SymInt, Tensor
 from torch._C import DispatchKey, DispatchKeySet
-from torch._subclasses.functional_tensor import mb_unwrap_functional_tensor
+from torch._subclasses.functional_tensor import FunctionalTensor, mb_unwrap_functional_tensor
 from torch.nested._internal.nested_int import NestedIntNode
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -189,6 +189,17 @@ def bind_nested_int(offsets: Tensor, size: SymInt) -> None:
 def aot_is_tracing() -> bool:
     """True within one of AOTAutograd's passes over a graph, where an op may still be added."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL) is not None
+
+
+def is_functional(tensor: Tensor) -> bool:
+    """Whether such a pass records a change to this tensor as an op that is out of place."""
+    return isinstance(tensor, FunctionalTensor)
+
+
+def apply_pending_changes(tensor: Tensor) -> None:
+    """Bring a functional tensor up to date with changes that were made through its views."""
+    if is_functional(tensor):
+        torch._sync(tensor)
 
 
 def trace_notes() -> dict[Any, Any]:

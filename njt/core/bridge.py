@@ -199,7 +199,10 @@ def mutate_stored(x: JaggedTensor, change: Callable[[Tensor], object]) -> Jagged
         for member in family:
             stored(member)  # take hold of each history while it is still true
     try:
-        change(stored(x))
+        if x._layout.ragged.traced and private.is_functional(x._data):
+            _change_in_a_graph(stored(x), change)
+        else:
+            change(stored(x))
     except RuntimeError as error:
         if "of _Unwrap" not in str(error) and "of _ReadOnlyView" not in str(error):
             raise
@@ -209,6 +212,19 @@ def mutate_stored(x: JaggedTensor, change: Callable[[Tensor], object]) -> Jagged
     for member in family:
         _note_change(member)
     return x
+
+
+def _change_in_a_graph(data: Tensor, change: Callable[[Tensor], object]) -> None:
+    """A graph makes the change out of place, which may give `data` other strides.
+
+    Torch 2.14 counts on an input keeping them, as it does through `copy_`.
+    """
+    if private.is_known_contiguous(data, torch.contiguous_format):
+        change(data)
+    else:
+        copy = data.clone(memory_format=torch.contiguous_format)
+        change(copy)
+        data.copy_(copy)
 
 
 def _note_change(x: JaggedTensor) -> None:

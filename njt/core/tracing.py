@@ -70,6 +70,7 @@ class Traceable(Tensor):
     @_inner
     def _inner_data(self) -> Tensor:
         if self._layout.ragged.traced and self._data.requires_grad and private.aot_is_tracing():
+            private.apply_pending_changes(self._data)  # torch 2.14 needs the strides they leave
             # AOTAutograd would count a tensor that two results view as one more result, and go
             # wrong. It leaves the pieces of a split alone. Dim 0 has size 1, so this is all of it.
             return self._data.detach().split(1)[0]

@@ -1,5 +1,7 @@
 """Changes in place, custom Functions, checkpoints and autocast, traced with their backward."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -17,6 +19,7 @@ from tests.support import (
     assert_sequences,
     packed,
     sequences,
+    strided,
 )
 
 WHOLE = torch.__version__ >= "2.13"  # earlier ones break the graph at a tracked change to an input
@@ -108,6 +111,50 @@ def test_change_to_an_input_with_gaps_that_requires_grad(inner):
     assert_like_dense(run(compiled(inner, fullgraph=WHOLE)), run(inner))
 
 
+def rows(y):
+    return y.values() if isinstance(y, njt.JaggedTensor) else y[0]
+
+
+# Out of place, masked_fill gives a contiguous result whatever the strides of its input.
+FILLS = {
+    "itself": lambda y: y.masked_fill_(y > 0, 1),
+    "transposed": lambda y: y.mT.masked_fill_(y.mT > 0, 1),
+    "values": lambda y: rows(y).masked_fill_(rows(y) > 0, 1),
+    "transposed values": lambda y: rows(y).T.masked_fill_(rows(y).T > 0, 1),
+}
+
+
+@pytest.mark.parametrize("name", FILLS)
+@pytest.mark.parametrize("build", [packed, strided])
+@pytest.mark.parametrize("target", ["input", "result"])
+def test_a_change_that_a_graph_makes_with_other_strides(name, build, target):
+    def inner(y):
+        y = y if target == "input" else y.clone()
+        FILLS[name](y)
+        return y
+
+    graph = compiled(inner, fullgraph=WHOLE or target == "result")
+    check = partial(assert_like_dense, lambda x: graph(x * 2), lambda x: inner(x * 2), build=build)
+    unseen = (name, build) in (("values", strided), ("transposed values", packed))
+    if unseen and target == "input" and torch.__version__ >= "2.14":
+        with pytest.raises(AssertionError, match="wrapped outputs"):  # see docs/compile.md
+            check()
+        return
+    check()
+    check(lengths=(4,))
+
+
+def test_assigning_the_only_sequence_of_a_strided_batch():
+    value = sequences((4,), seed=1)[0]
+
+    def fn(x):
+        y = x.clone()
+        y[-1] = value
+        return y
+
+    assert_like_dense(compiled(fn), fn, build=strided, lengths=(4,))
+
+
 def test_inductor_says_what_to_do_about_that_in_a_full_graph():
     y = packed(sequences()).requires_grad_() * 1
     with pytest.raises(Exception, match="Use the out-of-place op"):
@@ -144,7 +191,7 @@ def test_changing_such_a_view_or_its_base(change_the_view, source):
 SIBLINGS = {
     "slices": lambda y: (y[:, 1:], y[:, :-1]),
     "a view and its base": lambda y: (y, y[..., 2:]),
-    "values": lambda y: (y.mT, y.values() if isinstance(y, njt.JaggedTensor) else y[0]),
+    "values": lambda y: (y.mT, rows(y)),
 }
 
 
