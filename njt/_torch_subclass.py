@@ -130,6 +130,12 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+def was_changed_through_a_view(tensor: Tensor) -> bool:
+    """Whether the last change that autograd followed was made to a view of `tensor`'s base."""
+    node = base_of(tensor).grad_fn
+    return node is not None and node.name().endswith("CopySlices")
+
+
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without its Python preamble, which only serves `torch.func`."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]

@@ -95,6 +95,9 @@ def test_versions_and_bases():
     assert private.base_of(view) is base is private.base_of(base)
     assert private.any_requires_grad(1, [torch.ones(1, requires_grad=True)])
     assert not private.any_requires_grad(base)
+    assert not private.was_changed_through_a_view(base)
+    view.add_(torch.ones(1, requires_grad=True))
+    assert private.was_changed_through_a_view(base) and private.was_changed_through_a_view(view)
 
 
 def test_ops_describe_themselves():

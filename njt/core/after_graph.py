@@ -14,6 +14,7 @@ from njt import _torch_subclass as private
 from njt.core.returned_views import ReturnedViews
 from njt.core.rules import rule
 from njt.core.tensor import JaggedTensor
+from njt.core.tracing import refuse_tracked_changes_through_dense_views
 
 _STORED_GRAPH = (
     "a function that is compiled ahead of time cannot return a view that shares memory with a "
@@ -32,6 +33,7 @@ def _follow_graph(_: None) -> None:
 
 
 def _compile(backend: Callable[..., Any], module: GraphModule, *args: Any, **kwargs: Any) -> Any:
+    refuse_tracked_changes_through_dense_views()
     views = ReturnedViews(module.graph)
     if private.graph_is_stored():  # and will be run without what is added here
         if views:

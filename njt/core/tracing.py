@@ -185,6 +185,19 @@ def refuse_tracked_change_to_an_input(data: Tensor) -> None:
         )
 
 
+def refuse_tracked_changes_through_dense_views() -> None:
+    """The same fault. njt does not see these changes, so it is too late to break the graph."""
+    if private.backend_needs_saved_tensors_counted() and any(
+        isinstance(x, Traceable) and private.was_changed_through_a_view(x._data)
+        for x in private.dynamo_inputs()
+    ):
+        raise RuntimeError(
+            "this backend cannot compile a change in place to a jagged input that requires grad, "
+            "made through a dense view such as values() or x[i]. Use the out-of-place op, or "
+            "clone() the input first"
+        )
+
+
 def _refuse_changes_to_shared_inputs() -> None:
     """AOTAutograd would not carry a change from one input to another that shares its memory."""
     notes = private.trace_notes()

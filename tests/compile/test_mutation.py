@@ -139,11 +139,15 @@ def test_a_change_that_a_graph_makes_with_other_strides(name, build, target):
     if unseen and target == "input" and torch.__version__ >= "2.14":
         with pytest.raises(AssertionError, match="wrapped outputs"):  # see docs/compile.md
             check()
-        return
-    check()
-    check(lengths=(4,))
+    elif "values" in name and target == "input" and not WHOLE:
+        with pytest.raises(Exception, match="Use the out-of-place op"):
+            check()
+    else:
+        check()
+        check(lengths=(4,))
 
 
+@pytest.mark.skipif(not WHOLE, reason="cannot copy into a dense slice of data-dependent size")
 def test_assigning_the_only_sequence_of_a_strided_batch():
     value = sequences((4,), seed=1)[0]
 
@@ -160,6 +164,22 @@ def test_inductor_says_what_to_do_about_that_in_a_full_graph():
     with pytest.raises(Exception, match="Use the out-of-place op"):
         compiled(lambda y: y.mul_(2).sin(), "inductor")(y)
     assert_sequences(y, sequences())
+
+
+@pytest.mark.parametrize("view", [lambda y: y.values(), lambda y: y[0]])
+@pytest.mark.parametrize("tracked", ["the input", "the operand"])
+def test_inductor_says_what_to_do_about_a_change_through_a_dense_view(view, tracked):
+    y = packed(sequences()).requires_grad_(tracked == "the input") * 1
+    operand = torch.ones(8, dtype=y.dtype, requires_grad=tracked == "the operand")
+    with pytest.raises(Exception, match=r"through a dense view.*Use the out-of-place op"):
+        compiled(lambda y: view(y).add_(operand).sum(), "inductor")(y)
+    assert_sequences(y, sequences())
+
+
+def test_inductor_takes_such_a_change_if_it_is_untracked():
+    y = packed(sequences()).requires_grad_() * 1
+    compiled(torch.no_grad(lambda y: y.values().mul_(2).sum()), "inductor")(y)
+    assert_sequences(y, [2 * part for part in sequences()])
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
