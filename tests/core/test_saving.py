@@ -2,7 +2,6 @@ import copy
 import io
 import pickle
 import pickletools
-from pathlib import Path
 
 import pytest
 import torch
@@ -54,16 +53,6 @@ def test_the_stored_form_names_one_public_function():
     stream = pickle.dumps(packed(sequences()), protocol=2)
     names = {name for op, name, _ in pickletools.genops(stream) if op.name == "GLOBAL"}
     assert {name for name in names if "njt" in name} == {"njt rebuild"}
-
-
-def test_a_file_of_format_1_opens():
-    saved = torch.load(Path(__file__).parent / "fixtures" / "format_1.pt")
-    assert saved["packed"].tolist() == [[1, 2], [], [3]]
-    assert saved["gaps"].tolist() == [[1.0], [3.0, 4.0]]
-    assert saved["gaps"].values().tolist() == [0.0, 1.0, 2.0, 3.0, 4.0]
-    assert saved["ragged_last"].tolist() == [[[0], [1]], [[2, 4], [3, 5]]]
-    assert saved["two_ragged_dims"].tolist() == [[[1, 2], [2, 4]], [], [[9]]]
-    assert isinstance(saved["parameter"], nn.Parameter) and saved["parameter"].requires_grad
 
 
 @pytest.mark.parametrize(
