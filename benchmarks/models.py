@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 import njt
 from benchmarks.common import WORKLOADS, Report, main, offsets_of, ratio
-from njt.kernels.attention import attention
+from njt.kernels.attention import Options, attention
 
 WIDTH, HEADS, LAYERS = 256, 4, 2
 
@@ -73,7 +73,7 @@ class Block(nn.Module):
             heads = (t.transpose(1, 2) for t in (q, k, v))
             attended = F.scaled_dot_product_attention(*heads, is_causal=True).transpose(1, 2)
         else:
-            attended = attention(q, k, v, offsets, offsets, window=(-1, 0))[0]
+            attended = attention(q, k, v, offsets, offsets, Options(right=0))[0]
         x = x + self.out(attended.flatten(-2))
         return x + self.mlp(x)
 

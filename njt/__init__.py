@@ -4,6 +4,8 @@ import gc as _gc
 import importlib as _importlib
 import typing as _typing
 
+__version__ = "0.1.0"
+
 # Defining the rules would set off a full collection of torch's heap, which doubles the time.
 _was_collecting = _gc.isenabled()
 _gc.disable()
@@ -20,6 +22,7 @@ try:
         varlen_attention,
         varlen_attention_qkvpacked,
     )
+    from njt.core.compile.source import hide_from_dynamo as _hide_from_dynamo
     from njt.core.construction import (
         as_nested_tensor,
         from_padded,
@@ -31,7 +34,6 @@ try:
     )
     from njt.core.saving import rebuild
     from njt.core.tensor import JaggedTensor
-    from njt.core.tracing import hide_from_dynamo as _hide_from_dynamo
     from njt.export import decomposition_table
     from njt.ops.conversions import to_padded_tensor
     from njt.ops.per_sequence import PerformanceWarning, map, strict

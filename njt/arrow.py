@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from njt.core.bridge import unpack
-from njt.core.construction import nested_tensor_from_jagged, public
-from njt.core.rules import rule
+from njt.core.autograd import to_packed
+from njt.core.construction import nested_tensor_from_jagged
+from njt.core.errors import public
 from njt.core.tensor import JaggedTensor
 
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
@@ -115,15 +115,14 @@ def _as_tensor(numbers: Any, dtype: torch.dtype, copy: bool | None) -> Tensor:
     return raw.view(dtype)
 
 
-@rule("JaggedTensor.to_arrow")
-def _to_arrow(_: None, x: JaggedTensor) -> Any:
+def to_arrow(x: JaggedTensor) -> Any:
     pa = _pyarrow()
     call = f"to_arrow() of jagged{list(x.shape)}"
     if x._layout.dims != (1,) or x._layout.sequence_first:
         raise RuntimeError(f"{call}: dim 1 must be the only ragged dim")
     if x.dtype not in _ARROW_NAMES:
         raise TypeError(f"{call}: Arrow has no type for {x.dtype}")
-    data, layout = unpack(x.detach())  # type: ignore[arg-type]
+    data, layout = to_packed(x.detach())  # type: ignore[arg-type]
     shape = data.shape[1:]
     array = pa.array(data.contiguous().view(-1).numpy(force=True))
     for dim in range(len(shape) - 1, 0, -1):

@@ -14,8 +14,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.data import Sampler, default_collate
 
-from njt.core import validation
 from njt.core.construction import nested_tensor_from_jagged
+from njt.core.structure import validation
 
 __all__ = ["TokenBatchSampler", "collate"]
 

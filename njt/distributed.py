@@ -6,9 +6,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from njt.core.bridge import unpack
-from njt.core.construction import from_rows, public
-from njt.core.ragged import Ragged
+from njt.core.autograd import to_packed
+from njt.core.construction import from_rows
+from njt.core.errors import public
+from njt.core.structure.ragged import Ragged
 from njt.core.tensor import JaggedTensor
 
 __all__ = ["all_gather"]
@@ -33,7 +34,7 @@ def _all_gather(x: Any, group: Any) -> JaggedTensor:
     if dist.get_rank(group) < 0:
         raise ValueError("this rank is not in the group")
     counts, totals, wanted = _agree(x, group)
-    data, layout = unpack(x)
+    data, layout = to_packed(x)
     rows = data.squeeze(0).movedim(layout.dim - 1, 0)
     if any(wanted) and not rows.requires_grad:
         rows = rows.detach().requires_grad_()  # the others will wait for this rank in backward

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from njt.kernels.define import DEFINITIONS
+
 
 def decomposition_table() -> dict[Any, Callable[..., Any]]:
     """For `ExportedProgram.run_decompositions`: PyTorch's table, and njt's ops in core ATen."""
-    from njt.kernels.decompositions import decompositions
-
     table: Any = torch.export.default_decompositions()
-    table.update(decompositions())
+    table.update({op: definition.decomposition for op, definition in DEFINITIONS.items()})
     table[torch.ops.aten.linalg_vector_norm.default] = _vector_norm
     return table
 

@@ -9,43 +9,121 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parent.parent / "njt"
-LAYERS = ["_torch", "kernels", "core", "ops", "attention"]  # everything else is above these
-SOURCES = sorted(PACKAGE.rglob("*.py"))
+SOURCES = {
+    ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path
+    for path in sorted(PACKAGE.rglob("*.py"))
+}
+# From the bottom. A module belongs to the longest name that fits, or else lies above them all.
+LAYERS = [
+    "njt._C njt._torch",
+    "njt.kernels",
+    "njt.core.rules njt.core.errors njt.core.out_argument",
+    "njt.core.structure",
+    "njt.core",
+    "njt.ops.common",
+    "njt.ops",
+    "njt.attention",
+]
+# The only imports of njt inside functions. All but the last go up, to a module that needs the class
+# whose method makes the call.
+LATE_IMPORTS = {
+    "njt.core.tensor": {
+        "njt.arrow.to_arrow",
+        "njt.core.printing.describe",
+        "njt.core.saving.deep_copy",
+        "njt.core.saving.reduce_for_pickle",
+        "njt.ops.conversions.to_torch",
+    },
+    "njt.core.compile.flatten": {
+        "njt.core.autograd.refresh",
+        "njt.core.autograd.standard_form",
+        "njt.core.compile.backend.enter_graph",
+        "njt.core.tensor.make_wrapper",
+    },
+    "njt.attention.flex.__init__": {"njt.attention.flex.blocks"},  # slow to import
+}
+
+
+def is_within(name, package):
+    return f"{name}.".startswith(f"{package}.")
 
 
 def layer_of(name):
-    if name.startswith(("_torch", "_C")):
-        return 0
-    return LAYERS.index(name) if name in LAYERS else len(LAYERS)
+    fits = [
+        (len(package), at)
+        for at, layer in enumerate(LAYERS)
+        for package in layer.split()
+        if is_within(name, package)
+    ]
+    return max(fits)[1] if fits else len(LAYERS)
 
 
-def imported_names(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+def imported_names(tree):
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            assert node.level == 0, f"{path} has a relative import"
+            assert node.level == 0, "a relative import"
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def tree_of(module):
+    return ast.parse(SOURCES[module].read_text())
+
+
+def own_imports(tree):
+    return {name for name in imported_names(tree) if is_within(name, "njt")}
 
 
 def test_imports_point_down():
     upward = [
-        f"{path.relative_to(PACKAGE)} imports {name}"
-        for path in SOURCES
-        for name in imported_names(path)
-        if name.split(".")[0] == "njt"
-        and layer_of([*name.split("."), ""][1]) > layer_of(path.relative_to(PACKAGE).parts[0])
+        f"{module} imports {name}"
+        for module in SOURCES
+        for name in own_imports(tree_of(module)) - LATE_IMPORTS.get(module, set())
+        if layer_of(name) > layer_of(module)
     ]
     assert upward == []
 
 
-def test_private_torch_names_stay_in_their_modules():
+def test_every_late_import_is_listed():
+    late = {}
+    for module in SOURCES:
+        for node in ast.walk(tree_of(module)):
+            if isinstance(node, ast.FunctionDef) and own_imports(node):
+                late.setdefault(module, set()).update(own_imports(node))
+    assert late == LATE_IMPORTS
+
+
+def test_no_file_of_rules_imports_another():
+    sideways = [
+        f"{module} imports {name}"
+        for module in SOURCES
+        if is_within(module, "njt.ops") and not module.endswith("__init__")
+        for name in own_imports(tree_of(module))
+        if is_within(name, "njt.ops") and not is_within(name, "njt.ops.common")
+    ]
+    assert sideways == []
+
+
+def test_the_helpers_register_no_rule():
+    helpers = [module for module in SOURCES if is_within(module, "njt.ops.common")]
+    table = {"njt.core.rules", "njt.core.rules.rule", "njt.core.rules.RULES"}
+    assert helpers and [module for module in helpers if table & own_imports(tree_of(module))] == []
+
+
+def test_ops_are_registered_in_two_places():
+    registers = re.compile(r"torch\.library\.(Library|register_\w+|custom_op|define|impl)\(")
+    found = {module for module, path in SOURCES.items() if registers.search(path.read_text())}
+    assert found == {"njt.kernels.define", "njt.core.compile.graph_op"}
+
+
+def test_private_torch_names_stay_in_their_package():
     private = re.compile(r"\btorch(\.[a-z_]+)*\._[a-zA-Z]")
     found = [
-        f"{path.relative_to(PACKAGE)}: {line.strip()}"
-        for path in SOURCES
-        if not path.name.startswith("_torch")
-        for line in [*path.read_text().splitlines(), *imported_names(path)]
+        f"{module}: {line.strip()}"
+        for module, path in SOURCES.items()
+        if not is_within(module, "njt._torch")
+        for line in [*path.read_text().splitlines(), *imported_names(tree_of(module))]
         if private.search(re.sub(r'"[^"]*"', "", line))  # a string is only a rule's name
     ]
     assert found == []

@@ -4,22 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from njt.core.ragged import Ragged
-
-Results = tuple[Tensor, Tensor | None, Tensor | None]  # out, and lse and max scores if wanted
-
-
-class Options(NamedTuple):
-    """Query i sees keys i - left to i + right, where -1 is no limit. Causal is `right=0`."""
-
-    scale: float | None = None
-    left: int = -1
-    right: int = -1
-    bottom_right: bool = False
-    softcap: float = 0.0
-    dropout_p: float = 0.0
-    want_lse: bool = False
-    want_max_scores: bool = False
+from njt.core.structure.ragged import Ragged
+from njt.kernels.attention.options import Options
 
 
 class Call(NamedTuple):
@@ -28,8 +14,8 @@ class Call(NamedTuple):
     q: Tensor
     k: Tensor
     v: Tensor
-    rows: Ragged
-    columns: Ragged  # the same object as `rows`, if the lengths are known to be equal
+    queries: Ragged
+    keys: Ragged  # the same object as `queries`, if the lengths are known to be equal
     options: Options
     alibi_slopes: Tensor | None = None  # (H,) or (B, H)
     key_bias: Tensor | None = None  # (keys, H or 1)
@@ -39,6 +25,6 @@ class Call(NamedTuple):
 
     def without_gaps(self) -> "Call":
         assert self.key_starts is not None
-        kept = self.columns.rows_from(self.key_starts)
+        kept = self.keys.rows_from(self.key_starts)
         k, v = self.k.index_select(0, kept), self.v.index_select(0, kept)
         return self._replace(k=k, v=v, key_starts=None)

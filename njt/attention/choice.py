@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from types import ModuleType
 
 from njt.attention.backends import cudnn, dense, efficient, flash, math, native, tiled
-from njt.attention.call import Call, Results
-from njt.attention.facts import Environment, Problem, current_environment, describe
+from njt.attention.call import Call
+from njt.attention.facts import CallFacts, Environment, current_environment, describe
+from njt.kernels.attention.ops import Results
 
 BACKENDS: dict[str, ModuleType] = {
     "dense": dense,
@@ -58,14 +59,14 @@ def _candidates(environment: Environment) -> list[str]:
 
 
 @functools.lru_cache(maxsize=1024)
-def choose(problem: Problem, environment: Environment) -> Choice:
+def choose(facts: CallFacts, environment: Environment) -> Choice:
     candidates = _candidates(environment)
     kernels: tuple[str, ...] = _GPU_KERNELS if environment.capability is not None else ()
     if environment.capability is None and environment.device_type == "cpu":
         kernels = ("native",)
     declined = [(name, "sdpa_kernel rules it out") for name in kernels if name not in candidates]
     for name in candidates:
-        reasons = "; ".join(BACKENDS[name].objections(problem, environment))
+        reasons = "; ".join(BACKENDS[name].unsupported_reasons(facts, environment))
         if not reasons:
             return Choice(name, tuple(declined))
         declined.append((name, reasons))
@@ -76,7 +77,7 @@ def _simplified(call: Call) -> Call:
     """A lone query at the bottom right sees every key, and more kernels can do without a mask."""
     options = call.options
     if options.bottom_right and options.right >= 0 and options.left < 0:
-        longest = call.rows.max_length_bound
+        longest = call.queries.max_length_bound
         if type(longest) is int and longest <= 1:
             return call._replace(options=options._replace(right=-1))
     return call

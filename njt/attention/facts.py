@@ -8,11 +8,12 @@ from typing import NamedTuple
 import torch
 from torch.nn.attention import SDPBackend
 
-from njt._torch import forward_ad_is_active, functorch_is_active, sdpa_priority_order
+from njt._torch.attention import sdpa_priority_order
+from njt._torch.functorch import forward_ad_is_active, functorch_is_active
 from njt.attention.call import Call
-from njt.core.sizes import known
+from njt.core.structure.sizes import guard_or_false
 from njt.kernels import native
-from njt.kernels.cuda_attention import MAX_ROWS
+from njt.kernels.attention.cuda_launch import MAX_ROWS
 
 CUDNN_FLAG = "TORCH_CUDNN_SDPA_NESTED_TENSOR_ENABLED"
 
@@ -43,7 +44,7 @@ class Environment(NamedTuple):
     matrix_units: bool = False  # this is a CPU with AMX
 
 
-class Problem(NamedTuple):
+class CallFacts(NamedTuple):
     """A call without its data. Most calls on a CPU fill in only the first three fields."""
 
     pair_mask: bool = False
@@ -115,21 +116,21 @@ def trains(call: Call) -> bool:
 
 
 def _common_length(call: Call) -> int:
-    rows = call.rows
-    if rows is not call.columns or not rows.is_on_host or call.key_starts is not None:
+    queries = call.queries
+    if queries is not call.keys or not queries.is_on_host or call.key_starts is not None:
         return 0
-    return rows.max_length if rows.max_length * rows.count == rows.total else 0
+    return queries.max_length if queries.max_length * queries.count == queries.total else 0
 
 
-def describe(call: Call, environment: Environment) -> Problem:
+def describe(call: Call, environment: Environment) -> CallFacts:
     slopes = call.alibi_slopes
     pair_mask = call.pair_bias is not None
     learns_slopes = slopes is not None and slopes.requires_grad and torch.is_grad_enabled()
     common_length = _common_length(call) if environment.matrix_units else 0
     if environment.capability is None and not common_length:
-        return Problem(pair_mask, learns_slopes, call.q.dtype)
-    q, k, v, rows, columns, options = call[:6]
-    same_lengths = rows is columns
+        return CallFacts(pair_mask, learns_slopes, call.q.dtype)
+    q, k, v, queries, keys, options, *_ = call
+    same_lengths = queries is keys
     either_corner = same_lengths or (options.left < 0 and options.right < 0)
     padded_size = max(q.shape[2], v.shape[2]) + 7
     unfused = {
@@ -139,7 +140,7 @@ def describe(call: Call, environment: Environment) -> Problem:
         "max_scores": options.want_max_scores,
         "rules for torch.func and forward AD": functorch_is_active() or forward_ad_is_active(),
     }
-    return Problem(
+    return CallFacts(
         pair_mask,
         learns_slopes,
         q.dtype,
@@ -153,13 +154,14 @@ def describe(call: Call, environment: Environment) -> Problem:
         fits_bottom_right=bool(either_corner or options.bottom_right),
         same_lengths=same_lengths,
         # A graph cannot tell, so its op looks when it runs.
-        may_have_empty=not rows.traced and (rows.may_have_empty or columns.may_have_empty),
+        may_have_empty=not queries.traced and (queries.may_have_empty or keys.may_have_empty),
         dropout=bool(options.dropout_p),
         lse=options.want_lse,
         unfused=tuple([name for name, used in unfused.items() if used]),
-        too_many_rows=known(q.shape[0] > MAX_ROWS) or known(k.shape[0] > MAX_ROWS),
+        too_many_rows=guard_or_false(q.shape[0] > MAX_ROWS)
+        or guard_or_false(k.shape[0] > MAX_ROWS),
         too_many_elements=environment.cudnn_requested
-        and any(known(t.shape[0] * q.shape[1] * padded_size > MAX_ROWS) for t in (q, k)),
-        too_many_sequences=known(rows.count > _MAX_SEQUENCES),
+        and any(guard_or_false(t.shape[0] * q.shape[1] * padded_size > MAX_ROWS) for t in (q, k)),
+        too_many_sequences=guard_or_false(queries.count > _MAX_SEQUENCES),
         common_length=common_length,
     )

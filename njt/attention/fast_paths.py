@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from njt._torch import dynamo_call
-from njt.core.bridge import unpack
+from njt._torch import dynamo
+from njt.core.autograd import to_packed
 from njt.core.rules import Op, deny, rule
 from njt.core.tensor import JaggedTensor
 
@@ -21,7 +21,7 @@ def _is_causal(op: Op, mask_type: int | None) -> bool:
     """Read `is_causal` from the module's frame, and leave it in the graph for later passes."""
     if mask_type in (_CAUSAL, _NOT_CAUSAL):
         return mask_type == _CAUSAL
-    call = dynamo_call(op)
+    call = dynamo.current_call(op)
     if call is None:
         raise deny()
     node, local = call
@@ -122,6 +122,6 @@ def _is_left_aligned(op: Op, t: Tensor, mask: Tensor) -> bool:
     """nn.TransformerEncoder asks this of its padding mask before it turns down its fast path."""
     if not isinstance(mask, JaggedTensor) or mask.ndim != 2:
         raise RuntimeError("the src_key_padding_mask of a jagged batch must be jagged, as (B, j)")
-    data, layout = unpack(mask)
+    data, layout = to_packed(mask)
     resumes = data[0, 1:] & ~data[0, :-1] & (layout.ragged.positions[1:] > 0)
     return not resumes.any()

@@ -5,12 +5,12 @@ import math
 import torch
 from torch import Tensor
 
-from njt.attention.operands import autocast
-from njt.core.bridge import unpack
-from njt.core.grid import Grid
-from njt.core.ragged import Ragged
-from njt.core.sizes import Size, known, require
+from njt.core.autograd import to_packed
+from njt.core.structure.grid import Grid
+from njt.core.structure.ragged import Ragged
+from njt.core.structure.sizes import Size, guard_or_false, require
 from njt.core.tensor import JaggedTensor
+from njt.kernels.dtypes import autocast_operand
 
 
 def _additive(mask: Tensor, like: Tensor) -> Tensor:
@@ -26,61 +26,61 @@ def _additive(mask: Tensor, like: Tensor) -> Tensor:
 def _one_dim_of_heads(mask: Tensor, heads: tuple[Size, ...]) -> Tensor:
     """(B, ..., rows, columns) -> (B, all heads or 1, rows, columns)"""
     own = mask.shape[1:-2]
-    if all(known(size == 1) for size in own):
+    if all(guard_or_false(size == 1) for size in own):
         return mask.reshape(mask.shape[0], 1, *mask.shape[-2:])
-    if not all(known(size == 1) or size == wanted for size, wanted in zip(own, heads)):
+    if not all(guard_or_false(size == 1) or size == wanted for size, wanted in zip(own, heads)):
         raise RuntimeError(f"attn_mask has heads {tuple(own)}, and the scores {tuple(heads)}")
     return mask.expand(-1, *heads, -1, -1).flatten(1, -3)
 
 
 def _along(size: Size, sequences: Ragged, what: str) -> Tensor:
     """For each packed row, its index along a regular dim of a mask."""
-    if known(size == 1):
+    if guard_or_false(size == 1):
         return torch.zeros_like(sequences.ids)
     sequences.require(lambda lengths: lengths == size, f"attn_mask is made for {size} {what}")
     return sequences.positions
 
 
 def to_bias(
-    mask: Tensor, q: Tensor, rows: Ragged, columns: Ragged, heads: tuple[Size, ...]
+    mask: Tensor, q: Tensor, queries: Ragged, keys: Ragged, heads: tuple[Size, ...]
 ) -> tuple[Tensor | None, Tensor | None]:
     """A (keys, H or 1) bias if all queries share the mask, else an (H or 1, cells) one."""
     ndim = len(heads) + 3
     row_dim, column_dim = ndim - 2, ndim - 1
     ragged_dims: tuple[int, ...] = ()
     if isinstance(mask, JaggedTensor):
-        data, layout = unpack(mask)
+        data, layout = to_packed(mask)
         ragged_dims = layout.dims
         if data.ndim != ndim or min(ragged_dims) < row_dim or layout.sequence_first:
             raise RuntimeError(
                 f"a jagged attn_mask must have {ndim} dims, and be ragged only in the last two"
             )
         for dim in ragged_dims:
-            (rows if dim == row_dim else columns).require_same(layout.ragged_at(dim))
+            (queries if dim == row_dim else keys).require_same(layout.ragged_at(dim))
         if layout.grid is not None:
             data = layout.with_major(row_dim, data)[0]
     else:
         if mask.ndim > ndim:
             raise RuntimeError(f"attn_mask has more than the {ndim} dims of the scores")
         data = mask[(None,) * (ndim - mask.ndim)]
-        if not known(data.shape[0] == 1):
-            require(data.shape[0] == rows.count, lambda: "attn_mask has another batch size")
-    data = _one_dim_of_heads(_additive(autocast(data)[0], q), heads)
+        if not guard_or_false(data.shape[0] == 1):
+            require(data.shape[0] == queries.count, lambda: "attn_mask has another batch size")
+    data = _one_dim_of_heads(_additive(autocast_operand(data), q), heads)
 
     if len(ragged_dims) == 2:
         return None, data.flatten(0, 1).squeeze(2)
-    per_key = row_dim not in ragged_dims and known(data.shape[2] == 1)
+    per_key = row_dim not in ragged_dims and guard_or_false(data.shape[2] == 1)
     if per_key and ragged_dims:
         return data.flatten(0, 2).mT, None
-    one_for_all = known(data.shape[0] == 1)
+    one_for_all = guard_or_false(data.shape[0] == 1)
     if per_key:
-        b = torch.zeros_like(columns.ids) if one_for_all else columns.ids
-        return data[b, :, 0, _along(data.shape[3], columns, "keys")], None
-    grid = Grid(rows, columns)
+        b = torch.zeros_like(keys.ids) if one_for_all else keys.ids
+        return data[b, :, 0, _along(data.shape[3], keys, "keys")], None
+    grid = Grid(queries, keys)
     i, j = grid.major_rows, grid.minor_rows
-    b = torch.zeros_like(i) if one_for_all else rows.ids[i]
+    b = torch.zeros_like(i) if one_for_all else queries.ids[i]
     if row_dim not in ragged_dims:
-        i = _along(data.shape[2], rows, "queries")[i]
+        i = _along(data.shape[2], queries, "queries")[i]
     if column_dim not in ragged_dims:
-        j = _along(data.shape[3], columns, "keys")[j]
+        j = _along(data.shape[3], keys, "keys")[j]
     return None, data[b, :, i, j].mT

@@ -11,18 +11,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from njt.attention.call import Call, Options
+from njt.attention.call import Call
 from njt.attention.choice import attend
 from njt.attention.masks import to_bias
 from njt.attention.operands import shared
 from njt.attention.sdpa import check_dropout
-from njt.core.bridge import unpack, wrap
-from njt.core.grid import Grid
-from njt.core.layout import Layout
-from njt.core.ragged import Ragged
+from njt.core.autograd import to_packed, wrap
 from njt.core.rules import Op, rule
-from njt.core.sizes import Size, require
+from njt.core.structure.grid import Grid
+from njt.core.structure.layout import Layout
+from njt.core.structure.ragged import Ragged
+from njt.core.structure.sizes import Size, require
 from njt.core.tensor import JaggedTensor
+from njt.kernels.attention.options import Options
 from njt.kernels.products import pair_apply, pair_product
 from njt.kernels.segments import segment_softmax
 
@@ -41,7 +42,7 @@ class _Input(NamedTuple):
             return cls(
                 x.transpose(0, 1).flatten(0, 1), Ragged.uniform(count, length, x.device), length
             )
-        data, layout = unpack(x)
+        data, layout = to_packed(x)
         if not layout.sequence_first or layout.dims != (1,):
             raise RuntimeError("jagged inputs must be (B, j, E), to a module with batch_first=True")
         return cls(data.squeeze(0), layout.ragged, None)
@@ -83,9 +84,9 @@ def _multi_head_attention_forward(
     queries = _Input.of("query", query)
     keys = queries if key is query else _Input.of("key", key)
     values = keys if value is key else _Input.of("value", value)
-    rows, width = queries.sequences, queries.tokens.shape[1]
+    q_ragged, width = queries.sequences, queries.tokens.shape[1]
     keys.sequences.require_same(values.sequences)
-    require(rows.count == keys.sequences.count, lambda: "query and key differ in batch size")
+    require(q_ragged.count == keys.sequences.count, lambda: "query and key differ in batch size")
     if width != embed_dim_to_check or width % num_heads:
         raise RuntimeError(
             f"query must have {embed_dim_to_check} features, in {num_heads} heads, and has {width}"
@@ -109,7 +110,7 @@ def _multi_head_attention_forward(
     hint_suffices = key_padding_mask is None and not need_weights
     causal = is_causal and (hint_suffices or not isinstance(attn_mask, JaggedTensor))
     options = Options(right=0 if causal else -1, dropout_p=dropout_p)
-    call = Call(q, k, v, rows, shared(rows, keys.sequences), options, qkv=qkv)
+    call = Call(q, k, v, q_ragged, shared(q_ragged, keys.sequences), options, qkv=qkv)
     call = _with_masks(call, key_padding_mask, None if causal else attn_mask)
     if bias_k is not None or bias_v is not None or add_zero_attn:
         if causal and not hint_suffices:
@@ -118,7 +119,7 @@ def _multi_head_attention_forward(
 
     weights = None
     if need_weights:
-        grid = Grid(call.rows, call.columns)
+        grid = Grid(call.queries, call.keys)
         out, cells = _attend_with_weights(call, grid)
         cells = cells.mean(0) if average_attn_weights else cells
         key_count = None
@@ -129,8 +130,8 @@ def _multi_head_attention_forward(
         out = attend(call)[0]
     out = F.linear(out.flatten(1), out_proj_weight, out_proj_bias)
     if queries.length is not None:
-        return out.unflatten(0, (rows.count, queries.length)).transpose(0, 1), weights
-    return wrap(out.unsqueeze(0), Layout(rows, 1, sequence_first=True)), weights
+        return out.unflatten(0, (q_ragged.count, queries.length)).transpose(0, 1), weights
+    return wrap(out.unsqueeze(0), Layout(q_ragged, 1, sequence_first=True)), weights
 
 
 def _thirds(parameter: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -147,7 +148,7 @@ def _with_masks(call: Call, key_padding_mask: Tensor | None, attn_mask: Tensor |
     def bias_of(mask: Tensor, heads: tuple[Size, ...]) -> tuple[Tensor | None, Tensor | None]:
         # Here True hides a key, and in scaled_dot_product_attention it shows one.
         mask = ~mask if mask.dtype is torch.bool else mask
-        return to_bias(mask, call.q, call.rows, call.columns, heads)
+        return to_bias(mask, call.q, call.queries, call.keys, heads)
 
     key_bias = pair_bias = None
     if key_padding_mask is not None:
@@ -172,7 +173,7 @@ def _later_keys(grid: Grid) -> Tensor:
 
 
 def _with_causal_mask_as_bias(call: Call) -> Call:
-    hidden = _later_keys(Grid(call.rows, call.columns))
+    hidden = _later_keys(Grid(call.queries, call.keys))
     bias = call.q.new_zeros(hidden.shape).masked_fill(hidden, -math.inf)[None]
     return call._replace(options=call.options._replace(right=-1), pair_bias=bias)
 
@@ -195,7 +196,7 @@ def _with_extra_keys(
     if (bias_k is None) != (bias_v is None):
         raise RuntimeError("bias_k and bias_v must be given together")
     extra = (bias_k is not None) + bool(add_zero_attn)
-    columns, order = _lengthened(call.columns, extra)
+    keys, order = _lengthened(call.keys, extra)
 
     def extended(rows: Tensor, order: Tensor, learned: Tensor | None = None) -> Tensor:
         shape = 1, *rows.shape[1:]
@@ -207,18 +208,16 @@ def _with_extra_keys(
     if key_bias is not None:
         key_bias = extended(key_bias, order)
     if pair_bias is not None:
-        lines = Grid(call.rows, call.columns, pair_bias.shape[1]).lines
+        lines = Grid(call.queries, call.keys, pair_bias.shape[1]).lines
         pair_bias = extended(pair_bias.mT, _lengthened(lines, extra)[1]).mT
     k, v = extended(call.k, order, bias_k), extended(call.v, order, bias_v)
-    return call._replace(
-        k=k, v=v, columns=columns, key_bias=key_bias, pair_bias=pair_bias, qkv=None
-    )
+    return call._replace(k=k, v=v, keys=keys, key_bias=key_bias, pair_bias=pair_bias, qkv=None)
 
 
 def _attend_with_weights(call: Call, grid: Grid) -> tuple[Tensor, Tensor]:
     """The output, and the (H, cells) weights. A row that is all hidden is NaN, as in the module."""
     q, k, v = call[:3]
-    offsets = call.rows.offsets, call.columns.offsets
+    offsets = call.queries.offsets, call.keys.offsets
     scores = pair_product(q * int(q.shape[2]) ** -0.5, k, *offsets, grid.total).mT
     if call.key_bias is not None:
         scores = scores + call.key_bias.index_select(0, grid.minor_rows).to(q.dtype)
@@ -229,7 +228,7 @@ def _attend_with_weights(call: Call, grid: Grid) -> tuple[Tensor, Tensor]:
     if q.is_cuda and torch.is_autocast_enabled("cuda"):  # where softmax runs in at least float32
         scores = scores.to(torch.promote_types(q.dtype, torch.float32))
     weights = F.dropout(segment_softmax(scores, grid.lines.offsets), call.options.dropout_p).mT
-    return pair_apply(weights.to(v.dtype), v, *offsets, call.rows.total), weights
+    return pair_apply(weights.to(v.dtype), v, *offsets, call.queries.total), weights
 
 
 def _as_batch(cells: Tensor, grid: Grid, queries: Size | None, keys: Size | None) -> Tensor:

@@ -6,11 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from njt.core.bridge import stored, wrap
-from njt.core.layout import Layout
-from njt.core.ragged import Ragged
-from njt.core.sizes import Size, known, require
+from njt.core.autograd import buffer_of, wrap
+from njt.core.structure.layout import Layout
+from njt.core.structure.ragged import Ragged
+from njt.core.structure.sizes import Size, guard_or_false, require
 from njt.core.tensor import JaggedTensor
+from njt.kernels.dtypes import autocast_operand, is_autocast
 
 
 class Operands(NamedTuple):
@@ -19,8 +20,8 @@ class Operands(NamedTuple):
     q: Tensor
     k: Tensor
     v: Tensor
-    rows: Ragged
-    columns: Ragged
+    queries: Ragged
+    keys: Ragged
     key_starts: Tensor | None  # if k and v still have their gaps
     heads: tuple[Size, ...]
     query_length: Size | None  # if the queries were dense
@@ -31,28 +32,16 @@ class Operands(NamedTuple):
         if dim != 2:
             packed = packed.unflatten(1, heads) if heads else packed.squeeze(1)
         if self.query_length is not None:
-            return packed.unflatten(0, (self.rows.count, self.query_length)).movedim(1, dim)
-        joined = packed.transpose(0, 1) if dim == 2 else packed.movedim(0, dim - 1)
-        return wrap(joined.unsqueeze(0), Layout(self.rows, dim))
+            return packed.unflatten(0, (self.queries.count, self.query_length)).movedim(1, dim)
+        data = packed.transpose(0, 1) if dim == 2 else packed.movedim(0, dim - 1)
+        return wrap(data.unsqueeze(0), Layout(self.queries, dim))
 
 
-def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
-    """Cast as autocast does for dense attention."""
-    kind = "cpu" if tensors[0].is_cpu else tensors[0].device.type
-    if not (torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)):
-        return tensors
-    dtype = torch.get_autocast_dtype(kind)
-    return tuple(
-        t.to(dtype) if t.is_floating_point() and t.dtype is not torch.float64 else t
-        for t in tensors
-    )
-
-
-def shared(rows: Ragged, columns: Ragged) -> Ragged:
-    """`rows` if the lengths are known to be equal, which lets more kernels run, else `columns`."""
-    if rows is columns or rows.number == columns.number:
-        return rows
-    return rows if rows.is_on_host and columns.is_on_host and rows.equals(columns) else columns
+def shared(queries: Ragged, keys: Ragged) -> Ragged:
+    """`queries` if the lengths are known to be equal, which lets more kernels run, else `keys`."""
+    if queries is keys or queries.number == keys.number:
+        return queries
+    return queries if queries.is_on_host and keys.is_on_host and queries.equals(keys) else keys
 
 
 def _layout_of(name: str, x: Tensor, ndim: int) -> Layout | None:
@@ -82,9 +71,9 @@ def _same_gaps(k: Tensor, v: Tensor, k_layout: Layout, v_layout: Layout) -> Tens
 
 
 def _from_dense(name: str, x: Tensor, count: Size, ndim: int) -> tuple[Tensor, Ragged]:
-    """A dense batch, joined as a jagged one is."""
+    """A dense batch, packed as a jagged one is."""
     x = x[(None,) * (ndim - x.ndim)]
-    if not known(x.shape[0] == 1):
+    if not guard_or_false(x.shape[0] == 1):
         require(x.shape[0] == count, lambda: f"{name} holds {x.shape[0]} sequences, not {count}")
     rows = x.expand(count, *x.shape[1:]).movedim(-2, 1).flatten(0, 1)
     return rows.unsqueeze(0).movedim(1, -2), Ragged.uniform(count, x.shape[-2], x.device)
@@ -114,10 +103,10 @@ def _broadcast_heads(
     return q.expand(*lead, *q.shape[-2:]), k, v
 
 
-def _rows_first(joined: Tensor) -> Tensor:
-    if joined.ndim == 4:
-        return joined.squeeze(0).transpose(0, 1)
-    return joined.flatten(0, -3).transpose(0, 1)
+def _rows_first(packed: Tensor) -> Tensor:
+    if packed.ndim == 4:
+        return packed.squeeze(0).transpose(0, 1)
+    return packed.flatten(0, -3).transpose(0, 1)
 
 
 def pack_operands(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> Operands:
@@ -137,29 +126,30 @@ def pack_operands(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> O
 
     query_length = key_starts = None
     if q_layout is None:
-        q, rows = _from_dense("query", query, count, ndim)
+        q, queries = _from_dense("query", query, count, ndim)
         query_length = query.shape[-2]
     else:
-        q, rows = q_layout.pack(stored(query)), q_layout.ragged  # type: ignore[arg-type]
+        q, queries = q_layout.pack(buffer_of(query)), q_layout.ragged  # type: ignore[arg-type]
     if k_layout is None or v_layout is None:
         require(key.shape[-2] == value.shape[-2], lambda: "key and value differ in length")
-        k, columns = _from_dense("key", key, count, ndim)
+        k, keys = _from_dense("key", key, count, ndim)
         v = _from_dense("value", value, count, ndim)[0]
     else:
-        columns = k_layout.ragged
-        columns.require_same(v_layout.ragged)
-        k, v = stored(key), stored(value)  # type: ignore[arg-type]
+        keys = k_layout.ragged
+        keys.require_same(v_layout.ragged)
+        k, v = buffer_of(key), buffer_of(value)  # type: ignore[arg-type]
         key_starts = _same_gaps(k, v, k_layout, v_layout)
         if key_starts is None:
             k, v = k_layout.pack(k), v_layout.pack(v)
-    if rows is not columns:
+    if queries is not keys:
         require(
-            rows.count == columns.count,
-            lambda: f"query holds {rows.count} sequences, and key {columns.count}",
+            queries.count == keys.count,
+            lambda: f"query holds {queries.count} sequences, and key {keys.count}",
         )
-        columns = shared(rows, columns)
+        keys = shared(queries, keys)
 
-    q, k, v = autocast(q, k, v)
+    if is_autocast(q) or not q.dtype is k.dtype is v.dtype:
+        q, k, v = map(autocast_operand, (q, k, v))
     if not (q.dtype is k.dtype is v.dtype and q.is_floating_point()):
         raise RuntimeError(
             f"query, key and value must have one floating dtype, got {q.dtype}, {k.dtype} and "
@@ -169,4 +159,4 @@ def pack_operands(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> O
     if not q.shape[:-2] == k.shape[:-2] == v.shape[:-2]:
         q, k, v = _broadcast_heads(q, k, v, grouped)
     packed = _rows_first(q), _rows_first(k), _rows_first(v)
-    return Operands(*packed, rows, columns, key_starts, q.shape[1:-2], query_length)
+    return Operands(*packed, queries, keys, key_starts, q.shape[1:-2], query_length)

@@ -5,13 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from njt.attention.call import Call, Options
+from njt.attention.call import Call
 from njt.attention.choice import attend
 from njt.attention.masks import to_bias
 from njt.attention.operands import Operands, pack_operands
-from njt.core.bridge import joined_as, unpack, wrap
+from njt.core.autograd import packed_values_as, to_packed, wrap
 from njt.core.rules import Op, rule
 from njt.core.tensor import JaggedTensor
+from njt.kernels.attention.options import Options
 
 
 def check_dropout(dropout_p: float) -> None:
@@ -20,11 +21,11 @@ def check_dropout(dropout_p: float) -> None:
 
 
 def masked_call(operands: Operands, options: Options, attn_mask: Tensor | None) -> Call:
-    q, k, v, rows, columns, key_starts, heads, _ = operands
+    q, k, v, queries, keys, key_starts, heads, _ = operands
     key_bias = pair_bias = None
     if attn_mask is not None:
-        key_bias, pair_bias = to_bias(attn_mask, q, rows, columns, heads)
-    return Call(q, k, v, rows, columns, options, None, key_bias, pair_bias, key_starts)
+        key_bias, pair_bias = to_bias(attn_mask, q, queries, keys, heads)
+    return Call(q, k, v, queries, keys, options, None, key_bias, pair_bias, key_starts)
 
 
 @rule("scaled_dot_product_attention")
@@ -46,14 +47,15 @@ def _scaled_dot_product_attention(
         options = {"is_causal": is_causal, "scale": scale, "enable_gqa": enable_gqa}
         return _at_each_position(query, operands, dropout_p=dropout_p, **options)
     packed = pack_operands(query, key, value, enable_gqa)
-    right = 0 if is_causal else -1
-    call = masked_call(packed, Options(scale, -1, right, False, 0.0, dropout_p), attn_mask)
+    call = masked_call(
+        packed, Options(scale, right=0 if is_causal else -1, dropout_p=dropout_p), attn_mask
+    )
     return packed.restore(attend(call)[0])
 
 
 def _at_each_position(query: JaggedTensor, others: tuple, **options: Any) -> Tensor:
     """The ragged dim is one of attention's batch dims, as in (B, j, patches, D)."""
-    data, layout = unpack(query)
+    data, layout = to_packed(query)
     refusal = RuntimeError(
         "query is not ragged in its last dim but one, as in (B, H, j, D), so the other operands "
         "must be ragged where it is, or broadcast along that dim and the batch"
@@ -65,7 +67,7 @@ def _at_each_position(query: JaggedTensor, others: tuple, **options: Any) -> Ten
         if isinstance(x, JaggedTensor):
             if x.ndim != data.ndim or sorted(x._layout.dims) != sorted(layout.dims):
                 raise refusal
-            return joined_as(x, layout)
+            return packed_values_as(x, layout)
         sizes = (1,) * (data.ndim - x.ndim) + tuple(x.shape)
         if x.ndim > data.ndim or any(sizes[dim] != 1 for dim in (0, *layout.dims)):
             raise refusal

@@ -5,21 +5,22 @@ arguments to a graph op.
 """
 
 import math
-from collections.abc import Callable
 from typing import Any, Literal
 
 from torch import Tensor
 
-from njt.attention.call import Call, Options
+from njt.attention.call import Call
 from njt.attention.choice import Choice, attend, explain
-from njt.attention.operands import Operands, autocast, pack_operands
+from njt.attention.operands import Operands, pack_operands
 from njt.attention.sdpa import check_dropout, masked_call
 from njt.attention.statistics import AuxOutput, AuxRequest, requested, with_aux
-from njt.core import rules
-from njt.core.bridge import unpack, wrap
-from njt.core.layout import Layout
+from njt.core.autograd import to_packed, wrap
+from njt.core.compile.graph_op import graph_op
+from njt.core.errors import explaining
+from njt.core.structure.layout import Layout
 from njt.core.tensor import JaggedTensor
-from njt.core.tracing import graph_op
+from njt.kernels.attention.options import SCHEMA, Options
+from njt.kernels.dtypes import autocast_operand
 
 Causal = bool | Literal["top_left", "bottom_right"]
 Window = tuple[int | None, int | None]
@@ -131,7 +132,7 @@ def _options(
 def _with_slopes(call: Call, slopes: Tensor | None) -> Call:
     if slopes is None:
         return call
-    count, heads = call.rows.count, call.q.shape[1]
+    count, heads = call.queries.count, call.q.shape[1]
     if not slopes.is_floating_point() or slopes.shape not in ((heads,), (count, heads)):
         raise RuntimeError(
             f"alibi_slopes must be floating, of shape ({heads},) or ({count}, {heads}), got "
@@ -140,6 +141,7 @@ def _with_slopes(call: Call, slopes: Tensor | None) -> Call:
     return call._replace(alibi_slopes=slopes)
 
 
+@explaining("njt.varlen_attention", shown=3)
 def _run_separate(
     q: Tensor, k: Tensor, v: Tensor, slopes: Tensor | None, *options: Any
 ) -> list[Tensor]:
@@ -148,37 +150,26 @@ def _run_separate(
     return [operands.restore(result) for result in attend(call) if result is not None]
 
 
+@explaining("njt.varlen_attention_qkvpacked", shown=1)
 def _run_packed(qkv: Tensor, slopes: Tensor | None, *options: Any) -> list[Tensor]:
     fits = isinstance(qkv, JaggedTensor) and qkv.ndim == 5 and qkv._layout.dims == (1,)
     if not fits or qkv.size(2) != 3 or not qkv.is_floating_point():
         raise RuntimeError("qkv must be a floating jagged tensor of shape (B, j, 3, H, D)")
-    data, layout = unpack(qkv)  # type: ignore[arg-type]
-    (together,) = autocast(data.squeeze(0))
-    (q, k, v), rows = together.unbind(1), layout.ragged
-    call = Call(q, k, v, rows, rows, Options(*options), qkv=together)
+    data, layout = to_packed(qkv)  # type: ignore[arg-type]
+    together = autocast_operand(data.squeeze(0))
+    (q, k, v), queries = together.unbind(1), layout.ragged
+    call = Call(q, k, v, queries, queries, Options(*options), qkv=together)
     out, *statistics = attend(_with_slopes(call, slopes))
-    restore = Operands(q, k, v, rows, rows, None, (q.shape[1],), None).restore
+    restore = Operands(q, k, v, queries, queries, None, (q.shape[1],), None).restore
     aux = [restore(statistic) for statistic in statistics if statistic is not None]
-    return [wrap(out.unsqueeze(0), Layout(rows, 1)), *aux]
+    return [wrap(out.unsqueeze(0), Layout(queries, 1)), *aux]
 
 
-def _graph_op(
-    name: str, operands: list[str], run: Callable[..., list[Tensor]]
-) -> Callable[..., list[Tensor]]:
-    def explained(*args: Any) -> list[Tensor]:
-        try:
-            return run(*args)
-        except Exception as error:
-            rules.explain(error, f"njt.{name}", args[: len(operands)], None)
-            raise
-
-    return graph_op(
-        f"{name}({', '.join(f'Tensor {operand}' for operand in operands)}, Tensor? alibi_slopes, "
-        "float? scale, SymInt left, SymInt right, bool bottom_right, float softcap, "
-        "float dropout_p, bool want_lse, bool want_max_scores) -> Tensor[]",
-        explained,
-    )
-
-
-_separate = _graph_op("varlen_attention", ["q", "k", "v"], _run_separate)
-_packed = _graph_op("varlen_attention_qkvpacked", ["qkv"], _run_packed)
+_separate = graph_op(
+    f"varlen_attention(Tensor q, Tensor k, Tensor v, Tensor? alibi_slopes, {SCHEMA}) -> Tensor[]",
+    _run_separate,
+)
+_packed = graph_op(
+    f"varlen_attention_qkvpacked(Tensor qkv, Tensor? alibi_slopes, {SCHEMA}) -> Tensor[]",
+    _run_packed,
+)

@@ -1,5 +1,3 @@
 """The jagged tensor itself: its structure, its link to autograd, and the table of rules."""
 
-from njt.core import after_graph, autograd_calls, printing, properties, saving, sequence_first
-
-__all__ = ["after_graph", "autograd_calls", "printing", "properties", "saving", "sequence_first"]
+from njt.core import autograd_rules, properties  # noqa: F401  (they register rules)

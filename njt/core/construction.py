@@ -1,46 +1,27 @@
 """The public constructors."""
 
-import functools
 import itertools
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from operator import attrgetter
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from njt import _torch_subclass as private
-from njt._torch import is_traced
-from njt.core import rules, validation
-from njt.core.bridge import wrap
-from njt.core.layout import Gaps, Layout
-from njt.core.ragged import Ragged
-from njt.core.sizes import Size, known, read_size, wrap_dim
+from njt._torch.functorch import outside_transforms
+from njt._torch.symbolic import is_traced
+from njt._torch.tensors import torch_nested_ragged_dim
+from njt.core.autograd import wrap
+from njt.core.compile.graph_op import graph_op
+from njt.core.errors import public
+from njt.core.structure import validation
+from njt.core.structure.layout import Gaps, Layout
+from njt.core.structure.ragged import Ragged
+from njt.core.structure.sizes import Size, guard_or_false, read_size, wrap_dim
 from njt.core.tensor import JaggedTensor
-from njt.core.tracing import graph_op
 from njt.kernels import padding
-
-_P = ParamSpec("_P")
-_T = TypeVar("_T")
-
-
-def public(function: Callable[_P, _T]) -> Callable[_P, _T]:
-    """Make the errors of one of njt's own functions name the call, as those of rules do."""
-    name = f"njt.{function.__name__}"
-
-    @functools.wraps(function)
-    def explained(*args: _P.args, **kwargs: _P.kwargs) -> _T:
-        if torch.compiler.is_dynamo_compiling():
-            return function(*args, **kwargs)
-        try:
-            return function(*args, **kwargs)
-        except Exception as error:
-            rules.explain(error, name, args, kwargs)
-            raise
-
-    return explained
 
 
 @public
@@ -163,7 +144,7 @@ def from_torch(nested: Tensor) -> JaggedTensor:
     if nested.layout is not torch.jagged:
         return _from_sequences(nested.unbind(), None, None)
     source: Any = nested
-    dim = private.torch_nested_ragged_dim(nested)
+    dim = torch_nested_ragged_dim(nested)
     return _from_jagged(source.values(), source.offsets(), source.lengths(), dim, None, None)
 
 
@@ -268,7 +249,7 @@ def _join_along_first_dim(tensors: list[Tensor]) -> JaggedTensor | None:
     width = values.shape[1:].numel() if type(values) is Tensor and not values.is_nested else 0
     if len(dtypes) > 1 or not width:
         return None
-    with private.outside_transforms():
+    with outside_transforms():
         offsets = F.pad(torch.frombuffer(sizes, dtype=torch.int64).cumsum(0), (1, 0))
         ragged = Ragged(offsets if width == 1 else offsets // width, values.shape[0])
     return from_values(values, Layout(ragged.to(values.device), 1))
@@ -288,7 +269,7 @@ def _differing_dim(tensors: list[Tensor]) -> int:
                 )
         # The first dim is not compared in a graph, which would then depend on the lengths.
         for dim in range(int(is_traced(tensor)), tensor.ndim):
-            if dim != found and known(tensor.shape[dim] != first.shape[dim]):
+            if dim != found and guard_or_false(tensor.shape[dim] != first.shape[dim]):
                 if found is not None:
                     raise ValueError(
                         f"the sequences may differ in one dim only, but they differ in dims "
@@ -346,7 +327,7 @@ def _windows_of_dense(dense: Tensor, dim: int, start: Tensor, length: Tensor) ->
 
 def _one_per_sequence(name: str, indices: Any, count: Size) -> Tensor:
     indices = validation.as_indices(name, indices)
-    if known(indices.shape[0] != count):
+    if guard_or_false(indices.shape[0] != count):
         raise ValueError(f"{name} must hold {count} values, one per sequence, got {len(indices)}")
     return validation.readable(indices)
 

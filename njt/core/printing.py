@@ -4,8 +4,9 @@ import textwrap
 
 import torch
 
-from njt import _torch_subclass as private
-from njt.core.rules import rule
+from njt._torch import dynamo
+from njt._torch.functorch import outside_transforms
+from njt._torch.tensors import format_elements
 from njt.core.tensor import JaggedTensor
 
 _EDGE_SEQUENCES = 3
@@ -13,12 +14,11 @@ _EDGE_LENGTHS = 6
 _USUAL_DTYPES = (torch.int64, torch.bool)
 
 
-@rule("JaggedTensor.describe")
-def _describe(_: None, x: JaggedTensor) -> str:
+def describe(x: JaggedTensor) -> str:
     layout = x._layout
     facts = [f"size={tuple(x.shape)}"]
     has_lengths = not layout.ragged.traced and (layout.ragged.is_on_host or not x.is_meta)
-    if has_lengths and not private.is_compiling():
+    if has_lengths and not dynamo.is_compiling():
         lengths = [_lengths(layout.ragged_at(dim).length_list()) for dim in sorted(layout.dims)]
         facts.append(f"lengths={' x '.join(lengths)}")
     if x.dtype is not torch.get_default_dtype() and x.dtype not in _USUAL_DTYPES:
@@ -51,10 +51,10 @@ def _lengths(lengths: list[int]) -> str:
 
 
 def _sequences(x: JaggedTensor) -> str:
-    with private.outside_transforms(), torch.no_grad():
+    with outside_transforms(), torch.no_grad():
         plain = x.detach()
         shown = [
-            "..." if at is None else private.format_elements(plain.select(0, at))
+            "..." if at is None else format_elements(plain.select(0, at))
             for at in _edges(len(x), _EDGE_SEQUENCES)
         ]
     return "[\n" + textwrap.indent(",\n".join(shown), "  ") + "\n]" if shown else "[]"

@@ -5,9 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from njt import _torch_subclass as private
+from njt._torch import dynamo
+from njt._torch.dispatch import without_torch_function
+from njt._torch.symbolic import is_known_contiguous
 from njt.core.rules import Op, rule
-from njt.core.sizes import Size, wrap_dim
+from njt.core.structure.sizes import Size, wrap_dim
 from njt.core.tensor import JaggedTensor
 
 _OF_THE_DATA = (
@@ -27,7 +29,7 @@ def _of_the_data(op: Op, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
 
 @rule("is_inference Tensor._is_view Tensor._is_zerotensor Tensor.__dir__ Tensor._cdata.__get__")
 def _of_the_jagged_tensor(op: Op, x: JaggedTensor) -> Any:
-    with private.without_torch_function():
+    with without_torch_function():
         return (Tensor.is_inference if op is torch.ops.aten.is_inference else op)(x)
 
 
@@ -66,7 +68,7 @@ def _is_contiguous(op: Op, x: JaggedTensor, memory_format: Any = torch.contiguou
     layout = x._layout
     in_order = layout.gaps is None and layout.dim == min(layout.dims)
     if layout.ragged.traced:
-        return in_order and private.is_known_contiguous(x._data, memory_format)
+        return in_order and is_known_contiguous(x._data, memory_format)
     return in_order and x._data.is_contiguous(memory_format=memory_format)
 
 
@@ -74,15 +76,15 @@ def _is_contiguous(op: Op, x: JaggedTensor, memory_format: Any = torch.contiguou
 def _stride(op: Op, x: JaggedTensor, dim: int | None = None) -> Any:
     """The strides of `values()`, after a 0 for the batch dim, along which offsets step."""
     # The compiler builds its own copy from these, and needs no more than the inner strides.
-    hidden = x._layout.ragged.traced or private.is_compiling()
+    hidden = x._layout.ragged.traced or dynamo.is_compiling()
     strides = (0,) * x.ndim if hidden else (0, *x._data.stride()[1:])
     return strides if dim is None else strides[wrap_dim(dim, x.ndim)]
 
 
 @rule("Tensor.storage_offset Tensor.data_ptr Tensor.untyped_storage Tensor._typed_storage")
 def _of_the_storage(op: Op, x: JaggedTensor) -> Any:
-    if x._layout.ragged.traced or private.is_compiling():
-        with private.without_torch_function():
+    if x._layout.ragged.traced or dynamo.is_compiling():
+        with without_torch_function():
             return op(x)
     return op(x._data)
 

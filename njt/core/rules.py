@@ -1,7 +1,6 @@
 """The table that maps each PyTorch call to the rule that runs it on jagged tensors."""
 
 import re
-import reprlib
 from collections.abc import Callable
 from operator import attrgetter
 from typing import Any, TypeVar
@@ -10,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from njt import _torch_subclass as private
+from njt._torch.dispatch import OpOverload, OpOverloadPacket, output_names, qualified_name
+from njt.core.out_argument import write_to_out
 
 Op = Callable[..., Any]
 Rule = Callable[..., Any]
@@ -21,7 +21,6 @@ _SUBMODULES = {"special": torch.special, "linalg": torch.linalg, "fft": torch.ff
 _KEYWORD_ALIASES = {"axis": "dim", "keepdims": "keepdim"}
 # In order of precedence: `where` and `searchsorted` have an `input` too, but it comes second.
 _FIRST_KEYWORDS = "condition sorted_sequence input self tensors tensor A x1 x query".split()
-_ERRORS_TO_EXPLAIN = (RuntimeError, IndexError, ValueError, TypeError, NotImplementedError)
 
 # What was called -> its rule, and the op that the rule is given.
 RULES: dict[Any, tuple[Rule, Op]] = {}
@@ -90,11 +89,16 @@ def name_of(op: Op) -> str:
     return _names.get(op, "")
 
 
+def spelling_of(called: Any) -> str | None:
+    """How a user writes a Python function that has a rule, such as "F.linear"."""
+    return _spellings.get(called)
+
+
 def find(called: Any) -> tuple[Rule, Op] | None:
     """The rule for a call that is not in `RULES` yet. Aten ops enter late, for a quick import."""
-    if not isinstance(called, (private.OpOverload, private.OpOverloadPacket)):
+    if not isinstance(called, (OpOverload, OpOverloadPacket)):
         return None
-    namespace, _, name = private.qualified_name(called).partition("::")
+    namespace, _, name = qualified_name(called).partition("::")
     function = _by_name.get(f"{namespace}.{name}")
     if function is None and namespace == "aten":
         function = _by_name.get(name)
@@ -106,11 +110,6 @@ def find(called: Any) -> tuple[Rule, Op] | None:
     return function, packet
 
 
-def run_method(name: str, *args: Any) -> Any:
-    """Run a method that `Tensor` lacks, through the rule that a higher layer gave it."""
-    return _by_name[f"JaggedTensor.{name}"](None, *args)
-
-
 def run_with_keywords(called: Any, function: Rule, op: Op, args: tuple, kwargs: dict) -> Any:
     """Run a rule, after putting the keywords into the form that `rule` promises."""
     kwargs = {_KEYWORD_ALIASES.get(key, key): value for key, value in kwargs.items()}
@@ -120,45 +119,14 @@ def run_with_keywords(called: Any, function: Rule, op: Op, args: tuple, kwargs: 
                 args = (kwargs.pop(first),)
                 break
     out = kwargs.pop("out", None)
-    if out is None and isinstance(called, private.OpOverload):
-        out = tuple(kwargs.pop(name) for name in private.output_names(called)) or None
+    if out is None and isinstance(called, OpOverload):
+        out = tuple(kwargs.pop(name) for name in output_names(called)) or None
     if out is None:
         return function(op, *args, **kwargs)
-    return run_method("store", function(op, *args, **kwargs), out)
-
-
-# Errors
-
-
-def explain(error: Exception, called: Any, args: tuple, kwargs: dict | None) -> None:
-    """Put the user's call in front of an error's message. The outermost call has the last word."""
-    if type(error) in _ERRORS_TO_EXPLAIN and len(error.args) == 1:
-        reason = vars(error).setdefault("_njt_reason", error.args[0])
-        error.args = (f"{_describe_call(called, args, kwargs or {})}: {reason}",)
+    return write_to_out(function(op, *args, **kwargs), out)
 
 
 def deny() -> NotImplementedError:
     return NotImplementedError(
         "njt has no rule for this call. To run it on each sequence, use njt.map(fn, x)"
     )
-
-
-def _describe_call(called: Any, args: tuple, kwargs: dict) -> str:
-    parts = [*map(_describe, args), *(f"{key}={_describe(value)}" for key, value in kwargs.items())]
-    return f"{_spelling(called)}({', '.join(parts)})"
-
-
-def _spelling(called: Any) -> str:
-    if isinstance(called, (str, private.OpOverload, private.OpOverloadPacket)):
-        return str(called)
-    name = _spellings.get(called) or torch.overrides.resolve_name(called)
-    return name or getattr(called, "__name__", repr(called))
-
-
-def _describe(value: Any) -> str:
-    if isinstance(value, Tensor):
-        return f"{'jagged' if hasattr(value, '_layout') else 'dense'}{list(value.shape)}"
-    if isinstance(value, (list, tuple)):
-        shown = [*map(_describe, value[:6]), *(["..."] if len(value) > 6 else [])]
-        return f"[{', '.join(shown)}]" if isinstance(value, list) else f"({', '.join(shown)})"
-    return reprlib.repr(value)

@@ -13,18 +13,19 @@ Files outlive releases: a change needs a new version, and a migration in `rebuil
 """
 
 import copy
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from njt import _torch_subclass as private
-from njt.core import validation
+from njt._torch.tensors import is_parameter
+from njt.core.autograd import standard_form
 from njt.core.construction import from_values, nested_tensor_from_jagged
-from njt.core.grid import Grid
-from njt.core.layout import Layout
-from njt.core.ragged import Ragged
-from njt.core.rules import rule, run_method
+from njt.core.structure import nested_int, validation
+from njt.core.structure.grid import Grid
+from njt.core.structure.layout import Layout
+from njt.core.structure.ragged import Ragged
 from njt.core.tensor import JaggedTensor
 
 FORMAT_VERSION = 1
@@ -61,6 +62,10 @@ def rebuild(version: int, state: dict[str, Any]) -> JaggedTensor:
 rebuild.__module__ = "njt"
 torch.serialization.add_safe_globals([rebuild])
 
+# Where format 1 has the classes of a pickled shape.
+sys.modules["njt.core.nested_int"] = nested_int
+sys.modules["njt.core.ragged"] = sys.modules[Ragged.__module__]
+
 
 def _from_state(state: dict[str, Any]) -> JaggedTensor:
     for name, kind in _FIELDS.items():
@@ -91,11 +96,11 @@ def _axis(offsets: Tensor, values: Tensor) -> Ragged:
 def _state(x: JaggedTensor) -> dict[str, Any]:
     if x._layout.sequence_first:
         raise RuntimeError("cannot save a batch whose batch dim is not first")
-    plain = x.detach()
+    plain: Any = x.detach()
     gaps = x._layout.gaps
     if gaps is None or gaps.offsets is None:
-        plain = run_method("standard_form", plain)
-    layout = plain._layout  # type: ignore[attr-defined]
+        plain = standard_form(plain)
+    layout = plain._layout
     return {
         "values": plain.values().detach(),
         "offsets": (layout.ragged if layout.gaps is None else layout.gaps).offsets.clone(),
@@ -103,22 +108,20 @@ def _state(x: JaggedTensor) -> dict[str, Any]:
         "dims": layout.dims,
         "minor_offsets": None if layout.grid is None else layout.grid.minor.offsets.clone(),
         "requires_grad": x.requires_grad,
-        "is_parameter": private.is_parameter(x),
+        "is_parameter": is_parameter(x),
     }
 
 
-@rule("JaggedTensor.pickle")
-def _pickle(_: None, x: JaggedTensor) -> Any:
+def reduce_for_pickle(x: JaggedTensor) -> Any:
     return rebuild, (FORMAT_VERSION, _state(x))
 
 
-@rule("JaggedTensor.deepcopy")
-def _deepcopy(_: None, x: JaggedTensor, memo: dict) -> JaggedTensor:
+def deep_copy(x: JaggedTensor, memo: dict) -> JaggedTensor:
     if not x.is_leaf:
         raise RuntimeError("only a leaf can be deep-copied, as with dense tensors: detach() it")
     result: Any = from_values(copy.deepcopy(x._data.detach(), memo).squeeze(0), x._layout)
     result.requires_grad_(x.requires_grad)
-    if private.is_parameter(x):
+    if is_parameter(x):
         return torch.nn.Parameter(result, x.requires_grad)  # type: ignore[return-value]
     if x.grad is not None:
         result.grad = copy.deepcopy(x.grad, memo)

@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from njt.core import rules
-from njt.core.bridge import stored, view_of
-from njt.core.layout import Layout
-from njt.core.sizes import wrap_dim
+from njt.core import autograd_rules, properties, rules
+from njt.core.autograd import buffer_of
+from njt.core.errors import explain
+from njt.core.mutation import view_of
+from njt.core.structure.layout import Layout
+from njt.core.structure.sizes import wrap_dim
 from njt.core.tensor import CLASSES, JaggedTensor
 
 # Besides the properties and autograd's interface: what autograd and the compiler do to any tensor.
@@ -24,6 +26,7 @@ _ACCEPTED = frozenset(
     rnn_relu
 """.split()
 )
+_ACCEPTED_MODULES = (properties.__name__, autograd_rules.__name__)
 
 
 class SequenceFirst(JaggedTensor):
@@ -42,7 +45,7 @@ class SequenceFirst(JaggedTensor):
                 "the batch dim must come first: x.transpose(0, 1) can only be swapped back, or "
                 "given to nn.MultiheadAttention. Build modules with batch_first=True"
             )
-            rules.explain(error, called, args, kwargs)
+            explain(error, called, args, kwargs)
             raise error
         return super().__torch_function__(called, types, args, kwargs)
 
@@ -51,7 +54,7 @@ def _accepts(function: rules.Rule, op: rules.Op, args: tuple) -> bool:
     name = rules.name_of(op)
     if name in ("add", "add_", "copy_"):
         return all(isinstance(arg, SequenceFirst) for arg in args if isinstance(arg, Tensor))
-    return name in _ACCEPTED or function.__module__.startswith("njt.core")
+    return name in _ACCEPTED or function.__module__ in _ACCEPTED_MODULES
 
 
 def swap_first_dims(x: JaggedTensor) -> JaggedTensor:
@@ -60,7 +63,7 @@ def swap_first_dims(x: JaggedTensor) -> JaggedTensor:
     if layout.dims != (1,):
         raise RuntimeError("the batch dim must stay first")
     swapped = Layout(layout.ragged, 1, layout.gaps, sequence_first=not layout.sequence_first)
-    data = stored(x)
+    data = buffer_of(x)
     return view_of(x, data.view_as(data), swapped)
 
 

@@ -1,23 +1,32 @@
-"""The tensor subclass, and the two doors by which PyTorch's calls reach the rules."""
+"""The tensor subclass, and the two entry points by which PyTorch's calls reach the rules."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+import weakref
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from njt import _torch_subclass as private
-from njt._torch import functorch_is_active
-from njt._torch_subclass import NESTED_KEYS, make_wrapper
+from njt._torch.autograd import any_requires_grad
+from njt._torch.dispatch import (
+    NESTED_KEYS,
+    OpOverload,
+    OpOverloadPacket,
+    as_if_called_from_python,
+    is_python_composite,
+    make_wrapper_subclass,
+    run_composite,
+)
+from njt._torch.functorch import functorch_is_active, inside_torch_func_grad
 from njt.core import rules
-from njt.core.layout import Layout
-from njt.core.rules import RULES, run_method
-from njt.core.sizes import Size, wrap_dim
-from njt.core.tracing import Traceable
-
-if TYPE_CHECKING:
-    import weakref
+from njt.core.compile.flatten import Traceable
+from njt.core.errors import explain
+from njt.core.rules import RULES
+from njt.core.structure import validation
+from njt.core.structure.layout import Layout
+from njt.core.structure.ragged import Ragged
+from njt.core.structure.sizes import Size, wrap_dim
 
 # C++ sees the sizes (B, total, ...), so a derivative formula that reads sizes would be wrong:
 # that of `mean` by a factor of B. These ops, and the pointwise ones, have formulas that do not.
@@ -36,16 +45,16 @@ class JaggedTensor(Traceable):
     Build one with `njt.nested_tensor` or another constructor.
     """
 
-    _data: Tensor  # see njt.core.layout; rules read it through njt.core.bridge
+    _data: Tensor  # see njt.core.structure.layout; rules read it through njt.core.autograd
     _layout: Layout
     _layout_for_rules = True
 
-    # The state of njt.core.bridge
+    # The state of njt.core.autograd and njt.core.mutation
     _link: Any = None
     _views: list[weakref.ref[JaggedTensor]] | None = None
     _is_untracked_view = False
-    _stands_for_a_view = False
-    _lent_at: tuple[int, int] | None = None
+    _is_copied_view = False
+    _saved_versions: tuple[int, int] | None = None
 
     def __new__(cls, *args: Any, **kwargs: Any) -> JaggedTensor:
         raise TypeError("build a JaggedTensor with njt.nested_tensor or another constructor")
@@ -62,7 +71,7 @@ class JaggedTensor(Traceable):
                 return rules.run_with_keywords(called, *entry, args, kwargs)
             return entry[0](entry[1], *args)
         except Exception as error:
-            rules.explain(error, called, args, kwargs)
+            explain(error, called, args, kwargs)
             raise
 
     @classmethod
@@ -73,9 +82,9 @@ class JaggedTensor(Traceable):
         obstacle = _obstacle_to_cpp_autograd(called, args)
         if obstacle is not None:
             error = NotImplementedError(obstacle)
-            rules.explain(error, called, args, kwargs)
+            explain(error, called, args, kwargs)
             raise error
-        with private.as_if_called_from_python():
+        with as_if_called_from_python():
             result = cls.__torch_function__(called, types, args, kwargs)
         if not called.is_view:
             return result
@@ -128,25 +137,43 @@ class JaggedTensor(Traceable):
 
     def offsets(self) -> Tensor:
         """Where each sequence starts in `values()`, and last an end: int64, of size B + 1."""
-        return run_method("offsets", self)
+        layout = self._layout
+        if layout.gaps is not None and layout.gaps.offsets is not None:
+            return layout.gaps.offsets.clone()
+        offsets = layout.blocks.offsets.clone()
+        validation.remember(offsets, layout.blocks)
+        return offsets
 
     def lengths(self, dim: int | None = None) -> Tensor:
         """The length of each sequence, as int64. With two ragged dims, `dim` says which."""
-        return run_method("lengths", self, dim)
+        return self._ragged_at(dim).lengths.clone()
 
     def max_length(self, dim: int | None = None) -> int:
         """The longest length, or 0 for an empty batch."""
-        return run_method("max_length", self, dim)
+        return self._ragged_at(dim).max_length
 
     def positions(self, dim: int | None = None) -> JaggedTensor:
         """A `(B, j)` batch that counts from 0 along each sequence."""
-        return run_method("positions", self, dim)
+        ragged = self._ragged_at(dim)
+        return make_wrapper(ragged.positions.unsqueeze(0).clone(), Layout(ragged, 1))
 
     def padding_mask(self, dim: int | None = None) -> Tensor:
         """A dense `(B, max_length)` mask that is True on real elements."""
-        return run_method("padding_mask", self, dim)
+        ragged = self._ragged_at(dim)
+        return torch.arange(ragged.max_length, device=self.device) < ragged.lengths.unsqueeze(1)
 
-    # Conversions
+    def _ragged_at(self, dim: int | None) -> Ragged:
+        layout = self._layout
+        if dim is None and layout.grid is not None:
+            raise RuntimeError(
+                f"dims {sorted(layout.dims)} are both ragged: say which one is meant"
+            )
+        dim = layout.dim if dim is None else wrap_dim(dim, self.ndim)
+        if dim not in layout.dims:
+            raise RuntimeError(f"dim {dim} of {list(self.shape)} is not ragged")
+        return layout.ragged_at(dim)
+
+    # Conversions. Their modules need this class, so they are imported late.
 
     def to_padded_tensor(self, padding: Any = 0, output_size: Any = None) -> Tensor:
         """A dense copy, padded to the longest sequence or to `output_size`."""
@@ -154,31 +181,41 @@ class JaggedTensor(Traceable):
 
     def to_torch(self) -> Tensor:
         """The same batch as a `torch.nested` tensor, sharing its values and its gradient."""
-        return run_method("to_torch", self)
+        from njt.ops.conversions import to_torch
+
+        return to_torch(self)
 
     def to_arrow(self) -> Any:
         """The same batch as a `pyarrow` large-list array."""
-        return run_method("to_arrow", self)
+        from njt.arrow import to_arrow
+
+        return to_arrow(self)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return run_method("describe", self)
+        from njt.core.printing import describe
+
+        return describe(self)
 
     def __format__(self, spec: str) -> str:
         return object.__format__(self, spec)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return run_method("pickle", self)
+        from njt.core.saving import reduce_for_pickle
+
+        return reduce_for_pickle(self)
 
     def __deepcopy__(self, memo: dict) -> JaggedTensor:
-        return run_method("deepcopy", self, memo)
+        from njt.core.saving import deep_copy
+
+        return deep_copy(self, memo)
 
 
 def _obstacle_to_cpp_autograd(called: Any, args: tuple) -> str | None:
-    if private.inside_torch_func_grad() and not functorch_is_active():
+    if inside_torch_func_grad() and not functorch_is_active():
         return "torch.func cannot take a jagged tensor: pass values(), and build the batch inside"
     if (
         torch.is_grad_enabled()
-        and private.any_requires_grad(*args)
+        and any_requires_grad(*args)
         and torch.Tag.pointwise not in called.tags
         and called.overloadpacket.__name__ not in _SIZE_BLIND
     ):
@@ -192,10 +229,10 @@ def _unrecorded(view: Tensor) -> Tensor:
 
 def _without_rule(called: Any, args: tuple, kwargs: dict) -> Any:
     """Deny a call, unless Python code defines it by other ops: that sees the true shapes."""
-    if isinstance(called, private.OpOverloadPacket) and called.overloads() == ["default"]:
+    if isinstance(called, OpOverloadPacket) and called.overloads() == ["default"]:
         called = called.default
-    if isinstance(called, private.OpOverload) and private.is_python_composite(called):
-        return private.run_composite(called, *args, **kwargs)
+    if isinstance(called, OpOverload) and is_python_composite(called):
+        return run_composite(called, *args, **kwargs)
     raise rules.deny()
 
 
@@ -203,15 +240,15 @@ def _without_rule(called: Any, args: tuple, kwargs: dict) -> Any:
 CLASSES: list[type[JaggedTensor]] = [JaggedTensor]
 
 
-def shell(data: Tensor, layout: Layout) -> JaggedTensor:
-    """A jagged tensor around `data`, with no autograd history of its own."""
+def make_wrapper(data: Tensor, layout: Layout) -> JaggedTensor:
+    """A jagged tensor around `data`, with no `grad_fn` of its own."""
     sizes = [*data.shape]
     sizes[0] = layout.ragged.count
     if not layout.is_plain:
         # Autograd compares these sizes with a gradient's, so they must not depend on the storage.
         sizes[max(layout.dims)] = 1
         sizes[min(layout.dims)] = layout.total
-    x = make_wrapper(
+    x = make_wrapper_subclass(
         CLASSES[layout.sequence_first], sizes, _NO_STRIDES[len(sizes)], None, None, data.dtype,
         torch.strided, data.device, False, False, None, False, False, NESTED_KEYS, 0,
     )  # fmt: skip

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from njt.attention import varlen_attention
-from njt.core.bridge import wrap
+from njt.attention.varlen import varlen_attention
+from njt.core.autograd import wrap
 from njt.core.construction import nested_tensor_from_jagged
-from njt.core.layout import Layout
+from njt.core.structure.layout import Layout
 from njt.hf.packing import PackedBatch
 
 NAME = "njt"  # with "flash" in the name, transformers would prepare its inputs differently

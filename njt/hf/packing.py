@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from njt.core import validation
-from njt.core.bridge import joined_as, wrap
-from njt.core.layout import Layout
-from njt.core.ragged import Ragged
+from njt.core.autograd import packed_values_as, wrap
+from njt.core.structure import validation
+from njt.core.structure.layout import Layout
+from njt.core.structure.ragged import Ragged
 from njt.core.tensor import JaggedTensor
 
 
@@ -68,7 +68,7 @@ class PackedBatch:
         if isinstance(values, JaggedTensor):
             ragged = self.ragged.to(values.device)
             try:
-                return joined_as(values, Layout(ragged, 1))
+                return packed_values_as(values, Layout(ragged, 1))
             except RuntimeError as error:
                 raise ValueError(f"{name} must have the lengths of the tokens: {error}") from None
         count = self.ragged.count

@@ -1,4 +1,8 @@
-"""torch.library ops on plain tensors, each with a reference, a fake and a derivative."""
+"""`torch.ops.njt`: ops on plain tensors, each registered by `define_op`.
+
+A package holds one family of ops: `ops` defines them, `reference` is plain PyTorch, `cpu` calls the
+C++ kernels, and `export` has the decompositions of those whose reference cannot be traced.
+"""
 
 # Importing these defines every op, which a saved program needs before it is loaded.
-from njt.kernels import attention, flops, padding, products, scans, segments  # noqa: F401
+from njt.kernels import attention, padding, products, scans, segments  # noqa: F401

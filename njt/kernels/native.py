@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from njt._torch import parallel_for_address
+from njt._torch.dispatch import parallel_for_address
 
 FLOATING_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 

@@ -5,30 +5,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from njt.core.bridge import mutate, mutate_stored, stored, unpack, wrap
+from njt.core.autograd import to_packed, wrap
+from njt.core.mutation import mutate_buffer
 from njt.core.rules import Op, name_of, rule
 from njt.core.tensor import JaggedTensor
-from njt.ops.along import with_spare_rows
-from njt.ops.operands import align, broadcast, stretched_to
+from njt.ops.common.broadcasting import align, broadcast
+from njt.ops.common.pointwise import in_place, pointwise, with_several_results
 
 # These also have a form that works in place, named with a trailing underscore.
 _WITH_IN_PLACE_FORM = """
     abs absolute acos acosh add addcdiv addcmul arccos arccosh arcsin arcsinh arctan arctan2 arctanh
-    asin asinh atan atan2 atanh bernoulli bitwise_and bitwise_left_shift bitwise_not bitwise_or
-    bitwise_right_shift bitwise_xor ceil celu clamp clamp_max clamp_min clip conj_physical copysign
-    cos cosh deg2rad digamma div divide dropout alpha_dropout elu eq erf erfc erfinv exp exp2 expm1
-    fill fix float_power floor floor_divide fmod frac gcd ge gelu greater greater_equal gt
-    hardsigmoid hardswish hardtanh heaviside hypot i0 igamma igammac lcm ldexp le leaky_relu lerp
-    less less_equal lgamma log log10 log1p log2 logical_and logical_not logical_or logical_xor logit
-    lt masked_fill mish mul multiply mvlgamma nan_to_num ne neg negative nextafter not_equal
-    polygamma pow rad2deg reciprocal relu relu6 remainder round rrelu rsqrt selu sigmoid sign
-    silu sin sinc sinh sqrt square sub subtract tan tanh threshold true_divide trunc xlogy
+    asin asinh atan atan2 atanh bitwise_and bitwise_left_shift bitwise_not bitwise_or
+    bitwise_right_shift bitwise_xor ceil clamp clamp_max clamp_min clip conj_physical copysign cos
+    cosh deg2rad digamma div divide eq erf erfc erfinv exp exp2 expm1 fill fix float_power floor
+    floor_divide fmod frac gcd ge greater greater_equal gt heaviside hypot i0 igamma igammac lcm
+    ldexp le lerp less less_equal lgamma log log10 log1p log2 logical_and logical_not logical_or
+    logical_xor logit lt masked_fill mul multiply mvlgamma nan_to_num ne neg negative nextafter
+    not_equal polygamma pow rad2deg reciprocal remainder round rsqrt sigmoid sign sin sinc sinh sqrt
+    square sub subtract tan tanh true_divide trunc xlogy
 """.split()
 _WITHOUT_IN_PLACE_FORM = """
-    angle binomial complex fmax fmin hardshrink isclose isfinite isinf isnan isneginf isposinf
-    isreal logaddexp logaddexp2 maximum minimum normal poisson polar positive
-    resolve_conj resolve_neg rsub signbit softplus softshrink softsign tanhshrink _standard_gamma
-    _conj_physical _dirichlet_grad
+    angle complex fmax fmin isclose isfinite isinf isnan isneginf isposinf isreal logaddexp
+    logaddexp2 maximum minimum polar positive resolve_conj resolve_neg rsub signbit _conj_physical
 """.split()
 _SPECIAL = """
     airy_ai bessel_j0 bessel_j1 bessel_y0 bessel_y1 chebyshev_polynomial_t chebyshev_polynomial_u
@@ -41,16 +39,12 @@ _SPECIAL = """
     sinc spherical_bessel_j0 xlog1py xlogy zeta
 """.split()
 # What the derivatives of these ops call, when autograd runs on the jagged tensor itself.
-_DERIVATIVES = """
-    elu gelu hardshrink hardsigmoid hardswish hardtanh leaky_relu logit mish sigmoid silu softplus
-    softshrink tanh threshold native_dropout
-""".split()
+_DERIVATIVES = "logit sigmoid tanh".split()
 _OPERATORS = "add sub mul truediv floordiv mod pow and or xor lshift rshift".split()
 _OTHER_OPERATORS = "neg pos abs invert eq ne lt le gt ge div rdiv".split()
-_FILLS = "zero_ normal_ uniform_ random_ exponential_ geometric_ log_normal_ cauchy_"
 
 
-@rule(
+rule(
     *_WITH_IN_PLACE_FORM,
     *_WITHOUT_IN_PLACE_FORM,
     *(f"special_{name}" for name in _SPECIAL),
@@ -58,51 +52,13 @@ _FILLS = "zero_ normal_ uniform_ random_ exponential_ geometric_ log_normal_ cau
     *(f"__{name}__ __r{name}__" for name in _OPERATORS),
     *(f"__{name}__" for name in _OTHER_OPERATORS),
     "aten.copy",
-)
-def pointwise(op: Op, *args: Any, **kwargs: Any) -> Tensor:
-    if not kwargs:
-        # The commonest calls need no broadcasting, which costs as much as a small op.
-        if len(args) <= 2 and type(x := args[0]) is JaggedTensor and (layout := x._layout).is_plain:
-            data, last = stored(x), args[-1]
-            if len(args) == 1:
-                result = op(data)
-                return x if result is data else wrap(result, layout)
-            if (
-                type(last) is JaggedTensor
-                and last._layout is layout
-                and last._data.ndim == data.ndim
-            ):
-                return wrap(op(data, stored(last)), layout)
-        dense, layout = broadcast(args)
-        result = op(*dense)
-    elif kwargs.get("inplace"):
-        return in_place(op, *args, **kwargs)
-    else:
-        dense, layout = broadcast((*args, *kwargs.values()))
-        result = op(*dense[: len(args)], **dict(zip(kwargs, dense[len(args) :])))
-    if result is NotImplemented:  # an operator, given something that is no number
-        return result
-    # Some return their input, as dropout does in evaluation.
-    return args[0] if result is dense[0] else wrap(result, layout)
-
-
-@rule(
+)(pointwise)
+rule(
     *(f"{name}_" for name in _WITH_IN_PLACE_FORM),
+    "zero_",
     *(f"__i{name}__" for name in [*_OPERATORS, "div"]),
-    _FILLS,
-)
-def in_place(op: Op, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    if not isinstance(x, JaggedTensor):
-        raise RuntimeError("a dense tensor cannot hold a jagged result")
-    layout, ndim = x._layout.packed, x.ndim
-    dense = [align(stretched_to(arg, layout), layout, ndim) for arg in args]
-    keywords = {key: align(stretched_to(arg, layout), layout, ndim) for key, arg in kwargs.items()}
-
-    def change(data: Tensor) -> None:
-        if op(data, *dense, **keywords) is NotImplemented:
-            raise TypeError("the operand must be a tensor or a number")
-
-    return mutate(x, change)
+)(in_place)
+rule("frexp")(with_several_results)
 
 
 @rule("sgn sgn_")
@@ -120,26 +76,7 @@ def _copy(op: Op, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     layout, shape = x._layout, list(x._data.shape)
     shape[layout.dim] = layout.total
     source = align(args[0], layout.packed, x.ndim).to(x.device, x.dtype).expand(shape).clone()
-    return mutate_stored(x, lambda data: layout.put(data, source))
-
-
-@rule("torch.nn.init.uniform_ torch.nn.init.normal_ torch.nn.init.constant_")
-def _initialise(op: Op, x: JaggedTensor, **options: Any) -> Tensor:
-    with torch.no_grad():
-        return in_place(op, x, **options)
-
-
-@rule("frexp native_dropout")
-def _with_two_results(op: Op, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
-    data, layout = unpack(x)
-    results = op(data, *args, **kwargs)
-    return type(results)([wrap(result, layout) for result in results])
-
-
-@rule("logsigmoid log_sigmoid")
-def _log_sigmoid(op: Op, x: JaggedTensor) -> Tensor:
-    data, layout = unpack(x)
-    return wrap(with_spare_rows(op, layout)(data), layout)
+    return mutate_buffer(x, lambda data: layout.put(data, source))
 
 
 @rule("where")
@@ -154,18 +91,8 @@ def _looked_up_in_a_table(op: Op, *args: Any, **kwargs: Any) -> Tensor:
     x, *others = args or (kwargs.pop("elements"),)
     if any(isinstance(other, JaggedTensor) for other in (*others, *kwargs.values())):
         raise RuntimeError("the values to look among must be dense")
-    data, layout = unpack(x)
+    data, layout = to_packed(x)
     return wrap(op(data, *others, **kwargs), layout)
-
-
-@rule("prelu")
-def _prelu(op: Op, x: JaggedTensor, weight: Tensor) -> Tensor:
-    if isinstance(weight, JaggedTensor):
-        raise RuntimeError("the weight must be dense")
-    data, layout = unpack(x)
-    if weight.numel() != 1 and 1 in layout.dims:
-        raise RuntimeError("there is a weight for each index of dim 1, so it cannot be ragged")
-    return wrap(op(data, weight), layout)
 
 
 @rule("allclose")
@@ -178,26 +105,3 @@ def _equal(op: Op, x: Tensor, other: Tensor) -> bool:
     if not (isinstance(x, JaggedTensor) and isinstance(other, JaggedTensor)):
         raise RuntimeError("both tensors must be jagged; see njt.as_nested_tensor")
     return x.shape == other.shape and op(*broadcast((x, other))[0])
-
-
-@rule("JaggedTensor.store")
-def _store(_: None, result: Any, out: Any) -> Any:
-    """What `out=` does, for every rule."""
-    if isinstance(out, (tuple, list)):
-        results = result if isinstance(result, (tuple, list)) else (result,)
-        written = [_store(None, *pair) for pair in zip(results, out, strict=True)]
-        return type(result)(written) if results is result else written[0]
-    if torch.is_grad_enabled() and (result.requires_grad or out.requires_grad):
-        raise RuntimeError("out= does not support autograd, but an argument requires grad")
-    if not torch.can_cast(result.dtype, out.dtype):
-        raise RuntimeError(f"a result of {result.dtype} cannot be stored in {out.dtype}")
-    if not isinstance(result, JaggedTensor) and not isinstance(out, JaggedTensor):
-        return out.resize_(result.shape).copy_(result)
-    if not (isinstance(result, JaggedTensor) and isinstance(out, JaggedTensor)):
-        raise RuntimeError("out must be jagged if the result is, and dense if not")
-    result._layout.require_same(out._layout)
-    if any(
-        result.size(dim) != out.size(dim) for dim in range(out.ndim) if dim not in out._layout.dims
-    ):
-        raise RuntimeError(f"out must have the result's shape, {list(result.shape)}")
-    return out.copy_(result)

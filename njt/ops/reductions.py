@@ -1,4 +1,4 @@
-"""Sums, products, extrema, moments and norms."""
+"""Sums, products, extrema and moments, and `njt.reduce`."""
 
 import math
 from typing import Any
@@ -6,46 +6,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from njt.core.bridge import unpack
-from njt.core.construction import public
-from njt.core.ragged import Ragged
+from njt.core.autograd import to_packed
+from njt.core.compile.graph_op import graph_op
+from njt.core.errors import public
 from njt.core.rules import Op, name_of, rule
-from njt.core.sizes import wrap_dim
+from njt.core.structure.ragged import Ragged
+from njt.core.structure.sizes import wrap_dim
 from njt.core.tensor import JaggedTensor
-from njt.core.tracing import graph_op
-from njt.kernels.moving import gather_rows
+from njt.kernels.dtypes import upcast_to_float32
+from njt.kernels.indices import as_column
 from njt.kernels.segments import segment_argreduce, segment_broadcast, segment_reduce
-from njt.ops.along import Along, with_spare_rows
-from njt.ops.pointwise import pointwise
-from njt.ops.reducing import as_column, chosen_dims, reduce_dims
-
-
-def is_inexact(dtype: torch.dtype) -> bool:
-    return dtype.is_floating_point or dtype.is_complex
-
-
-def accumulated(rows: Tensor, dtype: torch.dtype | None) -> Tensor:
-    """`rows` in the dtype of their sum."""
-    dtype = dtype or (rows.dtype if is_inexact(rows.dtype) else torch.int64)
-    return rows if dtype is rows.dtype else rows.to(dtype)
-
-
-def widened(rows: Tensor) -> Tensor:
-    """Half precision as fp32, for results that take several steps."""
-    return rows.to(torch.promote_types(rows.dtype, torch.float32))
-
-
-def _sum(rows: Tensor, segments: Ragged) -> Tensor:
-    return segment_reduce(rows, segments.offsets, "sum")
+from njt.ops.common.dims import AlongRaggedDim, take_positions, with_spare_rows
+from njt.ops.common.pointwise import pointwise
+from njt.ops.common.reduction import (
+    accumulated,
+    chosen_dims,
+    is_inexact,
+    reduce_dims,
+    require_inexact,
+    root,
+    segment_sum,
+    squared_magnitude,
+)
 
 
 def _repeat(results: Tensor, segments: Ragged) -> Tensor:
     return segment_broadcast(results, segments.offsets, segments.total)
-
-
-def _require_inexact(rows: Tensor) -> None:
-    if not is_inexact(rows.dtype):
-        raise RuntimeError(f"expected a floating-point or complex dtype, got {rows.dtype}")
 
 
 # Sums and products
@@ -57,11 +43,11 @@ def _sum_or_mean(
 ) -> Tensor:
     how = name_of(op)
     if dim is None and not keepdim:
-        return op(unpack(x)[0], dtype=dtype)
+        return op(to_packed(x)[0], dtype=dtype)
 
     def per_segment(rows: Tensor, segments: Ragged) -> Tensor:
         if how == "mean":
-            _require_inexact(rows if dtype is None else rows.new_empty((), dtype=dtype))
+            require_inexact(rows if dtype is None else rows.new_empty((), dtype=dtype))
         return segment_reduce(accumulated(rows, dtype), segments.offsets, how)
 
     return reduce_dims(x, dim, keepdim, lambda t, dims: op(t, dims, True, dtype=dtype), per_segment)
@@ -92,11 +78,12 @@ def _ignoring_nan(
         missing = rows.isnan()
         present = accumulated(rows.masked_fill(missing, 0), dtype)
         if name_of(op) == "nansum":
-            return _sum(present, segments)
-        _require_inexact(rows)
-        return (_sum(widened(present), segments) / _sum((~missing).long(), segments)).to(
-            present.dtype
-        )
+            return segment_sum(present, segments)
+        require_inexact(rows)
+        return (
+            segment_sum(upcast_to_float32(present), segments)
+            / segment_sum((~missing).long(), segments)
+        ).to(present.dtype)
 
     return reduce_dims(x, dim, keepdim, lambda t, dims: op(t, dims, True, dtype=dtype), per_segment)
 
@@ -126,7 +113,7 @@ def _hash(op: Op, x: JaggedTensor, dim: Any = None, *, keepdim: bool = False, mo
         hashes = torch.hash_tensor(rows.unsqueeze(-1), -1, keepdim=True, mode=mode)
         shifts = torch.arange(8, dtype=torch.uint8, device=rows.device)
         bits = (hashes.contiguous().view(torch.uint8).unsqueeze(-1) >> shifts) & 1
-        octets = ((_sum(bits, segments) & 1) << shifts).sum(-1, dtype=torch.uint8)
+        octets = ((segment_sum(bits, segments) & 1) << shifts).sum(-1, dtype=torch.uint8)
         return octets.view(torch.uint64).squeeze(-1)
 
     def dense(data: Tensor, dims: list[int]) -> Tensor:
@@ -151,18 +138,13 @@ def _both_extrema(op: Op, x: JaggedTensor, *, dim: Any = None, keepdim: bool = F
     return torch.return_types.aminmax((x.amin(dim, keepdim), x.amax(dim, keepdim)))
 
 
-def take_positions(rows: Tensor, segments: Ragged, positions: Tensor) -> Tensor:
-    """For each segment and feature, the element at the given position of the segment."""
-    return gather_rows(rows, positions + as_column(segments.starts, positions))
-
-
 @rule("max min")
 def _extremum_and_position(op: Op, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     if "other" in kwargs or (args and isinstance(args[0], Tensor)):
         return pointwise(op, x, *args, **kwargs)
     assert isinstance(x, JaggedTensor)
     if not args and not kwargs:
-        return op(unpack(x)[0])
+        return op(to_packed(x)[0])
     return _along_one_dim(op, x, *args, **kwargs)
 
 
@@ -197,10 +179,10 @@ def _position(op: Op, x: JaggedTensor, dim: int | None = None, keepdim: bool = F
 def _logsumexp(op: Op, x: JaggedTensor, dim: Any, keepdim: bool = False) -> Tensor:
     def per_segment(rows: Tensor, segments: Ragged) -> Tensor:
         dtype = rows.dtype if is_inexact(rows.dtype) else torch.get_default_dtype()
-        rows = widened(rows.to(dtype))
+        rows = upcast_to_float32(rows.to(dtype))
         peak = segment_reduce(rows.detach().real, segments.offsets, "amax")
         peak = peak.masked_fill(peak.isinf(), 0)
-        sums = _sum((rows - _repeat(peak, segments)).exp(), segments)
+        sums = segment_sum((rows - _repeat(peak, segments)).exp(), segments)
         # An empty segment takes no part in the gradient, which log(0) would make NaN.
         empty = as_column(segments.lengths == 0, sums)
         return (sums.masked_fill(empty, 1).log() + peak).masked_fill(empty, -math.inf).to(dtype)
@@ -211,22 +193,6 @@ def _logsumexp(op: Op, x: JaggedTensor, dim: Any, keepdim: bool = False) -> Tens
     if 0 in chosen_dims(x, dim):
         return reduce_dims(x, dim, keepdim, dense, per_segment)
     return reduce_dims(x, dim, keepdim, with_spare_rows(dense, x._layout), per_segment)
-
-
-# Moments and norms
-
-
-def _squared_magnitude(rows: Tensor) -> Tensor:
-    return rows.real.square() + rows.imag.square() if rows.is_complex() else rows.square()
-
-
-def _root(squares: Tensor, power: float = 2) -> Tensor:
-    """With the gradient that dense norms have at 0, which is 0."""
-    zero = squares == 0
-    safe = squares.masked_fill(zero, 1)
-    return (safe.sqrt() if power == 2 else safe.pow(1 / power)).masked_fill(
-        zero, 0 if power > 0 else math.inf
-    )
 
 
 @rule("var std var_mean std_mean")
@@ -246,107 +212,19 @@ def _spread(
         correction = 1 if unbiased is None else int(unbiased)
 
     def per_segment(rows: Tensor, segments: Ragged) -> Any:
-        _require_inexact(rows)
-        wide = widened(rows)
+        require_inexact(rows)
+        wide = upcast_to_float32(rows)
         mean = segment_reduce(wide, segments.offsets, "mean")
-        squares = _sum(_squared_magnitude(wide - _repeat(mean, segments)), segments)
+        squares = segment_sum(squared_magnitude(wide - _repeat(mean, segments)), segments)
         degrees = (segments.lengths.to(squares.dtype) - correction).clamp(min=0)
         spread = squares / as_column(degrees, squares)
-        spread = (_root(spread) if name.startswith("std") else spread).to(rows.dtype.to_real())
+        spread = (root(spread) if name.startswith("std") else spread).to(rows.dtype.to_real())
         return (spread, mean.to(rows.dtype)) if name.endswith("mean") else spread
 
     def dense(data: Tensor, dims: list[int]) -> Any:
         return op(data, dims, correction=correction, keepdim=True)
 
     return reduce_dims(x, dim, keepdim, dense, per_segment)
-
-
-@rule("linalg_vector_norm")
-def _vector_norm(
-    op: Op | None,
-    x: JaggedTensor,
-    ord: Any = 2,
-    dim: Any = None,
-    keepdim: bool = False,
-    dtype: Any = None,
-) -> Tensor:
-    def per_segment(rows: Tensor, segments: Ragged) -> Tensor:
-        _require_inexact(rows)
-        rows = rows.to(dtype)
-        wide = widened(rows)
-        if ord == 2:
-            norms = _root(_sum(_squared_magnitude(wide), segments))
-        elif ord == 1:
-            norms = _sum(wide.abs(), segments)
-        elif ord == 0:
-            norms = _sum(torch.linalg.vector_norm(wide.unsqueeze(-1), 0, -1), segments)
-        elif math.isinf(ord):
-            norms = segment_reduce(wide.abs(), segments.offsets, "amax" if ord > 0 else "amin")
-        else:
-            zero = wide == 0  # whose gradient is 0 for every order
-            powers = wide.abs().masked_fill(zero, 1).pow(ord)
-            norms = _root(_sum(powers.masked_fill(zero, 0 if ord > 0 else math.inf), segments), ord)
-        return norms.to(rows.dtype.to_real())
-
-    def dense(data: Tensor, dims: list[int]) -> Tensor:
-        return torch.linalg.vector_norm(data, ord, dims, True, dtype=dtype)
-
-    return reduce_dims(x, dim, keepdim, dense, per_segment, ord < 0 or ord == math.inf)
-
-
-@rule("norm")
-def _norm(
-    op: Op, x: JaggedTensor, p: Any = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
-) -> Tensor:
-    if p == "nuc":
-        return _matrix_norm(None, x, p, (-2, -1) if dim is None else dim, keepdim, dtype)
-    return _vector_norm(None, x, 2 if p in ("fro", None) else p, dim, keepdim, dtype)
-
-
-@rule("linalg_norm")
-def _linalg_norm(
-    op: Op,
-    x: JaggedTensor,
-    ord: Any = None,
-    dim: Any = None,
-    keepdim: bool = False,
-    dtype: Any = None,
-) -> Tensor:
-    dims = chosen_dims(x, dim)
-    if len(dims) == 1 or (ord is None and (dim is None or len(dims) == 2)):
-        return _vector_norm(None, x, 2 if ord is None else ord, dim, keepdim, dtype)
-    return _matrix_norm(None, x, ord, dims if dim is None else dim, keepdim, dtype)
-
-
-@rule("linalg_matrix_norm")
-def _matrix_norm(
-    op: Op | None,
-    x: JaggedTensor,
-    ord: Any = "fro",
-    dim: Any = (-2, -1),
-    keepdim: bool = False,
-    dtype: Any = None,
-) -> Tensor:
-    dims = [wrap_dim(each, x.ndim) for each in dim]
-    if len(set(dims)) != 2 or 0 in dims:
-        raise RuntimeError("a matrix norm needs two dims, neither of them the batch dim")
-    if ord == "fro":
-        return _vector_norm(None, x, 2, dims, keepdim, dtype)
-    if ord in ("nuc", 2, -2):
-        values = torch.linalg.svdvals(x.to(dtype or x.dtype).movedim(dims, (-2, -1)))
-        norms = values.sum(-1) if ord == "nuc" else values.amax(-1) if ord > 0 else values.amin(-1)
-        return norms.unsqueeze(min(dims)).unsqueeze(max(dims)) if keepdim else norms
-    if abs(ord) not in (1, math.inf):
-        raise RuntimeError(f"there is no matrix norm of order {ord}")
-    summed, compared = dims if abs(ord) == 1 else reversed(dims)
-    sums = _vector_norm(None, x, 1, summed, True, dtype)
-    norms = sums.amax(compared, True) if ord > 0 else sums.amin(compared, True)
-    return norms if keepdim else norms.squeeze(dims)
-
-
-@rule("dist")
-def _distance(op: Op, x: Tensor, other: Tensor, p: Any = 2) -> Tensor:
-    return torch.linalg.vector_norm(x - other, p)
 
 
 # njt.reduce
@@ -376,7 +254,7 @@ def _reduce_with_default(x: Tensor, how: str, empty: Any, dim: int | None) -> Te
     if empty is None:
         return getattr(x, how)(dim)
     if how in ("amax", "amin"):
-        along = Along(x, dim)
+        along = AlongRaggedDim(x, dim)
         results = along.each_segment(segment_reduce(along.rows, along.segments.offsets, how))
     else:
         results = getattr(x, how)(dim, keepdim=True)
@@ -387,3 +265,8 @@ def _reduce_with_default(x: Tensor, how: str, empty: Any, dim: int | None) -> Te
 _reduce_or_fill = graph_op(
     "jagged_reduce(Tensor x, str how, Scalar? empty, int? dim) -> Tensor", _reduce_with_default
 )
+
+
+@rule("_is_all_true _is_any_true")
+def _of_all_elements(op: Op, x: JaggedTensor) -> Tensor:
+    return op(to_packed(x)[0])

@@ -6,20 +6,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from njt.core.bridge import unpack, wrap
-from njt.core.layout import Layout
-from njt.core.ragged import Ragged
+from njt.core.autograd import to_packed, wrap
 from njt.core.rules import Op, name_of, rule
-from njt.core.sizes import wrap_dim
+from njt.core.structure.layout import Layout
+from njt.core.structure.ragged import Ragged
+from njt.core.structure.sizes import wrap_dim
 from njt.core.tensor import JaggedTensor
-from njt.kernels.moving import gather_rows
+from njt.kernels.indexing import gather_rows
+from njt.kernels.indices import as_column
 from njt.kernels.scans import segment_argscan, segment_argsort
 from njt.kernels.segments import segment_argreduce, segment_broadcast, segment_reduce
-from njt.ops.along import Along, to_joined
-from njt.ops.operands import align
-from njt.ops.reducing import as_column, reduce_dims
-from njt.ops.reductions import take_positions
-from njt.ops.scans import along_dim, take_within
+from njt.ops.common.broadcasting import align
+from njt.ops.common.dims import (
+    AlongRaggedDim,
+    along_dim,
+    rows_to_packed,
+    take_positions,
+    take_within,
+)
+from njt.ops.common.reduction import reduce_dims
 
 
 @rule("sort argsort")
@@ -48,7 +53,7 @@ def _topk(
         results = along_dim(x, dim, lambda data, dim: op(data, k, dim, largest, sorted), _unused)
         return torch.return_types.topk(results)
     x._layout.ragged_at(dim).require_at_least(k, "each sequence needs at least k elements")
-    along = Along(x, dim)
+    along = AlongRaggedDim(x, dim)
     rows, segments, layout = along.rows, along.segments, along.layout
     first_rows = segments.starts.unsqueeze(1) + torch.arange(k, device=rows.device)
     order = segment_argsort(rows, segments.offsets, largest)
@@ -60,7 +65,7 @@ def _topk(
         if layout.grid is None:
             return picked.movedim(1, dim)
         picked = picked.transpose(1, dim - (dim > layout.dim) + 1).squeeze(1)
-        return wrap(to_joined(picked, layout.dim), Layout(layout.ragged, layout.dim))
+        return wrap(rows_to_packed(picked, layout.dim), Layout(layout.ragged, layout.dim))
 
     values = gather_rows(rows, positions + starts)
     return torch.return_types.topk((finish(values), finish(positions)))
@@ -99,7 +104,7 @@ def _kthvalue(op: Op, x: JaggedTensor, k: int, dim: int = -1, keepdim: bool = Fa
 @rule("median nanmedian")
 def _median(op: Op, x: JaggedTensor, dim: int | None = None, keepdim: bool = False) -> Any:
     if dim is None:
-        return op(unpack(x)[0])
+        return op(to_packed(x)[0])
     name, dim = name_of(op), wrap_dim(dim, x.ndim)
 
     def per_segment(rows: Tensor, segments: Ragged) -> tuple[Tensor, Tensor]:
@@ -121,13 +126,13 @@ def _mode(op: Op, x: JaggedTensor, dim: int = -1, keepdim: bool = False) -> Any:
     def per_segment(rows: Tensor, segments: Ragged) -> tuple[Tensor, Tensor]:
         order = segment_argsort(rows, segments.offsets)
         ordered = take_within(rows.detach(), segments, order)
-        places = as_column(segments.positions, rows)
-        run_starts = torch.where(ordered != ordered.roll(1, 0), places, 0)
+        own_ranks = as_column(segments.positions, rows)
+        run_starts = torch.where(ordered != ordered.roll(1, 0), own_ranks, 0)
         latest = take_within(
             run_starts, segments, segment_argscan(run_starts, segments.offsets, "amax")
         )
-        # The end of the first longest run: the last place of the smallest commonest value.
-        ranks = segment_argreduce(places - latest, segments.offsets, "amax")
+        # The end of the first longest run: the last rank of the smallest commonest value.
+        ranks = segment_argreduce(own_ranks - latest, segments.offsets, "amax")
         positions = take_positions(order, segments, ranks)
         return take_positions(rows, segments, positions), positions
 
@@ -148,7 +153,7 @@ def _quantile(
     if isinstance(q, JaggedTensor):
         raise RuntimeError("q must be a number or a dense tensor")
     if dim is None:
-        return op(unpack(x)[0], q, None, keepdim, interpolation=interpolation)
+        return op(to_packed(x)[0], q, None, keepdim, interpolation=interpolation)
     if isinstance(q, Tensor) and q.ndim:
         raise RuntimeError("several quantiles would come before the batch dim: ask for each alone")
     dim = wrap_dim(dim, x.ndim)
@@ -187,13 +192,13 @@ def _searchsorted(
     table, values = args if len(args) == 2 else (*args, *operands.values())
     options = {"out_int32": out_int32, "right": right, "side": side, "sorter": sorter}
     if not isinstance(table, JaggedTensor) and table.ndim == 1:
-        data, layout = unpack(values)
+        data, layout = to_packed(values)
         return wrap(op(table, data.contiguous(), **options), layout)
     if sorter is not None or not isinstance(table, JaggedTensor) or not isinstance(values, Tensor):
         raise RuntimeError("expected a 1-D dense table, or a jagged one with no sorter")
     last = table.ndim - 1
     if last not in table._layout.dims:
-        data, layout = unpack(table)
+        data, layout = to_packed(table)
         queries = align(values, layout, table.ndim).expand(*data.shape[:-1], -1)
         return wrap(op(data.contiguous(), queries.contiguous(), **options), layout)
     if table.ndim != 2 or values.ndim != 2:
@@ -204,13 +209,13 @@ def _searchsorted(
 
 def _search_each_sequence(table: JaggedTensor, values: Tensor, right: bool) -> Tensor:
     """A binary search of all the values at once."""
-    entries, ragged = unpack(table)[0].detach().flatten(), table._layout.ragged
+    entries, ragged = to_packed(table)[0].detach().flatten(), table._layout.ragged
     starts, ends = ragged.starts.unsqueeze(1), ragged.offsets[1:].unsqueeze(1)
     if values.shape[0] != ragged.count:
         raise RuntimeError("the batch sizes differ")
     queries = values.detach()
     if isinstance(values, JaggedTensor):
-        queries, layout = unpack(values.detach())  # type: ignore[arg-type]
+        queries, layout = to_packed(values.detach())  # type: ignore[arg-type]
         starts, ends = (
             segment_broadcast(bound, layout.ragged.offsets, layout.total).mT
             for bound in (starts, ends)
@@ -240,11 +245,11 @@ def _unique(
 ) -> Any:
     if dim is not None:
         raise RuntimeError("only the elements of the whole batch can be made unique: leave out dim")
-    data, layout = unpack(x)
+    data, layout = to_packed(x)
     results = torch.unique(data, sorted, return_inverse, return_counts)
     return (results[0], wrap(results[1], layout), *results[2:]) if return_inverse else results
 
 
 @rule("histc")
 def _histogram(op: Op, x: JaggedTensor, *args: Any, **kwargs: Any) -> Tensor:
-    return op(unpack(x)[0], *args, **kwargs)
+    return op(to_packed(x)[0], *args, **kwargs)

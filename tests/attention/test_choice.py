@@ -7,18 +7,18 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import njt
 from njt.attention import facts
 from njt.attention.choice import choose
-from njt.attention.facts import Environment, Problem
+from njt.attention.facts import CallFacts, Environment
 from njt.kernels import native
 from tests.attention import dense
 from tests.attention.dense import Operands
 
-HALF = Problem(dtype=torch.float16, trains=True)
+HALF = CallFacts(dtype=torch.float16, trains=True)
 H100 = Environment("cuda", capability=(9, 0), native=False, torch_version=(2, 14, 1))
 CUDNN = {"cudnn_requested": True}
 
 
 @pytest.mark.parametrize(
-    ("problem", "environment", "backend"),
+    ("call", "environment", "backend"),
     [
         ({}, {}, "flash"),
         ({"dtype": torch.float32}, {}, "efficient"),
@@ -62,8 +62,8 @@ CUDNN = {"cudnn_requested": True}
     ],
     ids=str,
 )
-def test_the_first_backend_that_can_give_the_meaning_is_chosen(problem, environment, backend):
-    assert choose(HALF._replace(**problem), H100._replace(**environment)).backend == backend
+def test_the_first_backend_that_can_give_the_meaning_is_chosen(call, environment, backend):
+    assert choose(HALF._replace(**call), H100._replace(**environment)).backend == backend
 
 
 @pytest.mark.parametrize(

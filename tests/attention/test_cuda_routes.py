@@ -7,16 +7,21 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
 import njt
 from njt.attention import choice, facts
-from njt.core.bridge import wrap
-from njt.core.layout import Layout
-from njt.core.ragged import Ragged
-from njt.kernels.cuda_attention import cuda_attention
+from njt.core.autograd import wrap
+from njt.core.structure.layout import Layout
+from njt.core.structure.ragged import Ragged
+from njt.kernels.attention import Options, cuda_attention
+from njt.kernels.attention.cuda_adapters import Launch
+from njt.kernels.define import DEFINITIONS
 from tests.attention import dense, stand_ins
 from tests.attention.dense import Operands
 from tests.attention.test_varlen import OpLog, check_decoding_from_a_cache, check_dropout, packed
+from tests.kernels.test_decompositions import Decomposing, foreign_ops
+from tests.kernels.test_flops import dense_attention_flops
 
 SWITCHES = {
     "flash": SDPBackend.FLASH_ATTENTION,
@@ -53,6 +58,9 @@ class Machine:
 def pretend(monkeypatch, torch_version=(2, 14, 1)):
     monkeypatch.setattr(facts, "gpu_capability", lambda device: (9, 0))
     monkeypatch.setattr(facts, "_TORCH_VERSION", torch_version)
+    for op in torch.ops.njt.cuda_attention, torch.ops.njt.cuda_attention_backward:
+        kernels = DEFINITIONS[op.default].kernels
+        monkeypatch.setitem(kernels, "cpu", kernels["cuda"])
     with stand_ins.installed(torch_version) as log:
         yield Machine("cpu", monkeypatch, log)
 
@@ -246,7 +254,7 @@ def test_nothing_is_read_back_from_the_device(machine, kernel):
             step()
     reads = {f"aten::{op.__name__}" for op in READS}
     names = [event.name for event in profile.events()]
-    assert {"njt::cuda_attention", "njt::cuda_attention_backward"} <= set(names)
+    assert {f"aten::_{kernel}_attention_{way}" for way in ("forward", "backward")} <= set(names)
     for event in profile.events():
         if event.name in reads:  # only a stand-in may, since the real kernel is on the device
             assert any(name.startswith(f"aten::_{kernel}") for name in ancestors(event))
@@ -277,7 +285,8 @@ def test_the_ops_pass_opcheck(machine, kernel):
     offsets = [torch.tensor(o, device=machine.device).int() for o in ([0, 3, 7], [0, 5, 9])]
     with machine.only(kernel):
         with OpLog() as log:
-            out, lse = cuda_attention(kernel, q, k, v, *offsets, 4, 5, scale=0.3, want_lse=True)
+            launch = Launch(kernel, *offsets, None, 4, 5, True, Options(0.3, want_lse=True))
+            out, lse, _ = cuda_attention(q, k, v, launch)
             (out.sum() + lse.sum()).backward()
         (forward,) = log.arguments_of(torch.ops.njt.cuda_attention)
         (backward,) = log.arguments_of(torch.ops.njt.cuda_attention_backward)
@@ -287,6 +296,60 @@ def test_the_ops_pass_opcheck(machine, kernel):
             (torch.ops.njt.cuda_attention_backward, backward),
         ):
             torch.library.opcheck(op, [a.detach() if torch.is_tensor(a) else a for a in args])
+
+
+@each_kernel
+def test_flops_are_those_of_dense_attention_on_each_sequence(machine, kernel):
+    operands = machine.operands(LENGTHS, OTHER_LENGTHS, heads=(2, 2), sizes=(8, 16))
+    with machine.only(kernel), FlopCounterMode(display=False) as counter:
+        out = njt.varlen_attention(*operands.jagged)
+        forward = counter.get_total_flops()
+        out.values().sum().backward()
+    expected = dense_attention_flops(LENGTHS, OTHER_LENGTHS, 2, 8, 16)
+    assert (forward, counter.get_total_flops()) == expected
+
+
+WITHOUT_THE_KERNELS = [
+    ("flash", OTHER_LENGTHS, {"causal": "bottom_right", "window": (4, 0), "lse": True}),
+    ("flash", [9, 0, 20, 2], {"scale": 0.3, "lse": True}),
+    ("efficient", OTHER_LENGTHS, {"causal": True, "lse": True}),
+    ("cudnn", OTHER_LENGTHS, {"causal": True}),
+]
+
+
+@pytest.mark.parametrize("decomposed", [False, True])
+@pytest.mark.parametrize(("kernel", "k_lengths", "options"), WITHOUT_THE_KERNELS, ids=str)
+def test_the_ops_run_where_the_kernels_do_not(monkeypatch, kernel, k_lengths, options, decomposed):
+    """As in a program that was exported on a GPU and moved, or decomposed."""
+    monkeypatch.setattr(facts, "gpu_capability", lambda device: (9, 0))
+    monkeypatch.setattr(facts, "_TORCH_VERSION", (2, 14, 1))
+    monkeypatch.setenv(facts.CUDNN_FLAG, "1")
+    with sdpa_kernel(SWITCHES[kernel]), Decomposing() if decomposed else contextlib.nullcontext():
+        Operands(LENGTHS, k_lengths, dtype=torch.float16).check_varlen(**options)
+        if kernel == "flash":
+            check_dropout(torch.float16, "cpu")
+
+
+def test_an_exported_program_decomposes_to_core_aten(machine):
+    class Model(torch.nn.Module):
+        def forward(self, values, offsets):
+            x = njt.nested_tensor_from_jagged(values, offsets).transpose(1, 2)
+            return njt.varlen_attention(x, x, x, causal=True).values()
+
+    def batch(lengths):
+        xs = dense.sequences(lengths, 2, 8, dtype=torch.float16, device=machine.device)
+        x = njt.nested_tensor(xs)
+        return xs, (x.values(), x.offsets())
+
+    dynamic = [{0: torch.export.Dim.DYNAMIC}] * 2
+    program = torch.export.export(Model(), batch(LENGTHS)[1], dynamic_shapes=dynamic)
+    assert "njt.cuda_attention" in str(program.graph)
+    program = program.run_decompositions(njt.decomposition_table())
+    assert foreign_ops(program) == {"aten._assert_async.msg"}  # the check of the offsets
+    xs, inputs = batch([7, 0, 2])
+    heads = [x.detach().transpose(0, 1) for x in xs]
+    want = torch.cat([dense.varlen(x, x, x, 0, causal=True)[0] for x in heads], 1)
+    dense.assert_close(program.module()(*inputs), want, torch.float16)
 
 
 @pytest.mark.filterwarnings("ignore:Attention runs on the tiled")

@@ -8,7 +8,8 @@ from torch.nn.attention.flex_attention import create_block_mask
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import njt
-from njt.attention import facts, flex_blocks, flex_tiled
+from njt.attention import facts
+from njt.attention.flex import blocks, tiled
 from tests.attention import dense
 from tests.attention.dense import Operands
 
@@ -56,7 +57,7 @@ def test_narrower_dtypes(dtype):
 
 
 def test_small_tiles_give_the_same(monkeypatch):
-    monkeypatch.setattr(flex_tiled, "TILE_CELLS", 64)
+    monkeypatch.setattr(tiled, "TILE_CELLS", 64)
     check(Operands([20, 19, 18, 3]), *MODS["rows that see nothing"])
 
 
@@ -128,7 +129,7 @@ def footprint(lengths):
 
 
 def test_memory_is_bounded_for_a_long_sequence():
-    assert footprint([2000]).largest <= 4 * flex_tiled.TILE_CELLS < 4 * 2000**2 / 3
+    assert footprint([2000]).largest <= 4 * tiled.TILE_CELLS < 4 * 2000**2 / 3
 
 
 def test_short_sequences_are_not_visited_one_by_one():
@@ -192,7 +193,7 @@ def test_the_block_mask_is_the_one_that_pytorch_finds_by_looking_at_every_score(
         full = mask.from_kv_blocks(mask.full_kv_num_blocks, mask.full_kv_indices)
         return mask.to_dense().bool(), full.to_dense().bool()
 
-    visited, full = grids(flex_blocks.blocks_between_sequences(q_ids, k_ids, together))
+    visited, full = grids(blocks.blocks_between_sequences(q_ids, k_ids, together))
     needed, whole = grids(create_block_mask(together, 1, 1, len(q_ids), len(k_ids), "cpu"))
     assert torch.equal(full, whole) and whole.any()
     assert (visited >= needed).all()

@@ -5,6 +5,7 @@ import math
 
 import torch
 
+from njt.kernels import attention as kernels
 from njt.kernels import native
 
 KERNELS = [*native.instruction_sets(), "reference"]
@@ -14,6 +15,24 @@ TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 2e-3, tor
 
 def offsets_of(lengths):
     return torch.tensor([0, *itertools.accumulate(lengths)])
+
+
+def with_keywords(kernel):
+    """`kernel`, taking its options as `dense` does."""
+
+    def call(*args, window=(-1, -1), **keywords):
+        names = "q k v q_offsets k_offsets k_lengths alibi_slopes key_bias pair_bias".split()
+        tensors = {name: value for name, value in keywords.items() if name in names}
+        options = {name: value for name, value in keywords.items() if name not in names}
+        options = kernels.Options(left=window[0], right=window[1], **options)
+        return kernel(*args, options=options, **tensors)
+
+    return call
+
+
+attention = with_keywords(kernels.attention)
+attention_qkvpacked = with_keywords(kernels.attention_qkvpacked)
+differentiable_attention = with_keywords(kernels.differentiable_attention)
 
 
 def dense(

@@ -7,15 +7,17 @@ import pytest
 import torch
 
 from njt.kernels import native
-from njt.kernels.attention import attention, attention_qkvpacked, differentiable_attention
 from tests.kernels.attention_cases import (
     KERNELS,
     LAYOUTS,
     OPTIONS,
     TOLERANCE,
     assert_close,
+    attention,
+    attention_qkvpacked,
     check,
     dense,
+    differentiable_attention,
     dropout_factors,
     offsets_of,
 )
@@ -143,10 +145,10 @@ def test_batch_of_no_sequences(attend):
     assert torch.autograd.grad(out.sum(), q)[0].shape == q.shape
 
 
-def test_statistics_not_asked_for_are_empty(attend):
+def test_statistics_not_asked_for_are_none(attend):
     q, offsets = torch.randn(7, 2, 8, requires_grad=True), offsets_of([7])
     _, lse, max_scores = attend(q, q, q, offsets, offsets)
-    assert lse.shape == max_scores.shape == (0, 2)
+    assert lse is max_scores is None
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)

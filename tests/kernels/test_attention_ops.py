@@ -7,10 +7,20 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils.checkpoint import checkpoint
 
 from njt.kernels import native
-from njt.kernels._attention_decomposition import DECOMPOSITIONS
-from njt.kernels.attention import attention, attention_qkvpacked, differentiable_attention
-from tests.kernels.attention_cases import KERNELS, OPTIONS, assert_close, check, dense, offsets_of
+from njt.kernels.define import DEFINITIONS
+from tests.kernels.attention_cases import (
+    KERNELS,
+    OPTIONS,
+    assert_close,
+    attention,
+    attention_qkvpacked,
+    check,
+    dense,
+    differentiable_attention,
+    offsets_of,
+)
 
+DECOMPOSITIONS = {op: definition.decomposition for op, definition in DEFINITIONS.items()}
 OFFSETS = offsets_of([5, 0, 19, 2])
 PLAIN = None, None, None, None, -1, -1, False, 0.0, 0.0
 

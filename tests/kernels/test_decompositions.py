@@ -5,8 +5,8 @@ import operator
 import pytest
 import torch
 
-from njt.kernels._define import DEFINITIONS
-from njt.kernels.decompositions import decompositions
+import njt
+from njt.kernels.define import DEFINITIONS
 from tests.kernels.segment_cases import (
     CASES,
     DIFFERENTIABLE,
@@ -19,6 +19,7 @@ from tests.kernels.segment_cases import (
     small_inputs,
 )
 from tests.kernels.test_segment_tracing import Recorder, leaves, with_gradients
+from tests.saved.objects import kernel_schemas
 
 LENGTHS = [0, 1, 70, 32, 0, 33, 5, 64, 0]
 # Each of these traces the same code as a case that remains, and a scan's graph is slow to trace.
@@ -35,7 +36,7 @@ class Decomposing(Recorder):
     """Runs njt's ops by their decompositions."""
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        return decompositions().get(op, op)(*args, **kwargs or {})
+        return (DEFINITIONS[op].decomposition if op in DEFINITIONS else op)(*args, **kwargs or {})
 
 
 def exported(function, inputs, ragged_dims):
@@ -45,9 +46,7 @@ def exported(function, inputs, ragged_dims):
 
     shapes = [{dim: torch.export.Dim.DYNAMIC} for dim in ragged_dims[: len(inputs)]]
     program = torch.export.export(Module(), (list(inputs),), dynamic_shapes=(shapes,))
-    table = torch.export.default_decompositions()
-    table.update(decompositions())
-    return program.run_decompositions(table)
+    return program.run_decompositions(njt.decomposition_table())
 
 
 def foreign_ops(program):
@@ -63,10 +62,10 @@ def foreign_ops(program):
     }
 
 
-def test_every_op_has_a_decomposition():
-    names = {"attention", "attention_qkvpacked"}
-    names |= {f"{name}_backward" for name in names} | set(DEFINITIONS)
-    assert set(decompositions()) == {getattr(torch.ops.njt, name).default for name in names}
+def test_every_op_that_a_program_can_name_is_in_the_table():
+    names = {schema.name for schema in map(torch._C.parse_schema, kernel_schemas())}
+    table = njt.decomposition_table()
+    assert names == {op.name() for op in DEFINITIONS} and all(op in table for op in DEFINITIONS)
 
 
 @pytest.mark.parametrize("case", [c for c in CASES if c.name not in REPEATS], ids=str)

@@ -7,7 +7,6 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode, sdpa_backward_flop_count, sdpa_flop_count
 
-import njt.kernels.flops  # noqa: F401
 from njt.kernels.attention import attention, attention_qkvpacked
 from tests.kernels.segment_cases import PRODUCT_CASES, is_inexact, offsets_of, small_inputs
 
@@ -57,11 +56,6 @@ def test_packed_attention_counts_one_long_sequence_if_lengths_are_unknown(device
     assert actual == dense_attention_flops(counted, counted, 4, 8, 8)
 
 
-def test_the_counter_may_be_imported_after_njt():
-    script = """
-import sys, torch, njt.kernels.flops
-assert "torch.utils.flop_counter" not in sys.modules
-from torch.utils.flop_counter import flop_registry
-assert torch.ops.njt.attention in flop_registry
-"""
+def test_importing_njt_leaves_no_import_hook():
+    script = "import sys, torch; was = [*sys.meta_path]; import njt; assert sys.meta_path == was"
     subprocess.run([sys.executable, "-c", script], check=True)

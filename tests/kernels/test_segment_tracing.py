@@ -6,7 +6,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from njt.kernels import native
-from njt.kernels._define import DEFINITIONS
+from njt.kernels.define import DEFINITIONS
 from tests.kernels.segment_cases import (
     CASES,
     NAMED,
@@ -47,7 +47,7 @@ def test_every_op_passes_opcheck():
     with Recorder() as recorder:
         for case in CASES:
             with_gradients(case.kernel, leaves(case, [3, 2, 4]))
-    assert {op.name().removeprefix("njt::") for op in recorder.calls} == set(DEFINITIONS)
+    assert set(recorder.calls) == {op for op in DEFINITIONS if "attention" not in op.name()}
     for op, args in recorder.calls.items():
         args = [
             x.detach().requires_grad_(is_inexact(x)) if isinstance(x, torch.Tensor) else x

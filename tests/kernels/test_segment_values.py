@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from njt.kernels import native
+from njt.kernels.indices import segment_ids
 from njt.kernels.padding import to_padded
 from njt.kernels.scans import segment_scan
-from njt.kernels.segments import segment_ids, segment_reduce
+from njt.kernels.segments import segment_reduce
 from tests.kernels.segment_cases import (
     BACKENDS,
     CASES,

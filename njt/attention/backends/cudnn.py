@@ -3,34 +3,35 @@
 from collections.abc import Iterator
 
 from njt.attention.backends import _cuda
-from njt.attention.call import Call, Results
-from njt.attention.facts import CUDNN_FLAG, Environment, Problem
+from njt.attention.call import Call
+from njt.attention.facts import CUDNN_FLAG, CallFacts, Environment
+from njt.kernels.attention.ops import Results
 
 
-def objections(problem: Problem, environment: Environment) -> Iterator[str]:
+def unsupported_reasons(facts: CallFacts, environment: Environment) -> Iterator[str]:
     if not environment.cudnn_requested:
         yield f"{CUDNN_FLAG} is not 1"
         return
-    yield from _cuda.objections(problem, environment, (9, 0), (10, 9))
-    if problem.dtype not in _cuda.HALF:
-        yield f"it takes float16 and bfloat16, not {problem.dtype}"
-    if (size := _cuda.head_size("cudnn", problem)) > 128:
+    yield from _cuda.unsupported_reasons(facts, environment, (9, 0), (10, 9))
+    if facts.dtype not in _cuda.HALF:
+        yield f"it takes float16 and bfloat16, not {facts.dtype}"
+    if (size := _cuda.head_size("cudnn", facts)) > 128:
         yield f"it takes heads of at most 128, not {size}"
-    if problem.trains and environment.torch_version < (2, 14, 1):
+    if facts.trains and environment.torch_version < (2, 14, 1):
         yield "its backward overruns a buffer before torch 2.14.1"
-    if problem.trains and environment.deterministic:
+    if facts.trains and environment.deterministic:
         yield "its backward is not deterministic"
-    if problem.windowed or not problem.fits_top_left:
+    if facts.windowed or not facts.fits_top_left:
         yield "its only mask is the top-left causal one"
-    if problem.dropout:
+    if facts.dropout:
         yield "it rounds dropout_p to sixteenths"
-    if problem.grouped:
+    if facts.grouped:
         yield "it is not known to handle grouped-query heads"
-    if problem.may_have_empty:
+    if facts.may_have_empty:
         yield "it is not known to handle empty sequences, which this batch may have"
-    if problem.lse:
+    if facts.lse:
         yield "the base of its lse is not documented"
-    if problem.too_many_elements:
+    if facts.too_many_elements:
         yield "it takes fewer than 2^31 elements"
 
 
@@ -39,8 +40,8 @@ def reads_gaps(call: Call) -> bool:
 
 
 def run(call: Call) -> Results:
-    if not call.rows.traced:
+    if not call.queries.traced:
         return _cuda.run("cudnn", call)
     # Both of these can do all that cuDNN can, but for flash's corner of the causal mask.
-    spare = "flash" if call.rows is call.columns or call.options.right < 0 else "efficient"
+    spare = "flash" if call.queries is call.keys or call.options.right < 0 else "efficient"
     return _cuda.run(f"cudnn or {spare}", call)

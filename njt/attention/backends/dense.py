@@ -5,23 +5,24 @@ from collections.abc import Iterator
 import torch
 import torch.nn.functional as F
 
-from njt.attention.call import Call, Results
-from njt.attention.facts import Environment, Problem
+from njt.attention.call import Call
+from njt.attention.facts import CallFacts, Environment
+from njt.kernels.attention.ops import Results
 
 LEAST_LENGTH = 128  # on shorter sequences the matrix products are a small part of the time
 
 
-def objections(problem: Problem, environment: Environment) -> Iterator[str]:
-    if problem.dtype is not torch.bfloat16:
+def unsupported_reasons(facts: CallFacts, environment: Environment) -> Iterator[str]:
+    if facts.dtype is not torch.bfloat16:
         yield "it is only faster in bfloat16"
-    if problem.common_length < LEAST_LENGTH:
+    if facts.common_length < LEAST_LENGTH:
         yield f"it needs sequences that are known to have one length, of at least {LEAST_LENGTH}"
-    if problem.head_size != problem.value_size:
+    if facts.head_size != facts.value_size:
         yield "it needs keys and values of one size"
     if "flash" not in environment.enabled:
         yield "sdpa_kernel rules it out"
-    lacking = {"window": problem.windowed, "dropout": problem.dropout, "lse": problem.lse}
-    for option in (*problem.unfused, *(name for name, used in lacking.items() if used)):
+    lacking = {"window": facts.windowed, "dropout": facts.dropout, "lse": facts.lse}
+    for option in (*facts.unfused, *(name for name, used in lacking.items() if used)):
         yield f"it has no {option}"
 
 
@@ -30,7 +31,7 @@ def reads_gaps(call: Call) -> bool:
 
 
 def run(call: Call) -> Results:
-    q, k, v = (t.unflatten(0, (call.rows.count, -1)).transpose(1, 2) for t in call[:3])
+    q, k, v = (t.unflatten(0, (call.queries.count, -1)).transpose(1, 2) for t in call[:3])
     out = F.scaled_dot_product_attention(
         q, k, v, is_causal=call.options.right == 0, scale=call.options.scale, enable_gqa=True
     )

@@ -3,33 +3,34 @@
 from collections.abc import Iterator
 
 from njt.attention.backends import _cuda
-from njt.attention.call import Call, Results
-from njt.attention.facts import Environment, Problem
+from njt.attention.call import Call
+from njt.attention.facts import CallFacts, Environment
+from njt.kernels.attention.ops import Results
 
 _LITTLE_SHARED_MEMORY = {(8, 6), (8, 7), (8, 9), (12, 0), (12, 1)}
 
 
-def objections(problem: Problem, environment: Environment) -> Iterator[str]:
-    yield from _cuda.objections(problem, environment, (8, 0), (12, 1))
-    if problem.dtype not in _cuda.HALF:
-        yield f"it takes float16 and bfloat16, not {problem.dtype}"
-    size = _cuda.head_size("flash", problem)
+def unsupported_reasons(facts: CallFacts, environment: Environment) -> Iterator[str]:
+    yield from _cuda.unsupported_reasons(facts, environment, (8, 0), (12, 1))
+    if facts.dtype not in _cuda.HALF:
+        yield f"it takes float16 and bfloat16, not {facts.dtype}"
+    size = _cuda.head_size("flash", facts)
     if size > 256:
         yield f"it takes heads of at most 256, not {size}"
     elif (
-        problem.trains
+        facts.trains
         and environment.capability in _LITTLE_SHARED_MEMORY
         and size > 192
-        and (size <= 224 or problem.dropout)
+        and (size <= 224 or facts.dropout)
     ):
         yield f"on this GPU it cannot train heads of {size}"
-    if not problem.fits_bottom_right:
+    if not facts.fits_bottom_right:
         yield "it aligns masks bottom-right, and queries and keys may differ in length"
     replacement = environment.flash_implementation
-    if replacement is not None and problem.dropout:
+    if replacement is not None and facts.dropout:
         yield f"{replacement} has no dropout"
     early_fa4 = replacement == "FA4" and environment.torch_version < (2, 12)
-    if early_fa4 and problem.windowed and problem.trains:
+    if early_fa4 and facts.windowed and facts.trains:
         yield "in this version of torch, FA4 has no backward for a window"
 
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from njt.attention.backends.tiled import run_with
-from njt.attention.call import Call, Results
-from njt.attention.facts import Environment, Problem
+from njt.attention.call import Call
+from njt.attention.facts import CallFacts, Environment
 from njt.kernels.attention import differentiable_attention
+from njt.kernels.attention.ops import Results
 
 
-def objections(problem: Problem, environment: Environment) -> Iterator[str]:
+def unsupported_reasons(facts: CallFacts, environment: Environment) -> Iterator[str]:
     yield from ()
 
 
@@ -17,5 +17,11 @@ def reads_gaps(call: Call) -> bool:
 
 
 def run(call: Call) -> Results:
-    operands = call.q, call.k, call.v, call.rows.offsets, call.columns.offsets
-    return run_with(differentiable_attention, call, *operands, pair_bias=call.pair_bias)
+    operands = call.q, call.k, call.v, call.queries.offsets, call.keys.offsets
+    return differentiable_attention(
+        *operands,
+        call.options,
+        alibi_slopes=call.alibi_slopes,
+        key_bias=call.key_bias,
+        pair_bias=call.pair_bias,
+    )

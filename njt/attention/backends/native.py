@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 
 from njt.attention.backends import tiled
-from njt.attention.facts import Environment, Problem
+from njt.attention.facts import CallFacts, Environment
 
 reads_gaps = tiled.reads_gaps
 run = tiled.run
 
 
-def objections(problem: Problem, environment: Environment) -> Iterator[str]:
+def unsupported_reasons(facts: CallFacts, environment: Environment) -> Iterator[str]:
     if not environment.native:
         yield "njt's C++ kernels are not loaded"
-    yield from tiled.objections(problem, environment)
+    yield from tiled.unsupported_reasons(facts, environment)

@@ -1,0 +1,96 @@
+"""Version counters, views and custom Functions."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
+
+from njt._torch.functorch import forward_ad_is_active
+
+
+def autograd_kernel(op: Any, save: Callable, backward: Callable) -> Callable[..., torch.Tensor]:
+    """The Autograd kernel, taking a keyset, of an op.
+
+    Unlike that of `torch.library.register_autograd`, it serves each level of `torch.func`, in a
+    compiled graph too, and refuses forward-mode tangents rather than dropping them.
+    """
+
+    def below_autograd(keyset: Any, args: Sequence[Any]) -> torch.Tensor:
+        with torch._C._AutoDispatchBelowAutograd():
+            return op.redispatch(keyset & torch._C._after_autograd_keyset, *args)
+
+    def forward(ctx: Any, *args: Any) -> torch.Tensor:
+        keyset, grad_mode = args[-1]
+        # A Function turns both modes off, but the outer levels of torch.func still need them.
+        with torch.set_grad_enabled(grad_mode), forward_ad._set_fwd_grad_enabled(True):
+            result = below_autograd(keyset, args[:-1])
+        save(ctx, args[:-1], result)
+        return result
+
+    members = {
+        "forward": staticmethod(forward),
+        "backward": staticmethod(lambda ctx, *grads: (*backward(ctx, *grads), None)),
+    }
+    name = op.name().partition("::")[2].title().replace("_", "")
+    function: Any = type(name, (torch.autograd.function._SingleLevelFunction,), members)
+
+    def kernel(keyset: Any, *args: Any) -> torch.Tensor:
+        grad_mode = torch.is_grad_enabled()
+        if (grad_mode and torch._C._any_requires_grad(*args)) or forward_ad_is_active():
+            with enable_single_level_autograd_function():
+                return function.apply(*args, (keyset, grad_mode))
+        return below_autograd(keyset, args)
+
+    return kernel
+
+
+any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad
+# False inside the forward of an autograd.Function, and in inference mode.
+forward_grad_is_enabled = torch._C._is_fwd_grad_enabled
+
+
+raw_version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
+
+
+def version_of(tensor: Tensor) -> int:
+    """How many times `tensor` has been changed in place. Inference tensors do not count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def storage_id(tensor: Tensor) -> int:
+    """Unlike the data pointer, this exists for the zeros that autograd never allocates."""
+    return tensor.untyped_storage()._cdata
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def was_changed_through_a_view(tensor: Tensor) -> bool:
+    """Whether the last change that autograd followed was made to a view of `tensor`'s base."""
+    node = base_of(tensor).grad_fn
+    return node is not None and node.name().endswith("CopySlices")
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python preamble, which only serves `torch.func`."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def node_class(function: type[torch.autograd.Function]) -> type:
+    return function._backward_cls
+
+
+def in_custom_backward() -> bool:
+    node = torch._C._current_autograd_node()
+    return isinstance(node, torch.autograd.function.BackwardCFunction)
+
+
+def saved_by_running_node() -> list[Any]:
+    """What a custom Function's backward is about to get, without running any unpack hook."""
+    node: Any = torch._C._current_autograd_node()
+    return [saved.data for saved in node._raw_saved_tensors]

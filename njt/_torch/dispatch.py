@@ -1,0 +1,90 @@
+"""The dispatcher, its ops, and wrapper subclasses."""
+
+import contextlib
+import ctypes
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey, DispatchKeySet
+
+from njt._torch.functorch import forward_ad_is_active, functorch_is_active
+
+
+def reaches_kernel_unchanged(tensors: tuple[torch.Tensor, ...]) -> bool:
+    """Whether nothing in the dispatcher but autograd would act on an op on these tensors."""
+    if torch._C._has_torch_function(tensors) or torch._C._len_torch_dispatch_stack():
+        return False
+    if functorch_is_active() or forward_ad_is_active():
+        return False
+    for tensor in tensors:
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_meta:
+            return False
+        if not torch._C._has_storage(tensor) or tensor.is_neg() or tensor._is_zerotensor():
+            return False
+    return not torch._C._is_tracing()
+
+
+def parallel_for_address() -> int:
+    """The address of `torch_parallel_for`, the C entry to PyTorch's thread pool."""
+    function = ctypes.CDLL(torch._C.__file__).torch_parallel_for
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+# Dispatch
+
+make_wrapper_subclass: Callable[..., Any] = Tensor._make_wrapper_subclass
+without_torch_function = torch._C.DisableTorchFunctionSubclass
+with_torch_function = torch._C._EnableTorchFunction
+OpOverload = torch._ops.OpOverload
+OpOverloadPacket = torch._ops.OpOverloadPacket
+HigherOrderOperator = torch._ops.HigherOrderOperator
+
+# With these keys autograd makes a missing gradient by zeros_like, not from the C++ sizes.
+NESTED_KEYS = DispatchKeySet(DispatchKey.NestedTensor).add(DispatchKey.AutogradNestedTensor)
+
+
+@contextlib.contextmanager
+def as_if_called_from_python() -> Iterator[None]:
+    """Inside `__torch_dispatch__`: track views and versions again, and call torch functions.
+
+    Lazy conjugation and negation are off there too, so ops would read such a view's raw memory.
+    """
+    with (
+        torch._C._SetExcludeDispatchKeyGuard(DispatchKey.ADInplaceOrView, False),
+        torch._C._SetExcludeDispatchKeyGuard(DispatchKey.Conjugate, False),
+        torch._C._SetExcludeDispatchKeyGuard(DispatchKey.Negative, False),
+        with_torch_function(),
+        torch.no_grad(),
+    ):
+        yield
+
+
+def qualified_name(op: Any) -> str:
+    """The name of an overload or of its packet, such as "aten::add"."""
+    return getattr(op, "overloadpacket", op)._qualified_op_name
+
+
+def is_python_composite(op: Any) -> bool:
+    """Whether Python code, registered through `torch.library`, defines `op` by other ops."""
+    if isinstance(op, OpOverloadPacket):
+        return all(is_python_composite(getattr(op, name)) for name in op.overloads())
+    return f"{op.name().replace('::', '/')}/CompositeImplicitAutograd" in torch.library._impls
+
+
+def run_composite(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run such an op's definition. `op.decompose` would come back to `__torch_function__`."""
+    key = DispatchKey.AutogradNestedTensor
+    return torch.library.get_kernel(op, key).call_boxed(DispatchKeySet(key), *args, **kwargs)
+
+
+def output_names(op: Any) -> list[str]:
+    """The names of the `out` arguments of an overload."""
+    return [argument.name for argument in op._schema.arguments if argument.is_out]
+
+
+def tensor_argument_names(op: Any) -> list[str]:
+    """The names of an overload's arguments that are tensors, optional or not."""
+    tensor = torch._C.OptionalType.ofTensor()
+    return [argument.name for argument in op._schema.arguments if argument.type.isSubtypeOf(tensor)]

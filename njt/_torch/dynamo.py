@@ -1,0 +1,251 @@
+"""Every hook that reads or changes the state of Dynamo, AOTAutograd or export.
+
+A hook whose target has moved must raise: without it a gradient can be wrong, with no other sign.
+So attributes are read with no default, and `check_hooks` covers the targets that are strings.
+"""
+
+import functools
+import importlib.util
+import sys
+import traceback
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import SymInt, Tensor
+from torch._subclasses.functional_tensor import mb_unwrap_functional_tensor
+
+from njt._torch.autograd import base_of
+from njt._torch.dispatch import without_torch_function
+
+NEWEST_TESTED_TORCH = (2, 16)
+
+# The names that a hook compares with, or sets for PyTorch to read, by a module that must have them.
+TARGETS = {
+    "torch": ("compiler_name",),
+    "torch._dynamo.backends.distributed": ("DDPOptimizer", "first_bucket_cap", "bucket_bytes_cap"),
+    "torch._dynamo.convert_frame": ("fullgraph_compiler",),
+    "torch._dynamo.output_graph": ("compiler_fn",),
+    "torch._dynamo.repro.after_dynamo": ("_torchdynamo_orig_backend",),
+    "torch._dynamo.symbolic_convert": ("current_tx",),
+    "torch._dynamo.variables.builder": ("_dynamo_weak_dynamic_indices", "example_value"),
+    "torch._dynamo.variables.functions": ("_dynamo_marked_constant",),
+    "torch._functorch._aot_autograd.runtime_wrappers": ("CompiledFunction",),
+    "torch._functorch._aot_autograd.utils": ("maybe_to_fresh_input",),
+    "torch._subclasses.fake_tensor": ("nested_int_memo",),
+    "torch.fx.proxy": ("create_arg",),
+}
+
+
+@functools.cache
+def check_hooks() -> None:
+    """Raise if this torch lacks one of `TARGETS`, and warn if it is newer than those tested."""
+    for module, names in TARGETS.items():
+        found = _names_in(module)
+        for name in names:
+            if name not in found:
+                raise _missing(f"{name} in {module}")
+    if tuple(map(int, torch.__version__.split(".")[:2])) > NEWEST_TESTED_TORCH:
+        newest = ".".join(map(str, NEWEST_TESTED_TORCH))
+        warnings.warn(
+            f"njt has been tested up to torch {newest}, and compiling depends on internals that "
+            f"torch {torch.__version__} may have changed. Compare a compiled step with an eager "
+            "one, or upgrade njt",
+            stacklevel=2,
+        )
+
+
+def _names_in(module: str) -> set[str]:
+    """All that the module's code defines, reads or spells as a string. It need not be imported."""
+    spec: Any = importlib.util.find_spec(module)
+    pending = [] if spec is None else [spec.loader.get_code(module)]
+    names: set[str] = set()
+    while pending:
+        code = pending.pop()
+        names.update(code.co_names, [code.co_name], (c for c in code.co_consts if type(c) is str))
+        pending += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+    return names
+
+
+def _missing(target: str) -> RuntimeError:
+    return RuntimeError(
+        f"njt cannot compile on torch {torch.__version__}, where it does not find {target}. "
+        "Upgrade njt, or run this code eagerly"
+    )
+
+
+def compiled_backwards(tensors: list[Tensor]) -> set[Any]:
+    """The autograd nodes of the compiled graphs that returned these tensors, or their bases."""
+    with without_torch_function():
+        nodes = {base_of(tensor).grad_fn for tensor in tensors}
+    return {node for node in nodes if type(node).__name__ == "CompiledFunctionBackward"}
+
+
+def is_compiling() -> bool:
+    # In torch 2.11 is_compiling() is False while Dynamo converts a frame's inputs.
+    return torch.compiler.is_compiling() or torch._guards.TracingContext.try_get() is not None
+
+
+def symbolic_nested_int(offsets: Tensor) -> SymInt:
+    """The symbol that stands for the lengths of traced offsets. Needs the fake mode active."""
+    return mb_unwrap_functional_tensor(offsets).get_nested_int()  # type: ignore[attr-defined]
+
+
+def bind_nested_int(offsets: Tensor, size: SymInt) -> None:
+    mb_unwrap_functional_tensor(offsets).nested_int_memo = size  # type: ignore[attr-defined]
+
+
+def aot_is_tracing() -> bool:
+    """True within one of AOTAutograd's passes over a graph, where an op may still be added."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL) is not None
+
+
+def trace_cache() -> dict[Any, Any]:
+    """A dict that lives as long as AOTAutograd's current pass over a graph."""
+    mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL)
+    return {} if mode is None else vars(mode).setdefault("_njt_cache", {})
+
+
+def frame_inputs() -> list[Tensor]:
+    """The fake inputs of the frame that is being compiled, as Dynamo's trace has left them."""
+    context = torch._guards.TracingContext.try_get()
+    shapes = context and context.fake_mode and context.fake_mode.shape_env
+    tracked = (shapes.tracked_fakes or ()) if shapes else ()
+    return list({id(t.fake): t.fake for t in tracked if isinstance(t.fake, Tensor)}.values())
+
+
+def first_version(fake: Tensor, is_first_on_its_storage: bool) -> int:
+    """An input's version before the trace. Dynamo places a fake by `set_`, which counts as one."""
+    offset = base_of(fake).storage_offset()
+    return 0 if is_first_on_its_storage and type(offset) is int and offset == 0 else 1
+
+
+def _is_called_from(name: str) -> bool:
+    return any(frame.f_code.co_name == name for frame, _ in traceback.walk_stack(sys._getframe()))
+
+
+def export_is_taking_a_result() -> bool:
+    """Export has no hook for this, and would store a jagged result as a constant."""
+    return _is_called_from("create_arg")
+
+
+def aot_is_cloning_an_input() -> bool:
+    """It does so before a graph changes one, and counts on the clone having the same metadata."""
+    return _is_called_from("maybe_to_fresh_input")
+
+
+def assume(fact: Any) -> None:
+    """Let the compiler take `fact` as given, with no guard and no check."""
+    if isinstance(fact, torch.SymBool) and hasattr(fact.node, "expr"):
+        shapes = fact.node.shape_env
+        shapes.axioms.update(shapes.get_implications(fact.node.expr))
+
+
+def allow_unused_symbol(size: SymInt) -> None:
+    """Dynamo otherwise demands that a size read from data appears bare in the op's result."""
+    size.node.shape_env.ignorable_fresh_unbacked_symbols.append(size.node.expr)
+
+
+DYNAMIC_DIMS_ATTRIBUTES = ("_dynamo_propagated_dynamic_indices", "_dynamo_weak_dynamic_indices")
+
+
+def skip_frames(codes: Iterable[CodeType]) -> None:
+    """Stop Dynamo from compiling these functions, and their callees, as frames of their own."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    for code in codes:
+        frames.set_code_exec_strategy(code, skip)
+
+
+def assume_constant_result(function: Callable[..., Any]) -> None:
+    """As `torch.compiler.assume_constant_result`, which would import Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def keep_graph_whole() -> None:
+    """Stop DistributedDataParallel from splitting the graph that Dynamo is tracing, and no other.
+
+    To compile the next part it fakes a part's results, which fails if one is a tensor subclass.
+    """
+    for backend in _backends():
+        splitter: Any = getattr(backend, "__self__", None)
+        if type(splitter).__name__ == "DDPOptimizer":
+            splitter.first_bucket_cap = splitter.bucket_bytes_cap = sys.maxsize
+
+
+def backend_needs_saved_tensors_counted() -> bool:
+    """Inductor does, and before torch 2.13 all do. False once Dynamo has handed its graph on."""
+    if aot_is_tracing():
+        return False
+    if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None:
+        return False
+    names = [getattr(backend, "compiler_name", None) for backend in _backends()]
+    return "inductor" in names or (bool(names) and torch.__version__ < "2.13")
+
+
+def wrap_backend(wrapper: Callable[..., Any]) -> None:
+    """Have the graph that Dynamo is tracing, and no other, compiled by `wrapper(backend, ...)`."""
+    output = _dynamo_output()
+    if output is None or getattr(output.compiler_fn, "func", None) is wrapper:
+        return
+    backend = output.compiler_fn
+    output.compiler_fn = functools.partial(wrapper, backend)
+    output.compiler_fn.__name__ = getattr(backend, "__name__", "backend")
+    output.compiler_fn._torchdynamo_orig_backend = backend
+
+
+def graph_is_stored() -> bool:
+    """Whether Dynamo keeps the graph for later, and drops the function that the backend returns."""
+    names = [getattr(backend, "__name__", None) for backend in _backends()]
+    return "fullgraph_compiler" in names or _dynamo_output().package is not None
+
+
+def example_value(node: torch.fx.Node) -> Any:
+    """The stand-in that Dynamo computed for the value of a node."""
+    return node.meta.get("example_value")
+
+
+def switches_grad_mode(node: torch.fx.Node) -> bool:
+    modes = torch.autograd.grad_mode
+    return node.target in (
+        torch._C._set_grad_enabled,
+        modes._enter_inference_mode,
+        modes._exit_inference_mode,
+    )
+
+
+def _dynamo_output() -> Any:
+    """The graph that Dynamo is building on this thread, or None."""
+    if "torch._dynamo" not in sys.modules:
+        return None
+    # The attribute is missing on a thread that has never compiled.
+    tracer = getattr(torch._dynamo.symbolic_convert.tls, "current_tx", None)
+    if tracer is None and torch._dynamo.utils.get_current_node() is not None:
+        raise _missing("the frame that Dynamo is tracing")
+    return None if tracer is None else tracer.output
+
+
+def _backends() -> Iterator[Any]:
+    """The backend of the frame that Dynamo is compiling, and each one that it wraps."""
+    output = _dynamo_output()
+    backend = None if output is None else output.compiler_fn
+    while backend is not None:
+        yield backend
+        backend = getattr(backend, "_torchdynamo_orig_backend", None)
+
+
+def break_graph() -> None:
+    torch._dynamo.graph_break()
+
+
+def current_call(function: object) -> tuple[torch.fx.Node, Callable[[str], object]] | None:
+    """If Dynamo is adding a call of `function` to its graph, that node and the caller's locals."""
+    if "torch._dynamo" not in sys.modules:
+        return None
+    node = torch._dynamo.utils.get_current_node()
+    if node is None or node.target is not function:
+        return None
+    frame = _dynamo_output().current_tx
+    return node, lambda name: frame.symbolic_locals[name].as_python_constant()

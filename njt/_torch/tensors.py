@@ -1,0 +1,36 @@
+"""Other tensor classes, containers of tensors, and printing."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree
+
+# For attention.
+tree_leaves, tree_map = _pytree.tree_leaves, _pytree.tree_map
+builtin_pad = torch._C._nn.pad  # what Dynamo records for F.pad
+
+
+def torch_nested_ragged_dim(nested: Tensor) -> int:
+    return nested._ragged_idx  # type: ignore[attr-defined]
+
+
+def torch_nested_values(nested: Tensor) -> Tensor:
+    """Unlike `values()`, this runs no op."""
+    return nested._values  # type: ignore[return-value]
+
+
+def torch_nested_in_a_graph(values: Tensor, offsets: Tensor, lengths: Any, dim: int) -> Tensor:
+    """The public constructor refuses to be traced from inside another op."""
+    from torch.nested._internal.nested_tensor import nested_view_from_values_offsets_lengths
+
+    return nested_view_from_values_offsets_lengths(values, offsets, lengths, dim)
+
+
+def is_parameter(tensor: Tensor) -> bool:
+    return getattr(tensor, "_is_param", False)
+
+
+def format_elements(tensor: Tensor) -> str:
+    """The bracketed elements of a dense tensor, as `torch.set_printoptions` has them."""
+    return torch._tensor_str._tensor_str(tensor, 0)

@@ -1,0 +1,93 @@
+"""`flex_attention`: attention whose scores and mask are the user's own functions."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from njt._torch import dynamo
+from njt.attention import facts
+from njt.attention.backends import tiled as tiled_backend
+from njt.attention.call import Call
+from njt.attention.flex import tiled
+from njt.attention.operands import Operands, pack_operands
+from njt.attention.statistics import AuxOutput, AuxRequest, requested, with_aux
+from njt.core.errors import explaining
+from njt.kernels.attention.ops import Results
+from njt.kernels.attention.options import Options
+
+Mod = Callable[..., Tensor]
+
+
+def flex_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    score_mod: Mod | None = None,
+    mask_mod: Mod | None = None,
+    *,
+    scale: float | None = None,
+    return_aux: AuxRequest | None = None,
+) -> Tensor | tuple[Tensor, AuxOutput]:
+    """Attention within each sequence, with any change to the scores and any mask.
+
+    The functions take 0-dim tensors: `b` is the sequence, `h` the query head, and `i` and `j`
+    count queries and keys from the start of the sequence. Gradients reach the dense tensors that
+    `score_mod` captures. Under `torch.compile` this call breaks the graph.
+
+    Args:
+        q, k, v, scale, return_aux: As for `varlen_attention`.
+        score_mod: `score_mod(score, b, h, i, j)` gives the score to use for a scaled `q . k`.
+        mask_mod: `mask_mod(b, h, i, j)` gives True where the query sees the key.
+    """
+    if torch.compiler.is_dynamo_compiling():
+        dynamo.break_graph()
+    return _flex_attention(q, k, v, score_mod, mask_mod, scale, return_aux)
+
+
+@explaining("njt.flex_attention", shown=3)
+def _flex_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    score_mod: Mod | None,
+    mask_mod: Mod | None,
+    scale: float | None,
+    return_aux: AuxRequest | None,
+) -> Tensor | tuple[Tensor, AuxOutput]:
+    for name, mod in ("score_mod", score_mod), ("mask_mod", mask_mod):
+        if mod is not None and not callable(mod):
+            raise TypeError(f"{name} must be a function, got a {type(mod).__name__}")
+    wanted = requested(return_aux)
+    operands = pack_operands(q, k, v, grouped=True)
+    results = _attend(operands, score_mod, mask_mod, scale, wanted)
+    kept = [result for result, keep in zip(results, (True, *wanted)) if keep and result is not None]
+    return with_aux([operands.restore(result) for result in kept], return_aux)
+
+
+def _attend(
+    operands: Operands,
+    score_mod: Mod | None,
+    mask_mod: Mod | None,
+    scale: float | None,
+    wanted: tuple[bool, bool],
+) -> Results:
+    q, k, v, queries, keys, key_starts, *_ = operands
+    if key_starts is not None:
+        kept = keys.rows_from(key_starts)
+        k, v = k.index_select(0, kept), v.index_select(0, kept)
+    if q.is_meta:  # there is nothing to give the functions, and the shapes do not depend on them
+        options = Options(want_lse=True, want_max_scores=True)
+        return tiled_backend.run(Call(q, k, v, queries, keys, options))
+    scale = max(q.shape[2], 1) ** -0.5 if scale is None else scale
+    arguments = q, k, v, queries.offsets, keys.offsets, score_mod, mask_mod, scale
+    fusable = q.dtype is not torch.float64 and q.numel() and k.numel() and v.numel()
+    if fusable and facts.gpu_capability(q.device) is not None:
+        from njt.attention.flex import blocks  # slow to import
+
+        return blocks.attend(*arguments, *wanted)
+    return tiled.attend(*arguments)
+
+
+# After the break, Dynamo would try to compile the call as a frame of its own.
+dynamo.skip_frames([flex_attention.__code__])

@@ -1,0 +1,154 @@
+"""Records a `score_mod` or `mask_mod` once, and replays it on whole tiles of scores.
+
+Backward computes the scores again. Calling the user's function then would be wrong: a variable
+that it closes over, such as a loop's layer number, may have moved on. The recording also lists the
+tensors that the function captures, so that autograd can reach them.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from njt._torch.functorch import is_vmapped
+from njt._torch.tensors import tree_leaves, tree_map
+from njt.core.tensor import JaggedTensor
+
+
+class _Slot:
+    """Stands for a tensor of the recording: an argument, a captured tensor or a result."""
+
+    __slots__ = ("index",)
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+
+
+class _Step(NamedTuple):
+    function: Callable[..., Any]
+    arguments: tuple[tuple, dict]
+    results: list[int]
+
+
+def _select(tensor: Tensor, index: Any) -> Tensor:
+    """`tensor[index]`. Python's indexing reads a 0-dim index as a number, which vmap forbids."""
+    items = index if isinstance(index, tuple) else (index,)
+    picks = [isinstance(item, Tensor) and item.ndim == 0 for item in items]
+    if not any(picks):
+        return tensor[index]
+    if any(isinstance(item, (Tensor, list)) and not pick for item, pick in zip(items, picks)):
+        raise NotImplementedError("an index may mix b, h, i and j with numbers and slices only")
+    kept = tensor[tuple(slice(None) if pick else item for item, pick in zip(items, picks))]
+    indices: list[Tensor | None] = []
+    for item, pick in zip(items, picks):
+        if item is Ellipsis:
+            named = sum(other is not None for other in items) - 1
+            indices += [None] * (tensor.ndim - named)
+        elif not isinstance(item, int):
+            indices.append(item if pick else None)
+    return torch.ops.aten.index.Tensor(kept, indices)
+
+
+class _Recorder(TorchFunctionMode):
+    def __init__(self, name: str, arguments: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.name = name
+        self.tensors = list(arguments)  # kept alive, so that no id is used twice
+        self.slots = {id(tensor): index for index, tensor in enumerate(arguments)}
+        self.captured: list[int] = []
+        self.steps: list[_Step] = []
+
+    def slot_of(self, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        if id(value) not in self.slots:
+            if is_vmapped(value):
+                raise NotImplementedError(f"cannot trace where {self.name} got one of its values")
+            self.captured.append(self._add(value))
+        return _Slot(self.slots[id(value)])
+
+    def _add(self, tensor: Tensor) -> int:
+        self.slots[id(tensor)] = len(self.tensors)
+        self.tensors.append(tensor)
+        return len(self.tensors) - 1
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if any(issubclass(kind, JaggedTensor) for kind in types):
+            raise NotImplementedError(
+                f"{self.name} cannot use a jagged tensor t. Outside it, take values = t.values() "
+                "and starts = t.offsets(), and inside use values[starts[b] + i]"
+            )
+        if func is Tensor.__getitem__:
+            func = _select
+        result = func(*args, **kwargs)
+        tensors = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
+        if tensors or result is None:  # other results, such as sizes, are constants
+            arguments = tree_map(self.slot_of, (args, kwargs))
+            self.steps.append(_Step(func, arguments, [self._add(tensor) for tensor in tensors]))
+        return result
+
+
+class Recording:
+    """A function of 0-dim tensors, as the calls that it made."""
+
+    def __init__(self, name: str, function: Callable[..., Any], examples: Sequence[Tensor]) -> None:
+        def record(*arguments: Tensor) -> Tensor:
+            with _Recorder(name, arguments) as recorder:
+                result = function(*arguments)
+                if not isinstance(result, Tensor):
+                    result = torch.as_tensor(result, device=examples[0].device)
+            if result.numel() != 1:
+                raise ValueError(f"{name} must return a scalar, got shape {tuple(result.shape)}")
+            self.dtype = result.dtype
+            self._result = recorder.slot_of(result).index
+            self._steps, self._captured_slots = recorder.steps, recorder.captured
+            self.captured = [recorder.tensors[index] for index in recorder.captured]
+            return result
+
+        # Under vmap, a branch on an argument raises, so one run shows all that can happen.
+        torch.vmap(record)(*(example.reshape(1) for example in examples))
+
+    def on_tile(
+        self,
+        captured: Sequence[Tensor],
+        scores: Tensor | None,
+        b: Tensor,
+        h: Tensor,
+        i: Tensor,
+        j: Tensor,
+    ) -> Tensor:
+        """The function on n sequences at once, as (n, heads, rows, columns).
+
+        Args:
+            captured: What to use for `self.captured`.
+            scores: Of the result's shape, or None for a mask.
+            b, h, i, j: Of shapes (n,), (heads,), (n, rows) and (n, columns).
+        """
+
+        def replay(*arguments: Tensor) -> Tensor:
+            values = dict(enumerate(arguments)) | dict(zip(self._captured_slots, captured))
+            for function, template, slots in self._steps:
+                args, kwargs = tree_map(
+                    lambda item: values[item.index] if type(item) is _Slot else item, template
+                )
+                leaves = tree_leaves(function(*args, **kwargs))
+                values.update(zip(slots, (leaf for leaf in leaves if isinstance(leaf, Tensor))))
+            return values[self._result].reshape(())
+
+        first = () if scores is None else (scores,)
+        mapped: Callable[..., Tensor] = replay
+        for dims in _COLUMNS, _ROWS, _HEADS, _SEQUENCES:
+            mapped = torch.vmap(mapped, (0,) * len(first) + dims)
+        return mapped(*first, b, h, i, j)
+
+
+# Which of b, h, i and j vary along each dim of a tile.
+_SEQUENCES = (0, None, 0, 0)
+_HEADS = (None, 0, None, None)
+_ROWS = (None, None, 0, None)
+_COLUMNS = (None, None, None, 0)

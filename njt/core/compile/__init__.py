@@ -1,0 +1,1 @@
+"""What `torch.compile` and `torch.export` need of a jagged tensor."""

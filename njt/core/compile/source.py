@@ -1,0 +1,43 @@
+"""What the compiler must know of njt's own source."""
+
+import functools
+import hashlib
+import sys
+from pathlib import Path
+from types import FunctionType
+from typing import Any
+
+from njt._torch import dynamo
+
+_PACKAGE = Path(sys.modules["njt"].__file__ or "").parent
+
+
+@functools.cache
+def source_hash() -> str:
+    """Goes into the key of each cached graph, since the graph has njt's rules traced into it."""
+    digest = hashlib.sha256()
+    for path in sorted(_PACKAGE.rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def hide_from_dynamo(*packages: str) -> None:
+    """When a user's frame falls back to eager, Dynamo would go on to compile njt's own frames."""
+    spaces: list[Any] = [
+        vars(module) for name, module in list(sys.modules.items()) if name.startswith(packages)
+    ]
+    spaces += [
+        vars(member)
+        for space in spaces
+        for member in space.values()
+        if isinstance(member, type) and member.__module__ == space["__name__"]
+    ]
+    members = [member for space in spaces for member in space.values()]
+    members += [member.fget for member in members if type(member) is property]
+    members += [
+        member.__func__ for member in members if type(member) in (classmethod, staticmethod)
+    ]
+    functions: list[Any] = [member for member in members if type(member) is FunctionType]
+    functions += [function.__wrapped__ for function in functions if "__wrapped__" in vars(function)]
+    codes = {function.__code__ for function in functions if type(function) is FunctionType}
+    dynamo.skip_frames(code for code in codes if code.co_filename.startswith(str(_PACKAGE)))

@@ -1,0 +1,297 @@
+"""The lengths of a batch, and everything that derives from them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import SymInt, Tensor
+
+from njt._torch import dynamo
+from njt._torch.functorch import functorch_is_active, outside_transforms, without_functorch_wrappers
+from njt._torch.symbolic import assert_on_device, is_traced
+from njt.core.structure import nested_int
+from njt.core.structure.checks import first_failure
+from njt.core.structure.sizes import Size, guard_or_false, read_size, require
+from njt.kernels.indices import segment_ids
+
+_T = TypeVar("_T")
+_numbers = itertools.count(1)
+
+
+class derived(Generic[_T]):
+    """A property of an immutable structure that is computed once, except in a traced graph.
+
+    There a cached tensor could leak from one subgraph to another, and the compiler merges
+    repeated work anyway.
+    """
+
+    def __init__(self, compute: Callable[[Any], _T]) -> None:
+        self.compute, self.__doc__ = compute, compute.__doc__
+
+    def __get__(self, structure: Any, owner: type | None = None) -> _T:
+        if structure is None:
+            return self  # type: ignore[return-value]
+        if structure.traced:
+            return self.compute(structure)
+        with outside_transforms():
+            value = vars(structure)[self.compute.__name__] = self.compute(structure)
+        return value
+
+
+def make_cacheable(indices: Tensor) -> Tensor:
+    """`indices`, fit to outlive the inference mode or `torch.func` transform that made them."""
+    if functorch_is_active():
+        indices = without_functorch_wrappers(indices)
+    if indices.is_inference() and not is_traced(indices):
+        with outside_transforms():
+            return indices.clone()
+    return indices
+
+
+class _Identity:
+    """Shared by structures that are known to be equal, so that each pair is compared once."""
+
+    __slots__ = ("merged_into", "number")
+
+    def __init__(self) -> None:
+        self.number = next(_numbers)
+        self.merged_into: _Identity | None = None
+
+    def root(self) -> _Identity:
+        identity = self
+        while identity.merged_into is not None:
+            identity = identity.merged_into
+        return identity
+
+
+class Ragged:
+    """How `total` packed rows divide into `count` sequences. Immutable, and shared by tensors.
+
+    `offsets` is int64 and rises from 0 to `total`. It is trusted, and nobody else may change it:
+    offsets from users go through njt.core.structure.validation first.
+    """
+
+    def __init__(
+        self,
+        offsets: Tensor,
+        total: Size,
+        *,
+        host_offsets: Tensor | None = None,
+        max_length_bound: int | None = None,
+        from_outside: bool = False,
+    ) -> None:
+        self.traced = is_traced(offsets)
+        self.from_outside = from_outside  # of a graph's input, or of the gradient of its result
+        self.offsets = make_cacheable(offsets)
+        self.count: Size = offsets.shape[0] - 1
+        self.total = total
+        self._identity = _Identity()
+        self._host_offsets = self.offsets if offsets.is_cpu else host_offsets
+        self._max_length_bound = max_length_bound
+        self._on_devices: dict[torch.device, Ragged] = {}
+        if self.traced:
+            self._symbol = dynamo.symbolic_nested_int(self.offsets)
+            nested_int.register_symbol(self._symbol, self)
+
+    @classmethod
+    def from_lengths(cls, lengths: Tensor, total: Size | None = None) -> Ragged:
+        """From trusted lengths. Unless `total` is given, it is read from them."""
+        offsets = F.pad(lengths.cumsum(0), (1, 0))
+        return cls(offsets, read_size(offsets[-1]) if total is None else total)
+
+    @classmethod
+    def uniform(cls, count: Size, length: Size, device: torch.device) -> Ragged:
+        """The structure of a dense batch."""
+        bound = length if isinstance(length, int) else None
+        offsets = torch.arange(count + 1, device=device) * length
+        return cls(offsets, count * length, max_length_bound=bound)
+
+    def map_lengths(self, change: Callable[[Tensor], Tensor], total: Size | None = None) -> Ragged:
+        """The lengths `change(lengths)`, worked out on the host if that spares a read-back."""
+        lengths = self.host_lengths if self.is_on_host else self.lengths
+        return Ragged.from_lengths(change(lengths), total).to(self.offsets.device)
+
+    def affine(self, times: Size, extra: Size = 0) -> Ragged:
+        """The lengths `times * length + extra`. Reads no size."""
+        if guard_or_false(times == 1) and guard_or_false(extra == 0):
+            return self
+        total = self.total * times + self.count * extra
+        return self.map_lengths(lambda lengths: lengths * times + extra, total)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickled shape holds one. Only these two fields count, so the others may change."""
+        Ragged.__init__(self, state["offsets"], state["total"])
+
+    # Indices. Callers must not change them.
+
+    @derived
+    def lengths(self) -> Tensor:
+        return self.offsets.narrow(0, 1, self.count) - self.starts
+
+    @derived
+    def starts(self) -> Tensor:
+        return self.offsets.narrow(0, 0, self.count)
+
+    @derived
+    def ids(self) -> Tensor:
+        """The sequence of each packed row."""
+        return segment_ids(self.offsets, self.total)
+
+    @derived
+    def positions(self) -> Tensor:
+        """The position of each packed row within its sequence."""
+        rows = torch.arange(self.total, device=self.offsets.device)
+        return rows - self.offsets.index_select(0, self.ids)
+
+    @derived
+    def offsets32(self) -> Tensor:
+        require(self.total < 2**31, lambda: f"{self.total} rows do not fit 32-bit offsets")
+        return self.offsets.int()
+
+    def rows_from(self, starts: Tensor, step: int = 1) -> Tensor:
+        """For each packed row, `starts[its sequence] + step * its position`."""
+        return starts.index_select(0, self.ids).add(self.positions, alpha=step)
+
+    # Python values. Off the CPU they cost one read-back between them.
+
+    @derived
+    def host_offsets(self) -> Tensor:
+        """The offsets on the CPU, or in a graph wherever they are."""
+        if self.traced:
+            return self.offsets
+        if self._host_offsets is None:
+            if self.offsets.is_meta:
+                raise RuntimeError("these lengths were made on the meta device, which has no data")
+            self._host_offsets = self.offsets.cpu()
+        return self._host_offsets
+
+    @derived
+    def host_lengths(self) -> Tensor:
+        return self.lengths if self.traced else self.host_offsets.diff()
+
+    @derived
+    def max_length(self) -> Size:
+        if not self.traced:
+            return int(self.host_lengths.max()) if self.count else 0
+        return read_size(F.pad(self.lengths, (0, 1)).max())
+
+    @derived
+    def min_length(self) -> Size:
+        """The shortest length; for an empty batch, more than any length."""
+        return read_size(F.pad(self.host_lengths, (0, 1), value=2**62).min())
+
+    @property
+    def max_length_bound(self) -> Size:
+        """At least the longest length. A graph, or a caller who gave one, pays no read-back."""
+        if self._max_length_bound is not None:
+            return self._max_length_bound
+        return self.max_length if self.is_on_host else self.total
+
+    @property
+    def may_have_empty(self) -> bool:
+        """False if every sequence is known, without a read-back, to have an element."""
+        return not self.is_on_host or self.min_length == 0
+
+    @property
+    def is_on_host(self) -> bool:
+        """Whether Python can read the lengths without waiting for a device or a graph."""
+        return not self.traced and self._host_offsets is not None
+
+    def length_list(self) -> list[Size]:
+        if not self.traced:
+            with outside_transforms():
+                return self.host_lengths.tolist()
+        return [read_size(length) for length in self.lengths.unbind()]
+
+    @property
+    def size(self) -> SymInt:
+        """What `shape` shows for this dim."""
+        if self.traced:
+            return nested_int.traced_size(self, self._symbol)
+        return nested_int.eager_size(self)
+
+    @property
+    def number(self) -> int:
+        return self._identity.root().number
+
+    # Checks
+
+    def require(
+        self,
+        holds: Callable[[Tensor], Tensor],
+        requirement: str,
+        error: type[Exception] = RuntimeError,
+    ) -> None:
+        """Raise, naming the first sequence at fault, unless `holds(lengths)` is true everywhere."""
+        if not self.is_on_host:
+            assert_on_device(holds(self.lengths).all(), f"njt: {requirement}")
+            return
+        with outside_transforms():
+            if (at := first_failure(holds(self.host_lengths), requirement)) is not None:
+                length = int(self.host_lengths[at[0]])
+                raise error(f"{requirement}, but sequence {at[0]} has length {length}")
+
+    def require_at_least(
+        self, length: Size, requirement: str, error: type[Exception] = RuntimeError
+    ) -> None:
+        if not self.is_on_host or self.min_length < length:
+            self.require(lambda lengths: lengths >= length, requirement, error)
+
+    def equals(self, other: Ragged) -> bool:
+        """Whether the lengths are equal. Not for traced structures."""
+        mine, theirs = self._identity.root(), other._identity.root()
+        if mine is theirs:
+            return True
+        if self.count != other.count or self.total != other.total:
+            return False
+        with outside_transforms():  # Dynamo compares sizes while its fake mode is active
+            if not torch.equal(self.host_offsets, other.host_offsets):
+                return False
+        if mine.number < theirs.number:
+            theirs.merged_into = mine
+        else:
+            mine.merged_into = theirs
+        return True
+
+    def require_same(self, other: Ragged) -> None:
+        """Raise unless the lengths are equal. Never reads back from a device."""
+        if self is other or self._identity.root() is other._identity.root():
+            return
+        require(
+            self.count == other.count,
+            lambda: f"the batches hold {self.count} and {other.count} sequences",
+        )
+        if not (self.is_on_host and other.is_on_host):
+            message = "the lengths of the batches differ"
+            require(self.total == other.total, lambda: message)
+            assert_on_device((self.offsets == other.offsets).all(), f"njt: {message}")
+        elif not self.equals(other):
+            at = int((self.host_lengths != other.host_lengths).nonzero()[0])
+            raise RuntimeError(
+                f"the lengths differ: sequence {at} has length {int(self.host_lengths[at])} in "
+                f"one batch and {int(other.host_lengths[at])} in the other"
+            )
+
+    def to(self, device: torch.device) -> Ragged:
+        """The same lengths on another device."""
+        if device == self.offsets.device:
+            return self
+        if self.traced:
+            offsets = self.offsets.to(device)
+            dynamo.bind_nested_int(offsets, self._symbol)
+            return Ragged(offsets, self.total)
+        if device not in self._on_devices:
+            with outside_transforms():
+                host = self._host_offsets
+                offsets = (host if self.offsets.is_meta and host is not None else self.offsets).to(
+                    device
+                )
+            moved = self._on_devices[device] = Ragged(
+                offsets, self.total, host_offsets=host, max_length_bound=self._max_length_bound
+            )
+            moved._identity = self._identity
+        return self._on_devices[device]

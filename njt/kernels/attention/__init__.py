@@ -1,0 +1,14 @@
+"""Attention within each sequence of a packed batch."""
+
+from njt.kernels.attention.cuda import cuda_attention
+from njt.kernels.attention.differentiable import differentiable_attention
+from njt.kernels.attention.ops import attention, attention_qkvpacked
+from njt.kernels.attention.options import Options
+
+__all__ = [
+    "Options",
+    "attention",
+    "attention_qkvpacked",
+    "cuda_attention",
+    "differentiable_attention",
+]

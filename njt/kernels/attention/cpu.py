@@ -1,0 +1,46 @@
+"""Calls to the C++ attention kernels."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from njt.kernels import native
+from njt.kernels.attention.inputs import Incoming, Inputs
+from njt.kernels.native import array
+
+
+def forward(inputs: Inputs, out: Tensor, lse: Tensor, max_scores: Tensor) -> None:
+    """Fills the last three arguments."""
+    options = inputs.options
+    statistics = lse if options.want_lse else None, max_scores if options.want_max_scores else None
+    _run(native.C.attention_forward, inputs, out, *statistics)
+
+
+def backward(inputs: Inputs, incoming: Incoming, *grads: Tensor | None) -> None:
+    """Fills the gradients of q, k, v and, unless that is None, `key_bias`."""
+    _run(native.C.attention_backward, inputs, *incoming, *grads)
+
+
+def _run(kernel: Any, inputs: Inputs, *tensors: Tensor | None) -> None:
+    """In the order of `read_attention` in csrc/attention.cpp."""
+    q, k, v, q_offsets, k_offsets, k_lengths, slopes, bias, seed, options = inputs
+    if k_lengths is not None:
+        k_lengths = k_lengths.contiguous()
+    if slopes is not None:
+        slopes = slopes.to(inputs.accumulator).expand(q_offsets.shape[0] - 1, q.shape[1])
+    if bias is not None:
+        bias = bias.to(inputs.accumulator).expand(-1, q.shape[1])
+    operands = q, k, v, q_offsets.contiguous(), k_offsets.contiguous(), k_lengths, slopes, bias
+    kernel(
+        *map(array, operands),
+        int(seed) if seed is not None and options.dropout_p else 0,
+        inputs.score_scale,
+        options.left,
+        options.right,
+        options.bottom_right,
+        options.softcap,
+        options.dropout_p,
+        *map(array, tensors),
+        torch.get_num_threads(),
+    )

@@ -1,0 +1,88 @@
+"""Attention in plain PyTorch, on any device, a bounded tile of scores at a time.
+
+Sequences of similar length are padded into a batch, which at most doubles each of them.
+"""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from njt.kernels.attention.inputs import Incoming, Inputs
+from njt.kernels.attention.tile import Keys, Rows, Tile
+from njt.kernels.indices import lengths_of
+from njt.kernels.length_classes import length_classes, put_padded
+
+_TILE_ELEMENTS = 1 << 20
+_MOST_TILE_ROWS = 256
+
+
+def forward(inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
+    """The output, lse and max_scores. A statistic that is not wanted has no rows."""
+    q, options = inputs.q, inputs.options
+    rows, heads, _ = q.shape
+    out = q.new_zeros((rows, heads, inputs.v.shape[2]))
+    lse, max_scores = (
+        q.new_full((rows if wanted else 0, heads), -math.inf, dtype=inputs.accumulator)
+        for wanted in (options.want_lse, options.want_max_scores)
+    )
+    targets = [out, *(x[..., None] if x.shape[0] else None for x in (lse, max_scores))]
+    for _, tiles in _batches(inputs):
+        for tile, _ in tiles:
+            for target, padded in zip(targets, tile.forward()):
+                _put(target, tile.rows, padded)
+    return out, lse, max_scores
+
+
+def backward(inputs: Inputs, incoming: Incoming, want_bias_grad: bool) -> tuple[Tensor, ...]:
+    """The gradients of q, k and v, and that of `key_bias` with a column for each head."""
+    grad_q, grad_k, grad_v = (x.new_zeros(x.shape) for x in (inputs.q, inputs.k, inputs.v))
+    bias_shape = grad_k.shape[0] if want_bias_grad else 0, grad_q.shape[1]
+    grad_bias = grad_q.new_zeros(bias_shape, dtype=inputs.accumulator)
+    targets = [grad_k, grad_v, grad_bias[..., None]] if want_bias_grad else [grad_k, grad_v]
+    for keys, tiles in _batches(inputs):
+        totals = [keys.rows.take(inputs, target) for target in targets]
+        for tile, span in tiles:
+            for_q, *for_keys = tile.backward(*incoming)
+            _put(grad_q, tile.rows, for_q)
+            for total, share in zip(totals, for_keys):
+                total[..., span, :] += share
+        for target, total in zip(targets, totals):
+            _put(target, keys.rows, total)
+    return grad_q, grad_k, grad_v, grad_bias
+
+
+def _put(target: Tensor | None, rows: Rows, padded: Tensor) -> None:
+    if target is not None:
+        by_row = padded.flatten(1, 2).transpose(1, 2)
+        put_padded(target, rows.packed, rows.real, by_row.to(target.dtype))
+
+
+def _batches(inputs: Inputs) -> Iterator[tuple[Keys, Iterator[tuple[Tile, slice]]]]:
+    lengths = torch.stack([lengths_of(inputs.q_offsets), inputs.key_lengths()])
+    _, heads, size = inputs.q.shape
+    if heads == 0:
+        return
+    for members, (height, width) in length_classes(*lengths):
+        depth = max(min(height, _MOST_TILE_ROWS), size, inputs.v.shape[2])
+        for some in members.split(max(1, _TILE_ELEMENTS // (heads * max(height, width) * depth))):
+            keys = Keys.of(inputs, Rows.of(inputs.k_offsets[some], lengths[1, some], 0, width))
+            yield keys, _tiles(inputs, some, lengths[:, some], height, keys)
+
+
+def _tiles(
+    inputs: Inputs, members: Tensor, lengths: Tensor, height: int, keys: Keys
+) -> Iterator[tuple[Tile, slice]]:
+    """A few queries at a time, each with the span of keys that their windows cover."""
+    count, width = keys.rows.real.shape
+    step = max(1, min(_MOST_TILE_ROWS, _TILE_ELEMENTS // (count * inputs.q.shape[1] * width)))
+    starts, excess = inputs.q_offsets[members], lengths[1] - lengths[0]
+    least, most = torch.stack(excess.aminmax()).tolist() if inputs.options.bottom_right else (0, 0)
+    for first in range(0, height, step):
+        stop = min(first + step, height)
+        begin = 0 if inputs.options.left < 0 else max(0, first + least - inputs.options.left)
+        end = width if inputs.options.right < 0 else min(width, stop + most + inputs.options.right)
+        if begin < end:
+            rows, span = Rows.of(starts, lengths[0], first, stop), slice(begin, end)
+            yield Tile(inputs, members, excess, rows, keys.part(span)), span

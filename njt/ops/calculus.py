@@ -1,0 +1,61 @@
+"""`diff` and the trapezoid rule."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from njt.core.autograd import buffer_of, to_packed, wrap
+from njt.core.rules import Op, name_of, rule
+from njt.core.structure.sizes import wrap_dim
+from njt.core.tensor import JaggedTensor
+from njt.ops.common.coordinates import coordinates_of, flat_index
+from njt.ops.common.dims import dims_within_sequences, is_feature, on_features
+from njt.ops.common.slices import slice_view
+
+
+@rule("diff")
+def _diff(
+    op: Op, x: Tensor, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None
+) -> Tensor:
+    dim = wrap_dim(dim, x.ndim)
+    if dim == 0:
+        raise RuntimeError("this op cannot run along the batch dim: the sequences do not line up")
+    if n < 0:
+        raise RuntimeError(f"n must not be negative, got {n}")
+    if n == 0:
+        return x.clone()
+    if prepend is not None or append is not None:
+        x = torch.cat([part for part in (prepend, x, append) if part is not None], dim)
+    assert isinstance(x, JaggedTensor)
+    if is_feature(x, dim):
+        return on_features(x, lambda data: data.diff(n, dim))
+    for _ in range(n):
+        x = _differences(x, dim)
+    return x
+
+
+def _differences(x: JaggedTensor, dim: int) -> JaggedTensor:
+    later, layout = to_packed(slice_view(x, dim, slice(1, None)))
+    earlier = buffer_of(x).index_select(layout.dim, flat_index(x._layout, coordinates_of(layout)))
+    return wrap(later ^ earlier if x.dtype is torch.bool else later - earlier, layout)
+
+
+@rule("trapezoid trapz cumulative_trapezoid")
+def _trapezoid(op: Op, y: Tensor, x: Any = None, *, dx: Any = None, dim: int = -1) -> Tensor:
+    if not isinstance(y, JaggedTensor):
+        raise RuntimeError("if x is jagged, y must be too")
+    if y.dtype is torch.bool or (x is not None and (dx is not None or x.dtype is torch.bool)):
+        raise RuntimeError("expected numbers, and at most one of x and dx")
+    (dim,) = dims_within_sequences(y, wrap_dim(dim, y.ndim))
+    sums = slice_view(y, dim, slice(1, None)) + slice_view(y, dim, slice(-1))
+    if x is None:
+        widths = 1 if dx is None else dx
+    elif x.ndim == 1:
+        if dim in y._layout.dims or y.size(dim) != len(x):
+            raise RuntimeError(f"a 1-D x needs one value for each position of dim {dim}")
+        widths = x.diff().view(-1, *[1] * (y.ndim - 1 - dim))
+    else:
+        widths = x[(*[None] * (y.ndim - x.ndim), ...)].diff(dim=dim)
+    areas = sums * widths
+    return (areas.cumsum(dim) if name_of(op).startswith("cumulative") else areas.sum(dim)) / 2

@@ -1,0 +1,185 @@
+"""`gather` and the scatters, in which every element has an index of its own.
+
+Any of the operands may be dense. Each element gets one flat index, so that PyTorch's own op can
+run on the flattened data.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from njt.core.autograd import wrap
+from njt.core.rules import Op, name_of, rule
+from njt.core.structure.checks import require_all
+from njt.core.structure.layout import Layout
+from njt.core.structure.sizes import guard_or_false, require, wrap_dim
+from njt.core.tensor import JaggedTensor
+from njt.ops.common.coordinates import Coordinates, element_coordinates, flat_index, look_up
+from njt.ops.common.indices import as_positions, in_range
+from njt.ops.common.layouts import parts_of
+
+
+class _Operand:
+    """A tensor's packed data, and its layout or None."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.data, self.layout = parts_of(tensor)
+        self.ragged_dims = () if self.layout is None else self.layout.dims
+        self.count = tensor.shape[0] if self.layout is None else self.layout.ragged.count
+
+    def size(self, dim: int) -> Any:
+        """A size, or one for each sequence."""
+        if self.layout is not None and dim in self.ragged_dims:
+            return self.layout.ragged_at(dim).lengths
+        return self.data.shape[dim]
+
+    def shares_lengths(self, other: "_Operand", dim: int) -> bool:
+        if not (self.layout and other.layout and dim in {*self.ragged_dims} & {*other.ragged_dims}):
+            return False
+        mine, theirs = self.layout.ragged_at(dim), other.layout.ragged_at(dim)
+        return mine is theirs or (mine.is_on_host and theirs.is_on_host and mine.equals(theirs))
+
+    def flat(self, coords: Coordinates) -> Tensor:
+        """The flat index of each element, once the dims that `coords` has are flattened."""
+        if self.layout is not None:
+            rows = flat_index(self.layout, coords)
+            coords = {d: coord for d, coord in coords.items() if d and d not in self.ragged_dims}
+            coords[self.layout.dim] = rows
+        terms: list[Tensor] = []
+        stride = 1
+        for dim in sorted(coords, reverse=True):
+            terms.append(coords[dim] * stride if terms else coords[dim])
+            stride = stride * self.data.shape[dim]
+        return sum(terms[1:], terms[0])
+
+
+def _with_layout(data: Tensor, layout: Layout | None) -> Tensor:
+    return data if layout is None else wrap(data, layout)
+
+
+def _require_fit(index: _Operand, other: _Operand, free: list[int], exact: bool = False) -> None:
+    """In every dim but the `free` ones, the index may be no larger than the other operand."""
+    if index.data.ndim != other.data.ndim:
+        raise RuntimeError("the index must have as many dims as the other operands")
+    if 0 not in free:
+        require(index.count == other.count, lambda: "the operands must have the same batch size")
+    for d in range(1, index.data.ndim):
+        if d in free or index.shares_lengths(other, d):
+            continue
+        mine, theirs = index.size(d), other.size(d)
+        fits = mine == theirs if exact else mine <= theirs
+        requirement = f"the index must {'match' if exact else 'not exceed'} an operand in dim {d}"
+        if not isinstance(fits, Tensor):
+            require(fits, lambda text=requirement: text)  # type: ignore[misc]
+            continue
+        describe = f"{requirement}, but sequence {{}} has sizes {{}} and {{}}".format
+        sequences = torch.arange(index.count, device=fits.device)
+        require_all(fits, requirement, describe, sequences, mine, theirs, error=RuntimeError)
+
+
+def _leading_dims(x: _Operand, index: _Operand, dim: int) -> int:
+    """How many dims to flatten. Those left out are whole, and the index is expanded in them."""
+    kept = index.data.ndim
+    while (
+        kept - 1 > max(dim, *x.ragged_dims, *index.ragged_dims, 0)
+        and guard_or_false(index.data.stride(kept - 1) == 0)
+        and guard_or_false(index.data.shape[kept - 1] == x.data.shape[kept - 1])
+        and guard_or_false(index.data.shape[kept - 1] > 0)
+    ):
+        kept -= 1
+    return kept
+
+
+def _flattened_index(
+    x: _Operand, dim: int, index: _Operand, from_end: bool = False, shared: Any = ()
+) -> tuple[Tensor, int]:
+    """The index into dim 0 of `x.data.flatten(0, last)`, and `last`.
+
+    In the `shared` dims, `x` has one element that serves every position of the index.
+    """
+    leading = _leading_dims(x, index, dim)
+    trailing = index.data.shape[leading:]
+    first: Any = (..., *[0] * len(trailing))
+    positions = as_positions(index.data[first], x.data.device)
+    coords, size = element_coordinates(positions, index.layout), x.size(dim)
+    size = look_up(size, coords[0]) if isinstance(size, Tensor) else size
+    coords[dim] = in_range(positions, size, dim, coords[0], from_end)
+    for d in shared:
+        if d < leading:
+            coords[d] = torch.zeros_like(coords[d])
+    flat = x.flat(coords).flatten()
+    return flat[(..., *[None] * len(trailing))].expand(-1, *trailing), leading - 1
+
+
+def _inner_dim(dim: Any, x: Tensor) -> int:
+    dim = wrap_dim(dim, x.ndim)
+    if dim == 0:
+        raise RuntimeError(
+            "single elements cannot move between sequences. To pick whole sequences use "
+            "index_select, and to look ids up in a table, table[ids]"
+        )
+    return dim
+
+
+def _gathered(x: Tensor, dim: int, indices: Tensor, broadcasts: bool) -> Tensor:
+    source, index = _Operand(x), _Operand(indices)
+    # A dense operand with one row serves every sequence, as it does in a pointwise op.
+    shared = [
+        d
+        for d in range(x.ndim if broadcasts else 1)
+        if d != dim and (source.layout is None or (d and d not in source.ragged_dims))
+        if guard_or_false(source.data.shape[d] == 1)
+    ]
+    _require_fit(index, source, [dim, *shared], exact=broadcasts)
+    flat, last = _flattened_index(source, dim, index, broadcasts, shared)
+    found = source.data.flatten(0, last).gather(0, flat)
+    return _with_layout(found.view(index.data.shape), index.layout)
+
+
+@rule("gather")
+def _gather(op: Op, x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Tensor:
+    if sparse_grad:
+        raise RuntimeError("the gradient cannot be sparse")
+    return _gathered(x, _inner_dim(dim, x), index, broadcasts=False)
+
+
+@rule("take_along_dim")
+def _take_along_dim(op: Op, x: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
+    if dim is None:
+        raise RuntimeError("give dim")
+    dim = _inner_dim(dim, x)
+    if indices.ndim == x.ndim:
+        fixed = (dim, 0, *indices._layout.dims) if isinstance(indices, JaggedTensor) else (dim,)
+        ones = [d for d in range(x.ndim) if d not in fixed and guard_or_false(indices.size(d) == 1)]
+        if ones:
+            indices = indices.expand([(x if d in ones else indices).size(d) for d in range(x.ndim)])
+    return _gathered(x, dim, indices, broadcasts=True)
+
+
+def _part_under(index: _Operand, src: Tensor) -> Tensor:
+    """The elements of `src` that the index covers, packed as the index is."""
+    source = _Operand(src)
+    _require_fit(index, source, [])
+    if source.ragged_dims == index.ragged_dims and all(
+        index.shares_lengths(source, dim) for dim in index.ragged_dims
+    ):
+        return source.data[tuple(slice(size) for size in index.data.shape)]
+    flat = source.flat(element_coordinates(index.data, index.layout))
+    return look_up(source.data.flatten(), flat.expand(index.data.shape))
+
+
+@rule("scatter scatter_add scatter_reduce scatter_ scatter_add_ scatter_reduce_")
+def _scatter(op: Op, x: Tensor, dim: int, index: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    name, dim = name_of(op), _inner_dim(dim, x)
+    src, *args = args or (kwargs.pop("src" if "src" in kwargs else "value"),)  # type: ignore[assignment]
+    # Backward may need x as it was.
+    target, indices = _Operand(x.clone() if name.endswith("_") else x), _Operand(index)
+    _require_fit(indices, target, [dim])
+    flat, last = _flattened_index(target, dim, indices)
+    if isinstance(src, Tensor):
+        src = _part_under(indices, src).flatten(0, last)
+    dense = getattr(torch, name.removesuffix("_"))
+    data = dense(target.data.flatten(0, last), 0, flat, src, *args, **kwargs)
+    result = _with_layout(data.view(target.data.shape), target.layout)
+    return x.copy_(result) if name.endswith("_") else result

@@ -1,0 +1,48 @@
+"""`cdist`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.linalg import vector_norm
+
+from njt.core.rules import Op, rule
+from njt.core.structure.sizes import guard_or_false
+from njt.core.tensor import JaggedTensor
+from njt.kernels.dtypes import is_autocast, upcast_to_widest
+from njt.ops.common.broadcasting import common_layout
+from njt.ops.common.contraction import require_contractible
+
+# In the order of the numbers by which aten names them.
+_COMPUTE_MODES = (
+    "use_mm_for_euclid_dist_if_necessary",
+    "use_mm_for_euclid_dist",
+    "donot_use_mm_for_euclid_dist",
+)
+# Up to this width, holding every difference costs no more than a matrix product does.
+_NARROW_WIDTH = 8
+
+
+@rule("cdist _cdist_forward")
+def _cdist(op: Op, x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: Any = None) -> Tensor:
+    mode = compute_mode if isinstance(compute_mode, str) else _COMPUTE_MODES[compute_mode or 0]
+    if mode not in _COMPUTE_MODES or p < 0:
+        raise ValueError(f"expected p >= 0 and a compute_mode among {', '.join(_COMPUTE_MODES)}")
+    layout, ndim = common_layout([x1 if isinstance(x1, JaggedTensor) else x2])
+    if min(x1.ndim, x2.ndim) < 2 or ndim < 3:
+        raise RuntimeError("expected batches of matrices")
+    require_contractible(x1, -1, x2, -1)
+    if is_autocast(x1):
+        x1, x2 = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in (x1, x2))
+    if x1.dtype is not x2.dtype or not x1.dtype.is_floating_point:
+        raise RuntimeError(f"expected one floating dtype, got {x1.dtype} and {x2.dtype}")
+    is_narrow = ndim - 1 not in layout.dims and guard_or_false(x1.size(-1) <= _NARROW_WIDTH)
+    if p == 0:  # a count, but with dense's gradient of zeros
+        return (x1.unsqueeze(-2) - x2.unsqueeze(-3)).abs().ceil().clamp_max(1).sum(-1)
+    if p != 2 or mode == _COMPUTE_MODES[2] or (mode == _COMPUTE_MODES[0] and is_narrow):
+        return vector_norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, -1)
+    # In double precision: the terms cancel for near points, which dense avoids on short inputs.
+    a, b = upcast_to_widest(x1), upcast_to_widest(x2)
+    squares = a.square().sum(-1).unsqueeze(-1) + b.square().sum(-1).unsqueeze(-2) - 2 * (a @ b.mT)
+    is_zero = squares <= 0
+    return squares.masked_fill(is_zero, 1).sqrt().masked_fill(is_zero, 0).to(x1.dtype)

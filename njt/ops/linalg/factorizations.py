@@ -1,0 +1,28 @@
+"""`svd`, `qr`, `inv`, `det` and the other functions of whole matrices."""
+
+from typing import Any
+
+from torch import Tensor
+
+from njt.core.autograd import to_packed, wrap
+from njt.core.rules import Op, rule
+from njt.core.tensor import JaggedTensor
+from njt.ops.common.per_sequence import run_per_sequence
+
+
+@rule(
+    "linalg_svd linalg_svdvals linalg_qr linalg_pinv linalg_matrix_rank linalg_inv linalg_det",
+    "linalg_slogdet linalg_cholesky linalg_eigh linalg_eigvalsh linalg_matrix_exp",
+    "linalg_matrix_power inverse det logdet slogdet pinverse matrix_exp matrix_power",
+)
+def _of_each_matrix(op: Op, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
+    """Ops on the last two dims."""
+    if x.ndim < 3 or any(isinstance(arg, Tensor) for arg in (*args, *kwargs.values())):
+        raise RuntimeError("expected a batch of matrices, and no other tensor")
+    if max(x._layout.dims) >= x.ndim - 2:
+        return run_per_sequence(op, (x, *args), kwargs)
+    data, layout = to_packed(x)
+    results = op(data, *args, **kwargs)
+    if isinstance(results, Tensor):
+        return wrap(results, layout)
+    return type(results)([wrap(result, layout) for result in results])

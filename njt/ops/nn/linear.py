@@ -1,0 +1,32 @@
+"""`linear` and `bilinear`."""
+
+from typing import Any
+
+from torch import Tensor
+
+from njt.core.autograd import to_packed, wrap
+from njt.core.rules import Op, rule
+from njt.core.tensor import JaggedTensor
+from njt.ops.common.broadcasting import broadcast
+
+
+@rule("linear")
+def _linear(op: Op, x: JaggedTensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if isinstance(weight, JaggedTensor) or isinstance(bias, JaggedTensor):
+        raise RuntimeError("the weight and bias must be dense")
+    data, layout = to_packed(x)
+    if data.ndim - 1 in layout.dims:
+        raise RuntimeError("the last dim holds the features, so it cannot be ragged")
+    if bias is not None and bias.ndim > 1:
+        return wrap(op(data, weight), layout) + bias
+    return wrap(op(data, weight, bias), layout)
+
+
+@rule("bilinear")
+def _bilinear(op: Op, x: Tensor, input2: Tensor, weight: Tensor, bias: Any = None) -> Tensor:
+    if isinstance(weight, JaggedTensor) or isinstance(bias, JaggedTensor):
+        raise RuntimeError("the weight and bias must be dense")
+    (first, second), layout = broadcast((x, input2))
+    if max(first.ndim, second.ndim) - 1 in layout.dims:
+        raise RuntimeError("the last dim holds the features, so it cannot be ragged")
+    return wrap(op(first, second, weight, bias), layout)

@@ -1,0 +1,293 @@
+"""`view`, `reshape`, `flatten` and `unflatten`.
+
+A shape may keep the ragged size, or scale it (`2 * j`, or -1). One that starts with -1 or `B * j`
+and has no other ragged size merges the batch dim away, and gives the dense concatenation.
+"""
+
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from njt.core.autograd import buffer_of, to_packed, wrap
+from njt.core.mutation import mark_as_copied_view, view_of
+from njt.core.rules import Op, name_of, rule
+from njt.core.structure.layout import Layout
+from njt.core.structure.nested_int import is_ragged_size, ragged_of
+from njt.core.structure.ragged import Ragged
+from njt.core.structure.sizes import Size, as_sizes, guard_or_false, require, wrap_dim
+from njt.core.tensor import JaggedTensor
+from njt.kernels.indexing import copy_to_rows_
+from njt.ops.common.indices import as_int
+from njt.ops.common.layouts import structure_of
+
+_NEEDS_A_COPY = "no view has this shape, because the elements would have to move; use reshape"
+
+
+def _is_free(size: Size) -> bool:
+    return type(size) is int and size == -1
+
+
+@rule("view reshape _unsafe_view", takes_ragged_size=True)
+def _view_or_reshape(op: Op, x: JaggedTensor, *args: Any, **kwargs: Any) -> Tensor:
+    args = (*args, *kwargs.values())
+    if len(args) == 1 and isinstance(args[0], torch.dtype):
+        return _view_as_dtype(x, args[0])
+    sizes = [as_int(size) if type(size) is Tensor else size for size in as_sizes(args)]
+    if (
+        op is torch.ops.aten.view
+        and isinstance(x, JaggedTensor)
+        and _are_the_sizes_in_cpp(x, sizes)
+    ):
+        return torch.ops.aten.alias(x)  # autograd's `x.view_as(x)`
+    return _reshape(x, sizes, may_copy=name_of(op) == "reshape")
+
+
+@rule("view_as reshape_as")
+def _like_another(op: Op, x: Tensor, other: Tensor) -> Tensor:
+    return _reshape(x, list(other.shape), may_copy=name_of(op) == "reshape_as")
+
+
+def _are_the_sizes_in_cpp(x: JaggedTensor, sizes: list[Size]) -> bool:
+    if len(sizes) != x.ndim or any(map(is_ragged_size, sizes)) or torch.is_grad_enabled():
+        return False
+    own = [x._layout.ragged.count, *x._data.shape[1:]]
+    own[max(x._layout.dims)] = 1
+    own[min(x._layout.dims)] = x._layout.total
+    return all(mine is theirs or guard_or_false(mine == theirs) for mine, theirs in zip(own, sizes))
+
+
+def _view_as_dtype(x: JaggedTensor, dtype: torch.dtype) -> Tensor:
+    if dtype.itemsize != x.dtype.itemsize and x.ndim - 1 in x._layout.dims:
+        raise RuntimeError("a dtype of another size changes the last dim, which is ragged")
+    return view_of(x, buffer_of(x).view(dtype), x._layout)
+
+
+def _reshape(x: Tensor, sizes: list[Size], may_copy: bool) -> Tensor:
+    if not isinstance(x, JaggedTensor):
+        return _split_dense(x, sizes)
+    ragged_dims = [dim for dim, size in enumerate(sizes) if is_ragged_size(size)]
+    free_dims = [dim for dim, size in enumerate(sizes) if _is_free(size)]
+    if len(free_dims) > 1:
+        raise RuntimeError("only one size can be -1")
+    if ragged_dims == [0] or (free_dims == [0] and not ragged_dims):
+        return _merge_batch(x, sizes, may_copy)
+    if not sizes or not (ragged_dims or free_dims):
+        raise RuntimeError("the shape must keep a ragged dim: give its size, or -1")
+    if not _is_free(sizes[0]):
+        require(
+            sizes[0] == x._layout.ragged.count,
+            lambda: "the batch size cannot change; to merge it away, start the shape with -1",
+        )
+    if x._layout.grid is not None and len(ragged_dims + free_dims) > 1 and len(ragged_dims) > 0:
+        return _reshape_grid(x, sizes, ragged_dims, may_copy)
+    if len(ragged_dims) > 1:
+        raise RuntimeError("one ragged dim cannot split into two")
+    return _reshape_sequences(x, sizes, (ragged_dims or free_dims)[0], may_copy)
+
+
+def _reshape_sequences(x: JaggedTensor, sizes: list[Size], dim: int, may_copy: bool) -> Tensor:
+    """To a shape whose one ragged dim is `dim`."""
+    layout, shape = x._layout, x._data.shape
+    leading = prod(shape[1 : layout.dim])
+    width = leading * prod(shape[layout.dim + 1 :])  # elements per unit of length
+    named = ragged_of(sizes[dim]) if is_ragged_size(sizes[dim]) else None
+    if named is not None and layout.grid is None:
+        layout.ragged.require_same(named[0])
+    elif named is not None:
+        raise RuntimeError(f"{sizes[dim]} is not a ragged size of this batch")
+    sizes = [1, *sizes[1:dim], 1, *sizes[dim + 1 :]]
+    factor = 1 if named is None else named[1]
+    if any(map(_is_free, sizes)):
+        rest = -prod(sizes) * factor
+        require(rest != 0 and width % rest == 0, lambda: "no size fits the -1")
+        sizes = [width // rest if _is_free(size) else size for size in sizes]
+    new_leading, new_width = prod(sizes[:dim]), prod(sizes)
+    if named is not None:
+        require(new_width * factor == width, lambda: "the shape has another number of elements")
+
+    same_lengths = layout.grid is None and new_width == width
+    if same_lengths and new_leading == leading:
+        data = buffer_of(x)
+        sizes[dim] = shape[layout.dim]
+        moved = layout if dim == layout.dim else Layout(layout.ragged, dim, layout.gaps)
+        return view_of(x, data.reshape(sizes) if may_copy else data.view(sizes), moved)
+
+    ragged = layout.ragged if same_lengths else _rescaled(layout.blocks, width, new_width)
+    sizes[dim] = ragged.total
+    in_place = layout.is_plain and new_leading == leading
+    if not (may_copy or in_place or (new_leading == 1 and _is_in_order(x))):
+        raise RuntimeError(_NEEDS_A_COPY)
+    if in_place or new_leading == 1:
+        data = buffer_of(x) if in_place else _in_sequence_order(x)
+        return view_of(
+            x, data.reshape(sizes) if may_copy else data.view(sizes), Layout(ragged, dim)
+        )
+    rows = _in_sequence_order(x).reshape(new_leading * ragged.total, prod(sizes[dim + 1 :]))
+    data = rows.index_select(0, _sequence_order(ragged, new_leading)).view(sizes)
+    return wrap(data, Layout(ragged, dim))
+
+
+def _rescaled(ragged: Ragged, width: Size, new_width: Size) -> Ragged:
+    """The lengths after elements regroup from `width` to `new_width` per unit of length."""
+    require(new_width > 0, lambda: "no size fits the -1 beside a size of 0")
+    _require_divisible(ragged, width, new_width)
+    return Ragged(ragged.offsets * width // new_width, ragged.total * width // new_width)
+
+
+def _require_divisible(ragged: Ragged, width: Size, divisor: Size) -> None:
+    if not guard_or_false(width % divisor == 0):
+        shown = divisor if isinstance(divisor, int) else "the other sizes"
+        ragged.require(
+            lambda lengths: lengths * width % divisor == 0,
+            f"the number of elements in each sequence must be a multiple of {shown}",
+        )
+
+
+def _sequence_order(ragged: Ragged, leading: Size) -> Tensor:
+    """Where each row of `(leading, total)` data stands when the sequences follow one another."""
+    lengths = ragged.lengths.index_select(0, ragged.ids)
+    steps = torch.arange(leading, device=lengths.device).unsqueeze(1)
+    return (ragged.rows_from(ragged.offsets * leading) + steps * lengths).flatten()
+
+
+def _is_in_order(x: JaggedTensor) -> bool:
+    """Whether `in_sequence_order` moves nothing."""
+    layout = x._layout
+    in_order = layout.gaps is None and layout.dim == min(layout.dims)
+    return in_order and prod(x._data.shape[1 : layout.dim]) == 1
+
+
+def _in_sequence_order(x: JaggedTensor) -> Tensor:
+    """A dense tensor whose row-major order is that of each sequence, one after the other."""
+    data, layout = to_packed(x)
+    data, layout = layout.with_major(min(layout.dims), data)
+    if layout.grid is not None and prod(data.shape[layout.dim + 1 : layout.minor_dim]) != 1:
+        raise RuntimeError("two ragged dims can only merge if they are next to each other")
+    leading = prod(data.shape[1 : layout.dim])
+    if leading == 1:
+        return data
+    rows = data.reshape(leading * layout.total, prod(data.shape[layout.dim + 1 :]))
+    return copy_to_rows_(torch.empty_like(rows), 0, _sequence_order(layout.blocks, leading), rows)
+
+
+def _merge_batch(x: JaggedTensor, sizes: list[Size], may_copy: bool) -> Tensor:
+    layout, shape = x._layout, x._data.shape
+    width = prod(size for dim, size in enumerate(shape) if dim != layout.dim)
+    first, *rest = sizes
+    named = ragged_of(first) if is_ragged_size(first) else None
+    if named is not None:
+        layout.ragged.require_same(named[0])
+        count = layout.ragged.count
+        if count == 0 or named[1] % count:
+            raise RuntimeError(
+                "a shape must start with the batch size, or with a multiple of B * j"
+            )
+        first = layout.total * (named[1] // count)
+    elif guard_or_false(prod(rest) == width):
+        first = layout.total
+    else:
+        require(prod(rest) > 0, lambda: "no size fits the -1 beside a size of 0")
+        _require_divisible(layout.blocks, width, prod(rest))
+        first = layout.total * width // prod(rest)
+    if not may_copy and not _is_in_order(x):
+        raise RuntimeError(_NEEDS_A_COPY)
+    data = _in_sequence_order(x)
+    return data.reshape(first, *rest) if may_copy else data.view(first, *rest)
+
+
+def _reshape_grid(x: JaggedTensor, sizes: list[Size], dims: list[int], may_copy: bool) -> Tensor:
+    """Regroup the feature dims before, between and after two ragged dims."""
+    layout, data = x._layout, buffer_of(x)
+    if len(dims) != 2:
+        raise RuntimeError("give both ragged sizes, or one -1 to merge them")
+    place = dict(zip(sorted(layout.dims), dims))
+    sizes = [1, *sizes[1:]]
+    for old, new in place.items():
+        layout.ragged_at(old).require_same(structure_of(sizes[new]))
+        sizes[new] = data.shape[old]
+    result = data.reshape(sizes) if may_copy else data.view(sizes)
+    for old, new in place.items():
+        before, after = (
+            prod(size for dim, size in enumerate(shape[:end]) if dim not in ragged)
+            for shape, end, ragged in ((data.shape, old, place), (result.shape, new, dims))
+        )
+        require(before == after, lambda: "elements cannot move across one of two ragged dims")
+    return view_of(x, result, layout.moved(place.__getitem__))
+
+
+def _split_dense(dense: Tensor, sizes: Any) -> Tensor:
+    """The inverse of merging the batch dim away: `(total, ...)` to `(B, j, ...)`."""
+    if len(sizes) < 2 or not is_ragged_size(sizes[1]) or any(map(is_ragged_size, sizes[2:])):
+        raise RuntimeError("a dense tensor can only take a shape of the form (B, j, ...)")
+    ragged = structure_of(sizes[1]).to(dense.device)
+    if not _is_free(sizes[0]):
+        require(sizes[0] == ragged.count, lambda: f"the batch size must be {ragged.count}")
+    rest = list(sizes[2:])
+    if dense.ndim and guard_or_false(dense.shape[0] == ragged.total) and any(map(_is_free, rest)):
+        rest = list(dense.new_empty(dense.shape[1:], device="meta").view(rest).shape)
+    return wrap(dense.reshape(1, ragged.total, *rest), Layout(ragged, 1))
+
+
+@rule("flatten ravel")
+def _flatten(op: Op, x: JaggedTensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
+    layout, shape = x._layout, x._data.shape
+    start, end = wrap_dim(start_dim, len(shape)), wrap_dim(end_dim, len(shape))
+    if start > end:
+        raise RuntimeError("start_dim cannot come after end_dim")
+    if start == end:
+        return x
+    merged = [dim for dim in layout.dims if start <= dim <= end]
+    if start > 0 and not merged:
+        moved = layout.moved(lambda dim: dim - (end - start) * (dim > end))
+        return view_of(x, buffer_of(x).flatten(start, end), moved)
+    if len(merged) < len(layout.dims):
+        if start == 0:
+            return _flatten_into_batch(x, end)
+        raise RuntimeError("of two ragged dims, both or neither must be flattened")
+    if start > 0:
+        return _reshape(x, [layout.ragged.count, *shape[1:start], -1, *shape[end + 1 :]], True)
+    rows = layout.total * prod(n for dim, n in enumerate(shape[: end + 1]) if dim != layout.dim)
+    return _in_sequence_order(x).reshape(rows, *shape[end + 1 :])
+
+
+def _flatten_into_batch(x: JaggedTensor, end: int) -> Tensor:
+    """`(B, H, j, D)` to `(B * H, j, D)`: each head becomes a sequence."""
+    if x._layout.grid is not None or x._layout.dim <= end:
+        raise RuntimeError("with two ragged dims, only both can merge into the batch dim")
+    x = x.flatten(1, end)  # type: ignore[assignment]
+    layout, shape = x._layout, x._data.shape
+    parts = shape[1]
+    ragged = Ragged.from_lengths(
+        layout.ragged.lengths.repeat_interleave(parts), parts * layout.total
+    )
+    rows = _in_sequence_order(x.movedim(layout.dim, 2))  # type: ignore[arg-type]
+    features = [size for dim, size in enumerate(shape) if dim > 1 and dim != layout.dim]
+    data = rows.reshape(1, ragged.total, *features).movedim(1, layout.dim - 1)
+    return wrap(data, Layout(ragged, layout.dim - 1))
+
+
+@rule("unflatten")
+def _unflatten(op: Op, x: JaggedTensor, dim: int, sizes: Any) -> Tensor:
+    layout = x._layout
+    dim = wrap_dim(dim, x.ndim)
+    if dim == 0:
+        raise RuntimeError("the batch dim cannot be split into several")
+    if dim in layout.dims:
+        if layout.grid is not None:
+            raise RuntimeError("one of two ragged dims cannot be split")
+        shape = x._data.shape
+        sizes = [layout.ragged.count, *shape[1:dim], *sizes, *shape[dim + 1 :]]
+        try:
+            return _reshape(x, sizes, may_copy=False)
+        except RuntimeError as error:
+            if error.args != (_NEEDS_A_COPY,):
+                raise
+        return mark_as_copied_view(_reshape(x, sizes, may_copy=True))
+    moved = (
+        layout
+        if max(layout.dims) < dim
+        else layout.moved(lambda d: d + (len(sizes) - 1) * (d > dim))
+    )
+    return view_of(x, buffer_of(x).unflatten(dim, sizes), moved)

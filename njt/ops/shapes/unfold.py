@@ -1,0 +1,40 @@
+"""`Tensor.unfold`."""
+
+import torch
+from torch import Tensor
+
+from njt.core.autograd import buffer_of, wrap
+from njt.core.mutation import mark_as_copied_view, view_of
+from njt.core.rules import Op, rule
+from njt.core.structure.layout import Layout
+from njt.core.structure.sizes import Size, guard_or_false, require, wrap_dim
+from njt.core.tensor import JaggedTensor
+from njt.ops.common.coordinates import coordinates_of, flat_index
+from njt.ops.common.dims import is_feature
+from njt.ops.common.layouts import with_affine_lengths, with_lengths
+
+
+@rule("Tensor.unfold aten.unfold")
+def _unfold(op: Op, x: JaggedTensor, dimension: int, size: Size, step: Size) -> Tensor:
+    """Along a ragged dim the windows are a copy: the gradient of a view would be far larger."""
+    dim, layout = wrap_dim(dimension, x.ndim), x._layout
+    if dim == 0:
+        raise RuntimeError("a window cannot span sequences: they do not line up")
+    if is_feature(x, dim):
+        return view_of(x, buffer_of(x).unfold(dim, size, step), layout)
+    require(size >= 0, lambda: "size must not be negative")
+    require(step > 0, lambda: "step must be positive")
+    whole = layout.ragged_at(dim)
+    whole.require_at_least(size, "each sequence must hold a window")
+    result: Layout = (
+        with_affine_lengths(layout, dim, 1, 1 - size)
+        if guard_or_false(step == 1)
+        else with_lengths(layout, dim, whole.map_lengths(lambda n: (n - size) // step + 1))
+    )
+    coords = {d: coord.unsqueeze(1) for d, coord in coordinates_of(result).items()}
+    coords[dim] = coords[dim] * step + torch.arange(size, device=x.device)
+    rows = flat_index(layout, coords)
+    windows = (
+        buffer_of(x).index_select(layout.dim, rows.flatten()).unflatten(layout.dim, rows.shape)
+    )
+    return mark_as_copied_view(wrap(windows.movedim(layout.dim + 1, -1), result))

@@ -1,0 +1,182 @@
+"""What njt counts on each private name to do. A failure here explains many elsewhere."""
+
+import pytest
+import torch
+import torch._dynamo
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
+from torch.autograd import forward_ad
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils.flop_counter import FlopCounterMode
+
+from njt._torch import attention, autograd, dispatch, functorch, symbolic, tensors
+
+
+def observed_in(transform, probe):
+    seen = []
+    transform(lambda t: seen.append(probe(t)) or t.sum())(torch.ones(2))
+    return seen[0]
+
+
+def test_transforms_are_detected():
+    for probe in (functorch.functorch_is_active, functorch.inside_torch_func_grad):
+        assert observed_in(torch.func.grad, lambda _, probe=probe: probe()) and not probe()
+    assert observed_in(torch.vmap, functorch.is_vmapped)
+    assert observed_in(torch.func.grad, functorch.without_functorch_wrappers).numpy().shape == (2,)
+    with forward_ad.dual_level():
+        assert functorch.forward_ad_is_active()
+    assert not functorch.forward_ad_is_active()
+
+
+def test_modes_are_detected_and_escaped():
+    plain = (torch.ones(1),)
+    assert dispatch.reaches_kernel_unchanged(plain)
+    with FlopCounterMode(display=False):
+        assert not dispatch.reaches_kernel_unchanged(plain)
+    with FakeTensorMode(), torch.inference_mode():
+        assert symbolic.is_traced(torch.ones(1))
+        with functorch.outside_transforms():
+            ordinary = torch.ones(1)
+    assert not symbolic.is_traced(ordinary) and not ordinary.is_inference()
+
+
+def test_the_state_inside_a_custom_function():
+    seen = {}
+
+    class Probe(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            seen["forward"] = autograd.forward_grad_is_enabled(), autograd.in_custom_backward()
+            return x * 1
+
+        @staticmethod
+        def backward(ctx, gradient):
+            seen["backward"] = autograd.in_custom_backward()
+            return gradient
+
+    result = autograd.bare_apply(Probe)(torch.ones((), requires_grad=True))
+    result.backward()
+    assert isinstance(result.grad_fn, autograd.node_class(Probe))
+    assert seen == {"forward": (False, False), "backward": True}
+    with torch.no_grad():
+        assert autograd.forward_grad_is_enabled()
+
+
+def test_versions_and_bases():
+    base = torch.zeros(2)
+    view = base[:1].add_(1)
+    assert autograd.version_of(base) == autograd.raw_version_of(view) == 1
+    assert autograd.base_of(view) is base is autograd.base_of(base)
+    assert autograd.any_requires_grad(1, [torch.ones(1, requires_grad=True)])
+    assert not autograd.any_requires_grad(base)
+    assert not autograd.was_changed_through_a_view(base)
+    view.add_(torch.ones(1, requires_grad=True))
+    assert autograd.was_changed_through_a_view(base) and autograd.was_changed_through_a_view(view)
+
+
+def test_ops_describe_themselves():
+    assert dispatch.qualified_name(torch.ops.aten.add.Tensor) == "aten::add"
+    assert dispatch.output_names(torch.ops.aten.max.dim_max) == ["max", "max_values"]
+    assert dispatch.is_python_composite(torch.ops.njt.jagged_from_list.default)
+    assert not dispatch.is_python_composite(torch.ops.aten.expand_as.default)
+
+
+def test_checks_raise():
+    with pytest.raises(RuntimeError, match="no"):
+        symbolic.assert_on_device(torch.tensor(False), "no")
+    with pytest.raises(RuntimeError, match="no"):
+        symbolic.check_symbolic(False, lambda: "no")
+
+
+def test_other_tensor_classes():
+    nested = torch.nested.nested_tensor([torch.ones(2, 3), torch.ones(1, 3)], layout=torch.jagged)
+    assert tensors.torch_nested_ragged_dim(nested.transpose(1, 2)) == 2
+    assert tensors.torch_nested_values(nested).shape == (3, 3)
+    assert tensors.is_parameter(torch.nn.Parameter(nested)) and not tensors.is_parameter(nested)
+    assert tensors.format_elements(torch.tensor([1, 2])) == "[1, 2]"
+    assert isinstance(nested.shape[1].node, symbolic.NestedIntNode)
+
+
+def test_the_priority_order_follows_sdpa_kernel():
+    backends = torch.nn.attention.SDPBackend
+    order = [backends.MATH, backends.FLASH_ATTENTION]
+    with torch.nn.attention.sdpa_kernel(order, set_priority=True):
+        assert attention.sdpa_priority_order()[:2] == [backend.value for backend in order]
+
+
+def test_a_single_level_function_serves_each_level_of_torch_func():
+    def backward(ctx, grad):
+        return (3 * ctx.saved_tensors[0] ** 2 * grad,)
+
+    library = torch.library.Library("njt_pins", "FRAGMENT")
+    library.define("cube(Tensor x) -> Tensor")
+    library.impl("cube", lambda x: x**3, "CompositeExplicitAutograd")
+    cube = torch.ops.njt_pins.cube.default
+    kernel = autograd.autograd_kernel(cube, lambda ctx, x, _: ctx.save_for_backward(*x), backward)
+    library.impl("cube", kernel, "Autograd", with_keyset=True)
+    # The second derivative of x^6, which needs the outer level to have recorded the op too.
+    assert torch.func.grad(torch.func.grad(lambda x: cube(x) ** 2))(torch.tensor(2.0)) == 480
+    with pytest.raises(NotImplementedError, match="jvp"):
+        torch.func.jvp(cube, (torch.ones(1),), (torch.ones(1),))
+
+
+def test_a_schema_names_its_tensors():
+    names = dispatch.tensor_argument_names(torch.ops.aten.native_layer_norm.default)
+    assert names == ["input", "weight", "bias"]
+
+
+def test_memory_has_one_name():
+    base = torch.zeros(4)
+    assert autograd.storage_id(base[2:]) == autograd.storage_id(base)
+    assert autograd.storage_id(base.clone()) != autograd.storage_id(base)
+
+
+def test_the_thread_pool_has_a_c_entry():
+    assert dispatch.parallel_for_address() > 0
+
+
+def test_a_python_composite_runs_its_definition():
+    library = torch.library.Library("njt_pins", "FRAGMENT")
+    library.define("twice(Tensor x) -> Tensor")
+    library.impl("twice", lambda x: x + x, "CompositeImplicitAutograd")
+    assert dispatch.run_composite(torch.ops.njt_pins.twice.default, torch.ones(1)) == 2
+
+
+def test_views_are_tracked_again_below_the_dispatcher():
+    seen = []
+
+    class Probe(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.append(args[0].view(-1)._base)
+            with dispatch.as_if_called_from_python():
+                seen.append(args[0].view(-1)._base)
+            return op(*args)
+
+    base = torch.ones(2)
+    with Probe():
+        base.sin()
+    assert seen[0] is None and seen[1] is base
+
+
+def test_a_functional_tensor_catches_up_with_its_views():
+    plain, one = torch.zeros(2), torch.ones(1)
+    with FunctionalTensorMode():
+        base, one = map(FunctionalTensor.to_functional, (plain, one))
+        base[:1].add_(one)
+        symbolic.apply_pending_changes(base)
+    assert symbolic.is_functional(base) and not symbolic.is_functional(torch.zeros(2))
+    assert torch._from_functional_tensor(base.elem).tolist() == [1, 0]
+
+
+def test_contiguity_that_depends_on_data_is_unknown():
+    with FakeTensorMode(shape_env=ShapeEnv()):
+        size = torch.zeros((), dtype=torch.int64).item()
+        torch._check(size >= 0)
+        rows = torch.empty(size, 3)
+        assert symbolic.is_known_contiguous(rows, torch.contiguous_format)
+        assert not symbolic.is_known_contiguous(rows.T, torch.contiguous_format)
+
+
+def test_a_nested_tensor_can_be_built_without_its_public_constructor():
+    nested = tensors.torch_nested_in_a_graph(torch.arange(3.0), torch.tensor([0, 2, 3]), None, 1)
+    assert [part.tolist() for part in nested.unbind()] == [[0, 1], [2]]
