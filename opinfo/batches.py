@@ -46,6 +46,8 @@ NONEMPTY = (
 EMPTY = (SOME_EMPTY, ALL_EMPTY, NO_SEQUENCES)
 STANDARD = NONEMPTY + EMPTY
 WITH_PAIRS = (*STANDARD, TWO_RAGGED)
+WITH_FEATURES = tuple(layout for layout in STANDARD if len(layout.shape) > 2)
+MATRICES = tuple(layout for layout in WITH_PAIRS if len(layout.shape) > 2)
 # For generators that choose their own shapes.
 NONEMPTY_STORAGES = (PACKED, TRANSPOSED, GAPPED, GAPPED_TRANSPOSED, MARGINS, SQUARE_LEAF)
 STORAGES = NONEMPTY_STORAGES + EMPTY
@@ -129,7 +131,7 @@ class Batch:
         return Pairs(batch, self.other_lengths, rows.dtype)
 
     def other(self, *args: Any, **kwargs: Any) -> Any:
-        """A batch that is stored in another way than `jagged()` is."""
+        """A batch whose buffer is laid out differently from that of `jagged()`."""
         mine = self.layout.storage
         storage = Storage(transposed=mine.margins, gaps=not (mine.gaps or self.pairs))
         return self.jagged(*args, storage=storage, **kwargs)

@@ -7,7 +7,7 @@ import re
 import textwrap
 from pathlib import Path
 
-from . import FAMILIES, OPS
+from . import OPS, ops_by_section
 from .entry import Op
 from .operands import Pairs, find_nested
 
@@ -51,10 +51,13 @@ COMMANDS = """\
 |---|---|
 | `pytest tests/ops -k softmax` | the entries or the family with that name, in every eager mode |
 | `python -m opinfo.run --op softmax -v` | the same, with a line for each failing sample |
+| `python -m opinfo.run --family nn.conv` | the entries of one file, or with `nn` of one folder |
 | `pytest tests/compile/test_database.py` | a seeded subset under `torch.compile` |
 | `pytest tests/compile/test_database.py --compile-all` | every sample on `aot_eager` |
 
-A new rule needs an entry, usually one line in `opinfo/families/`. A test fails until it has one.
+A new rule needs an entry, usually one line. A test fails until it has one. The files have the same
+names throughout: the rules in `njt/ops/nn/conv.py` have their entries in
+`opinfo/families/nn/conv.py`, and any further tests in `tests/ops/nn/test_conv.py`.
 """
 
 
@@ -89,12 +92,12 @@ def _is_internal(op: Op) -> bool:
     return bool(re.fullmatch(r"_[a-z].*|.*_backward", op.name))
 
 
-def _section(family: str) -> str:
-    ops = [op for op in OPS if op.family == family and not _is_internal(op)]
+def _section(title: str, entries: list[Op]) -> str:
+    ops = [op for op in entries if not _is_internal(op)]
     plain = [op for op in ops if op.title in ("", op.names) and not op.note]
     plain.sort(key=lambda op: op.name)
     listing = ", ".join(map(_spell, plain))
-    blocks = [f"## {FAMILIES[family]}", _fill(listing)]
+    blocks = [f"## {title}", _fill(listing)]
     others = [op for op in ops if op not in plain]
     blocks.append("\n".join(f"- {_spell(op)}{': ' * bool(op.note)}{op.note}" for op in others))
     blocks.append(_two_ragged_dims(ops))
@@ -127,8 +130,8 @@ def _sweep() -> str:
 
 
 def render() -> str:
-    sections = [INTRODUCTION, *map(_section, FAMILIES), _limits(), _sweep(), COMMANDS]
-    return "\n".join(filter(None, sections))
+    sections = [_section(title, ops) for title, ops in ops_by_section().items()]
+    return "\n".join(filter(None, [INTRODUCTION, *sections, _limits(), _sweep(), COMMANDS]))
 
 
 if __name__ == "__main__":

@@ -21,6 +21,9 @@ WIDE_FLOATS = FLOATS[:2]
 INTEGERS = (torch.int64, torch.int32, torch.uint8, torch.bool)
 REALS = (*FLOATS, *INTEGERS)
 EVERY_DTYPE = (*REALS, torch.complex128)
+COMPLEX = (torch.complex128, torch.float64)
+INEXACT = (*FLOATS, torch.complex128)
+SUMMABLE = (*WIDE_FLOATS, torch.int64)
 # For ops that only move data, where one dtype of each kind says it all.
 EACH_KIND = (torch.float64, torch.bfloat16, torch.int64, torch.bool)
 
@@ -58,6 +61,7 @@ SEVERAL_VIEWS = Skip(
     "AOTAutograd refuses several dense views of one tensor as results, beside a subclass input",
     modes=("compile", "inductor"),
 )
+FIXED_SHAPE = ExpectedFailure("a jagged tensor cannot change its shape in place", r"^\S+_ ")
 
 
 @dataclass(eq=False)
@@ -88,11 +92,16 @@ class Op:
     holds: Callable[[torch.Tensor], Any] | None = None
     marks: Sequence[Mark] = ()
     note: str = ""  # for docs/ops.md
-    family: str = ""
+    family: str = ""  # the module in `families/` that lists it, such as "nn.conv"
 
     @property
     def name(self) -> str:
         return self.title or self.names.split()[0]
+
+    @property
+    def folder(self) -> str:
+        """The first part of the family's name, such as "nn"."""
+        return self.family.partition(".")[0]
 
     @property
     def seed(self) -> int:

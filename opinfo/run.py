@@ -14,7 +14,13 @@ from .modes import COMPILE_MODES, EAGER_MODES, FAILURES, Outcome, modes_of, run_
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m opinfo.run", description=__doc__)
-    parser.add_argument("--family", action="append", choices=list(FAMILIES))
+    parser.add_argument(
+        "--family",
+        action="append",
+        choices=sorted({*FAMILIES, *(op.folder for op in OPS)}),
+        metavar="FAMILY",
+        help="a file or folder of opinfo/families, such as nn.conv or nn",
+    )
     parser.add_argument("--op", action="append", help="an entry's name, or a name that it covers")
     parser.add_argument(
         "--mode",
@@ -56,7 +62,7 @@ def main() -> int:
     ops = [
         op
         for op in OPS
-        if (not options.family or op.family in options.family)
+        if (not options.family or {op.family, op.folder} & set(options.family))
         and (not options.op or {op.name, *(v.name for v in op.variants)} & set(options.op))
     ]
     if not ops:

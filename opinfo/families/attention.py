@@ -11,14 +11,21 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import njt
-
-from ..batches import MISMATCH, NONEMPTY_STORAGES, STORAGES, Batch
-from ..entry import FLOATS, WIDE_FLOATS, Op, Skip
-from ..operands import B, J, K, Storage
-from ..references import each_sequence
-from ..sample import Sample, call
+from opinfo.batches import MISMATCH, NONEMPTY_STORAGES, STORAGES, Batch
+from opinfo.entry import FLOATS, WIDE_FLOATS, Op, Skip
+from opinfo.operands import B, J, K, Storage
+from opinfo.references import each_sequence
+from opinfo.sample import Sample, call
+from opinfo.variants import as_given
 
 TOKENS = (B, J, 8)
+FUNCTION: dict[str, Any] = {"dtypes": WIDE_FLOATS, "layouts": STORAGES}
+MODULE: dict[str, Any] = {"call": as_given, "dtypes": WIDE_FLOATS, "layouts": NONEMPTY_STORAGES}
+FUSED: dict[str, Any] = {
+    "dtypes": WIDE_FLOATS[:1],
+    "layouts": NONEMPTY_STORAGES,
+    "differentiable": False,
+}
 
 
 def qkv(b: Batch, keys: Any = None, heads: int = 2, shared: int = 2, width: int = 4) -> list[Any]:
@@ -127,7 +134,7 @@ def fused_attention(b: Batch) -> Iterator[Sample]:
 
 
 def fused_encoder_layer(b: Batch) -> Iterator[Sample]:
-    """The same holds for this one."""
+    """It drops `is_causal` too, so only a stock module in a compiled graph may call it."""
     attention = map(b.dense, [(24, 8), (24,), (8, 8), (8,)])
     norms_and_linears = map(b.dense, [*[(8,)] * 4, (16, 8), (16,), (8, 16), (8,)])
     sample = call(b.jagged(TOKENS), 8, 2, *attention, True, True, 1e-5, *norms_and_linears)
@@ -148,21 +155,10 @@ def left_aligned(b: Batch) -> Iterator[Sample]:
     yield call(b.jagged(TOKENS), late).gives(lambda x, mask: False)
 
 
-def apply(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    return module(*args, **kwargs)
-
-
 FUSED_ONCE = Skip(
     "the fused kernel has no second derivative: use `sdpa_kernel(SDPBackend.MATH)`",
     modes=("double_backward",),
 )
-FUNCTION: dict[str, Any] = {"dtypes": WIDE_FLOATS, "layouts": STORAGES}
-MODULE: dict[str, Any] = {"call": apply, "dtypes": WIDE_FLOATS, "layouts": NONEMPTY_STORAGES}
-FUSED: dict[str, Any] = {
-    "dtypes": WIDE_FLOATS[:1],
-    "layouts": NONEMPTY_STORAGES,
-    "differentiable": False,
-}
 
 OPS = [
     Op("scaled_dot_product_attention", sdpa, dtypes=FLOATS, layouts=STORAGES, marks=[FUSED_ONCE]),

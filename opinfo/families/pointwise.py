@@ -1,4 +1,4 @@
-"""Ops that act on each element alone, with broadcasting."""
+"""Ops that treat each element alone, after broadcasting."""
 
 from __future__ import annotations
 
@@ -6,16 +6,18 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
-from ..batches import MISMATCH, NONEMPTY, STANDARD, WITH_PAIRS, Batch
-from ..entry import EVERY_DTYPE, FLOATS, INTEGERS, WIDE_FLOATS, Generator, Op
-from ..operands import B, J, Ragged
-from ..references import real_elements
-from ..sample import Sample, call
+from opinfo.batches import MISMATCH, NONEMPTY, STANDARD, WITH_PAIRS, Batch
+from opinfo.common.calls import given
+from opinfo.common.pointwise import binary, derivative, options, pointwise_op, pointwise_ops
+from opinfo.entry import COMPLEX, EVERY_DTYPE, FLOATS, INTEGERS, WIDE_FLOATS, Generator, Op
+from opinfo.operands import B, J, Ragged
+from opinfo.references import real_elements
+from opinfo.sample import Sample, call
 
 POSITIVE, UNIT, PROBABILITY, ABOVE_ONE = (0.2, 4), (-0.9, 0.9), (0.05, 0.95), (1.1, 4)
-COMPLEX = (torch.complex128, torch.float64)
+ROUNDING = ({"rounding_mode": "floor"}, {"rounding_mode": "trunc"})
+SMALL_INTEGERS_FIRST = (torch.int64, *(d for d in EVERY_DTYPE if d != torch.int64))
 
 
 def with_specials(values: torch.Tensor) -> torch.Tensor:
@@ -25,54 +27,8 @@ def with_specials(values: torch.Tensor) -> torch.Tensor:
     return values
 
 
-def unary(*args: Any, **kwargs: Any) -> Generator:
-    return lambda b: [call(b.jagged(), *args, **kwargs)]
-
-
-def options(*choices: dict[str, Any]) -> Generator:
-    """The defaults on every layout, and each choice of keyword arguments on some."""
-    return lambda b: [call(b.jagged(), **kwargs) for kwargs in ({}, *choices * b.thorough)]
-
-
 def non_finite(b: Batch) -> list[Sample]:
     return [call(b.jagged() if b.pairs else b.jagged(edit=with_specials))]
-
-
-def operand_pairs(b: Batch) -> Iterator[tuple[Any, Any]]:
-    yield b.jagged(), b.other()
-    shapes = b.broadcast_shapes()
-    for shape in shapes if b.thorough else shapes[:1]:
-        yield b.jagged(), b.dense(shape)
-    if b.thorough or b.pairs:
-        yield b.dense(shapes[0]), b.jagged()
-    if b.pairs:
-        yield b.jagged(), b.jagged(b.resized(-1, 1))
-    if b.thorough:
-        narrow = b.resized(b.features[-1], 1)
-        yield b.jagged(narrow), b.other()
-        yield b.jagged(narrow), b.dense(shapes[1])
-        same = b.jagged()
-        yield same, same
-
-
-def binary(*, scalars: str = "", choices: tuple[dict[str, Any], ...] = ()) -> Generator:
-    """`scalars` says where a Python number may stand: "l" for left and "r" for right."""
-
-    def generate(b: Batch) -> Iterator[Sample]:
-        for left, right in operand_pairs(b):
-            yield call(left, right)
-        if b.thorough or b.pairs:
-            number = b.values(()).item()
-            if "r" in scalars:
-                yield call(b.jagged(), number)
-            if "l" in scalars:
-                yield call(number, b.jagged())
-            for kwargs in choices:
-                yield call(b.jagged(), b.other(), **kwargs)
-        if b.plain:
-            yield call(b.jagged(), b.mismatched()).raises(MISMATCH)
-
-    return generate
 
 
 def arithmetic(*choices: dict[str, Any]) -> Generator:
@@ -154,14 +110,6 @@ def isin(b: Batch) -> Iterator[Sample]:
     yield call(b.jagged(), 2, invert=True)
 
 
-def prelu(b: Batch) -> Iterator[Sample]:
-    yield call(b.jagged(), b.dense((1,)))
-    if b.ragged != 1:
-        yield call(b.jagged(), b.dense((b.shape[1],)))
-    if b.plain:
-        yield call(b.jagged(), b.dense((sum(b.lengths),))).raises()
-
-
 def same_values(b: Batch) -> Iterator[Sample]:
     """`equal` and its kin: the storage does not count, and one differing element does."""
     x, other = b.jagged(), b.other()
@@ -198,18 +146,23 @@ def swapped(name: str) -> Any:
     return lambda first, self, *args: getattr(self, name)(first, *args)
 
 
-def op(names: str, generate: Generator | None = None, **fields: Any) -> Op:
-    defaults = {"dtypes": EVERY_DTYPE, "layouts": WITH_PAIRS, "requires_out": True}
-    return Op(names, generate or unary(), **{**defaults, **fields})
+def fill(b: Batch) -> Iterator[Sample]:
+    yield call(b.jagged(), 1)
+    yield call(b.jagged(), b.dense(()))
 
 
-def table(text: str, generate: Generator | None = None, **fields: Any) -> list[Op]:
-    """One entry for each comma-separated group of names."""
-    return [op(names.strip(), generate, **fields) for names in text.split(",")]
+def copy(b: Batch) -> Iterator[Sample]:
+    yield call(b.jagged(), b.other())
+    yield call(b.jagged(), b.other(dtype=torch.int32))
+    for shape in b.broadcast_shapes()[:2]:
+        yield call(b.jagged(), b.dense(shape))
+    if b.plain:
+        yield call(b.jagged(), b.mismatched()).raises(MISMATCH)
 
 
-UNARY = [
-    *table(
+OPS = [
+    # Unary
+    *pointwise_ops(
         """abs absolute __abs__, neg negative __neg__, positive __pos__, sign, sgn, angle, square,
         ceil, floor, trunc fix, frac, exp, exp2 special_exp2, expm1 special_expm1, sin, cos,
         tan, sinh, cosh, tanh, atan arctan, asinh arcsinh, sinc special_sinc, deg2rad, rad2deg,
@@ -217,13 +170,13 @@ UNARY = [
         conj_physical _conj_physical,
         special_erfcx, special_i0e, special_i1, special_i1e, special_ndtr, special_log_ndtr"""
     ),
-    *table(
+    *pointwise_ops(
         """sqrt, rsqrt, reciprocal, log, log2, log10, log1p special_log1p, special_entr,
         lgamma special_gammaln, digamma special_digamma special_psi""",
         domain=POSITIVE,
     ),
-    *table("asin arcsin, acos arccos, atanh arctanh, erfinv special_erfinv", domain=UNIT),
-    *table(
+    *pointwise_ops("asin arcsin, acos arccos, atanh arctanh, erfinv special_erfinv", domain=UNIT),
+    *pointwise_ops(
         """special_airy_ai, special_bessel_j0, special_bessel_j1, special_bessel_y0,
         special_bessel_y1, special_modified_bessel_i0, special_modified_bessel_i1,
         special_modified_bessel_k0, special_modified_bessel_k1, special_scaled_modified_bessel_k0,
@@ -231,97 +184,75 @@ UNARY = [
         domain=POSITIVE,
         differentiable=False,
     ),
-    *table(
+    *pointwise_ops(
         "isnan, isinf, isfinite, isposinf, isneginf, isreal, signbit, logical_not",
         non_finite,
         differentiable=False,
     ),
-    op("acosh arccosh", domain=ABOVE_ONE),
-    op("special_ndtri", domain=PROBABILITY),
-    op("logit special_logit", options({"eps": 0.2}), domain=PROBABILITY),
-    op("round special_round", options({"decimals": 1})),
-    op("mvlgamma special_multigammaln", unary(2), domain=ABOVE_ONE),
-    op(
+    pointwise_op("acosh arccosh", domain=ABOVE_ONE),
+    pointwise_op("special_ndtri", domain=PROBABILITY),
+    pointwise_op("logit special_logit", options({"eps": 0.2}), domain=PROBABILITY),
+    pointwise_op("round special_round", options({"decimals": 1})),
+    pointwise_op("mvlgamma special_multigammaln", given(2), domain=ABOVE_ONE),
+    pointwise_op(
         "polygamma special_polygamma",
         lambda b: [call(1, b.jagged())],
         domain=POSITIVE,
         extra={name: swapped(name) for name in ("polygamma", "polygamma_")},
     ),
-    op("bitwise_not __invert__", dtypes=INTEGERS, differentiable=False),
-    op("frexp", dtypes=FLOATS),
-    op("nan_to_num", lambda b: [*non_finite(b), call(b.jagged(), 1.0, 2.0, -2.0)]),
-    op(
+    pointwise_op("bitwise_not __invert__", dtypes=INTEGERS, differentiable=False),
+    pointwise_op("frexp", dtypes=FLOATS),
+    pointwise_op("nan_to_num", lambda b: [*non_finite(b), call(b.jagged(), 1.0, 2.0, -2.0)]),
+    pointwise_op(
         "",
         lambda b: [call(b.jagged((B, J, 2, 6)))],
         title="nan_to_num keeps strides",
         call=strides_survive,
         layouts=NONEMPTY[:1],
     ),
-    *table("real, conj, resolve_conj, resolve_neg", dtypes=COMPLEX, layouts=STANDARD),
-    op("imag", dtypes=COMPLEX, layouts=STANDARD),
-]
-
-ACTIVATIONS = [
-    *table("logsigmoid log_sigmoid, softsign, tanhshrink", dtypes=FLOATS, requires_out=False),
-    *table("relu, relu6, selu, silu, mish, hardswish, hardsigmoid", requires_out=False),
-    op("gelu", options({"approximate": "tanh"}), dtypes=FLOATS),
-    *table("elu, celu", options({"alpha": 0.5}), dtypes=FLOATS),
-    op("leaky_relu", options({"negative_slope": 0.2}), dtypes=FLOATS),
-    op("hardtanh", options({"min_val": -0.5, "max_val": 1.5}), dtypes=FLOATS),
-    op("softplus", options({"beta": 2, "threshold": 1}), dtypes=FLOATS),
-    *table("hardshrink, softshrink", options({"lambd": 1.0}), dtypes=FLOATS),
-    op("threshold", unary(0.5, -3.0), dtypes=FLOATS),
-    op("rrelu", options({"lower": 0.1, "upper": 0.5}), dtypes=WIDE_FLOATS),
-    op("prelu", prelu, dtypes=FLOATS, layouts=STANDARD),
-    op(
-        "",
-        lambda b: [call(f, b.jagged()) for f in (F.relu, F.silu, F.elu, F.leaky_relu, F.hardswish)],
-        title="activations with inplace=True",
-        call=lambda activation, x: activation(x, inplace=True),
-        mutates=True,
-        dtypes=WIDE_FLOATS,
+    *pointwise_ops("resolve_conj, resolve_neg", dtypes=COMPLEX, layouts=STANDARD),
+    # Binary
+    pointwise_op("add __add__", arithmetic({"alpha": 2})),
+    pointwise_op("sub subtract __sub__", arithmetic({"alpha": 2})),
+    pointwise_op("mul multiply __mul__", arithmetic()),
+    pointwise_op(
+        "div divide true_divide __truediv__ __div__", arithmetic(*ROUNDING), domain=POSITIVE
     ),
-]
-
-ROUNDING = ({"rounding_mode": "floor"}, {"rounding_mode": "trunc"})
-BINARY = [
-    op("add __add__", arithmetic({"alpha": 2})),
-    op("sub subtract __sub__", arithmetic({"alpha": 2})),
-    op("mul multiply __mul__", arithmetic()),
-    op("div divide true_divide __truediv__ __div__", arithmetic(*ROUNDING), domain=POSITIVE),
-    op("pow __pow__", arithmetic(), domain=POSITIVE),
-    op("rsub", binary(scalars="r", choices=({"alpha": 2},))),
-    op("floor_divide __floordiv__", binary(scalars="lr"), domain=POSITIVE, differentiable=False),
-    op("remainder __mod__", binary(scalars="lr"), domain=POSITIVE),
-    op("fmod", binary(scalars="r"), domain=POSITIVE),
-    *table(
+    pointwise_op("pow __pow__", arithmetic(), domain=POSITIVE),
+    pointwise_op("rsub", binary(scalars="r", choices=({"alpha": 2},))),
+    pointwise_op(
+        "floor_divide __floordiv__", binary(scalars="lr"), domain=POSITIVE, differentiable=False
+    ),
+    pointwise_op("remainder __mod__", binary(scalars="lr"), domain=POSITIVE),
+    pointwise_op("fmod", binary(scalars="r"), domain=POSITIVE),
+    *pointwise_ops(
         "float_power, xlogy special_xlogy, special_xlog1py", binary(scalars="lr"), domain=POSITIVE
     ),
-    op("copysign", binary(scalars="r")),
-    *table("maximum, minimum, fmax, fmin, atan2 arctan2, hypot, logaddexp, logaddexp2", binary()),
-    op("ldexp", binary(), dtypes=FLOATS),
-    *table("clamp_min, clamp_max", binary(scalars="r")),
-    op("max", binary(), title="max of two", note="`torch.max(x, y)`"),
-    op("min", binary(), title="min of two", note="`torch.min(x, y)`"),
-    *table("complex, polar", binary(), dtypes=WIDE_FLOATS, layouts=STANDARD),
-    *table("heaviside, nextafter", binary(), differentiable=False),
-    *table(
+    pointwise_op("copysign", binary(scalars="r")),
+    *pointwise_ops(
+        "maximum, minimum, fmax, fmin, atan2 arctan2, hypot, logaddexp, logaddexp2", binary()
+    ),
+    pointwise_op("ldexp", binary(), dtypes=FLOATS),
+    *pointwise_ops("clamp_min, clamp_max", binary(scalars="r")),
+    *pointwise_ops("complex, polar", binary(), dtypes=WIDE_FLOATS, layouts=STANDARD),
+    *pointwise_ops("heaviside, nextafter", binary(), differentiable=False),
+    *pointwise_ops(
         "igamma special_gammainc, igammac special_gammaincc",
         binary(),
         domain=POSITIVE,
         differentiable=False,
     ),
-    op("special_zeta", binary(scalars="lr"), domain=ABOVE_ONE, differentiable=False),
+    pointwise_op("special_zeta", binary(scalars="lr"), domain=ABOVE_ONE, differentiable=False),
     *(
-        op(f"special_{kind}", binary(scalars="lr"), domain=(0, 4), differentiable=False)
+        pointwise_op(f"special_{kind}", binary(scalars="lr"), domain=(0, 4), differentiable=False)
         for kind in (
             *(f"{s}chebyshev_polynomial_{letter}" for s in ("", "shifted_") for letter in "tuvw"),
             *("hermite_polynomial_h", "hermite_polynomial_he"),
             *("laguerre_polynomial_l", "legendre_polynomial_p"),
         )
     ),
-    *table("gcd, lcm", binary(), dtypes=INTEGERS, differentiable=False),
-    *table(
+    *pointwise_ops("gcd, lcm", binary(), dtypes=INTEGERS, differentiable=False),
+    *pointwise_ops(
         """bitwise_and __and__, bitwise_or __or__, bitwise_xor __xor__,
         bitwise_left_shift __lshift__, bitwise_right_shift __rshift__""",
         binary(scalars="lr"),
@@ -329,26 +260,23 @@ BINARY = [
         domain=(0, 6),
         differentiable=False,
     ),
-]
-
-SMALL_INTEGERS_FIRST = (torch.int64, *(d for d in EVERY_DTYPE if d != torch.int64))
-COMPARISONS = [
-    *table(
+    # Comparisons
+    *pointwise_ops(
         """eq __eq__, ne not_equal __ne__, lt less __lt__, le less_equal __le__,
         gt greater __gt__, ge greater_equal __ge__""",
         binary(scalars="r"),
         dtypes=SMALL_INTEGERS_FIRST,
         differentiable=False,
     ),
-    *table(
+    *pointwise_ops(
         "logical_and, logical_or, logical_xor",
         binary(),
         dtypes=(torch.bool, torch.int64, torch.float32),
         differentiable=False,
     ),
-    op("isclose", binary(choices=({"atol": 1.0},)), differentiable=False),
-    op("isin", isin, dtypes=(torch.int64, torch.int32), differentiable=False),
-    op(
+    pointwise_op("isclose", binary(choices=({"atol": 1.0},)), differentiable=False),
+    pointwise_op("isin", isin, dtypes=(torch.int64, torch.int32), differentiable=False),
+    pointwise_op(
         "bucketize",
         lambda b: [call(b.jagged(), torch.tensor([-1.0, 0.0, 1.5]), right=b.plain)],
         layouts=STANDARD,
@@ -364,42 +292,17 @@ COMPARISONS = [
         dtypes=WIDE_FLOATS,
         differentiable=False,
     ),
+    # Selection and blending
+    pointwise_op("where", where, extra={"where": swapped("where")}),
+    pointwise_op("masked_fill", masked_fill),
+    pointwise_op("clamp clip", clamp),
+    pointwise_op("lerp", lerp),
+    pointwise_op("addcmul", ternary(value=2), dtypes=(*WIDE_FLOATS, torch.int64)),
+    pointwise_op("addcdiv", ternary(value=2), dtypes=WIDE_FLOATS, domain=POSITIVE),
+    # Backward ops
+    *(derivative(name, lambda b: (b.jagged(), b.other())) for name in ("logit", "sigmoid", "tanh")),
+    # Fills and copies
+    Op("fill", fill, layouts=WITH_PAIRS),
+    Op("zero_", given(), layouts=WITH_PAIRS),
+    Op("copy_ copy", copy, layouts=WITH_PAIRS),
 ]
-
-SELECTION = [
-    op("where", where, extra={"where": swapped("where")}),
-    op("masked_fill", masked_fill),
-    op("clamp clip", clamp),
-    op("lerp", lerp),
-    op("addcmul", ternary(value=2), dtypes=(*WIDE_FLOATS, torch.int64)),
-    op("addcdiv", ternary(value=2), dtypes=WIDE_FLOATS, domain=POSITIVE),
-]
-
-# Autograd calls these when a jagged tensor itself has a history, as under a custom Function.
-DERIVATIVES = {
-    **dict.fromkeys(["gelu", "hardsigmoid", "hardswish", "logit", "mish", "sigmoid"], ()),
-    **dict.fromkeys(["silu", "tanh"], ()),
-    **dict.fromkeys(["hardshrink", "softshrink", "threshold"], (0.5,)),
-    **{"hardtanh": (-1, 1), "leaky_relu": (0.1, False), "softplus": (1, 20)},
-}
-
-
-def derivative(name: str, operands: Any) -> Op:
-    return op(
-        f"{name}_backward",
-        lambda b: [call(*operands(b))],
-        layouts=NONEMPTY[2:5],
-        differentiable=False,
-    )
-
-
-BACKWARD_OPS = [
-    *(
-        derivative(name, lambda b, args=args: (b.jagged(), b.other(), *args))
-        for name, args in DERIVATIVES.items()
-    ),
-    derivative("elu", lambda b: (b.jagged(), 1, 1, 1, False, b.other())),
-    derivative("native_dropout", lambda b: (b.jagged(), b.mask(), 2.0)),
-]
-
-OPS = [*UNARY, *ACTIVATIONS, *BINARY, *COMPARISONS, *SELECTION, *BACKWARD_OPS]

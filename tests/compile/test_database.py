@@ -7,18 +7,18 @@ import random
 
 import pytest
 
-from opinfo import FAMILIES, OPS
+from opinfo import OPS, ops_by_section
 from opinfo.modes import devices, failure_report, run_op, run_some
 
-OPS_PER_FAMILY = 4
+OPS_PER_SECTION = 4
 ON_INDUCTOR = ("mul", "mean", "layer_norm")
 
 
 def subset():
-    for family in FAMILIES:
-        ops = [op for op in OPS if op.family == family and not op.is_refused]
+    for section in ops_by_section().values():
+        ops = [op for op in section if not op.is_refused]
         # Each op draws its own lot, so a new entry displaces at most one other.
-        yield from sorted(ops, key=lambda op: random.Random(op.seed).random())[:OPS_PER_FAMILY]
+        yield from sorted(ops, key=lambda op: random.Random(op.seed).random())[:OPS_PER_SECTION]
 
 
 def pytest_generate_tests(metafunc):

@@ -1,4 +1,4 @@
-"""Reading and writing by position, index or mask."""
+"""`x[key]` and `x[key] = value`, and the ops that spell them otherwise."""
 
 from __future__ import annotations
 
@@ -8,13 +8,12 @@ from typing import Any
 
 import torch
 
-from ..batches import MISMATCH, NONEMPTY, STORAGES, Batch, names_sequence
-from ..entry import SEVERAL_VIEWS, WIDE_FLOATS, Op
-from ..operands import B, J, Sequences
-from ..references import concatenated, each_without_batch_dim, picks_sequences, real_elements
-from ..sample import Sample, call
-from ..variants import as_given
-from . import gathers
+from opinfo.batches import MISMATCH, NONEMPTY, STORAGES, Batch, names_sequence
+from opinfo.entry import SUMMABLE, Op
+from opinfo.operands import B, J, Sequences
+from opinfo.references import concatenated, picks_sequences, real_elements
+from opinfo.sample import Sample, call
+from opinfo.variants import as_given
 
 ALL = slice(None)
 RAGGED_SLICES = (
@@ -22,7 +21,6 @@ RAGGED_SLICES = (
     slice(1, 100, 3), slice(-100, 3), slice(4, 2),
 )  # fmt: skip
 FOUR_SEQUENCES = [layout for layout in STORAGES if len(layout.lengths) == 4]
-SUMMABLE = (*WIDE_FLOATS, torch.int64)
 
 
 def at(dim: int, index: Any) -> tuple[Any, ...]:
@@ -142,40 +140,6 @@ def views(b: Batch) -> Iterator[Sample]:
         yield call(b.jagged(), torch.narrow, dim, 1, 1)
 
 
-def narrow(b: Batch) -> Iterator[Sample]:
-    for dim in b.features:
-        yield call(b.jagged(), dim, 1, 1)
-    yield b.needs(1, call(b.jagged(), b.ragged, 0, 1))
-    yield b.needs(1, call(b.jagged(), b.ragged, -1, 1))
-    yield b.needs(3, call(b.jagged(), b.ragged, 1, 2))
-    if b.size:
-        yield call(b.jagged(), 0, 1, b.size - 1).using(picks_sequences)
-
-
-def select(b: Batch) -> Iterator[Sample]:
-    for dim in b.features:
-        yield call(b.jagged(), dim, -1)
-    yield b.needs(1, call(b.jagged(), b.ragged, 0))
-    yield b.needs(2, call(b.jagged(), b.ragged - b.ndim, -2))
-    if b.size:
-        yield call(b.jagged(), 0, -1).using(picks_sequences)
-
-
-def slices(b: Batch) -> Iterator[Sample]:
-    for dim in b.inner:
-        yield call(b.jagged(), dim, 1, 2**63 - 1, 2).jagged()
-    yield call(b.jagged(), 0, 1, 3).using(picks_sequences)
-
-
-def index_select(b: Batch) -> Iterator[Sample]:
-    for dim in b.features:
-        yield call(b.jagged(), dim, torch.tensor([1, 0, 1]))
-    yield b.needs(1, call(b.jagged(), b.ragged, torch.tensor([0, 0])))
-    yield b.needs(2, call(b.jagged(), b.ragged, torch.tensor([1, 0])))
-    order = torch.randint(b.size, (5,)) if b.size else torch.arange(0)
-    yield call(b.jagged(), 0, order).using(picks_sequences)
-
-
 def index_put(b: Batch) -> Iterator[Sample]:
     yield call(b.jagged(), (b.mask(),), b.dense(()))
     yield call(b.jagged(), (b.mask(),), b.dense(()), accumulate=True)
@@ -208,24 +172,9 @@ def index_put_in_place(b: Batch) -> Iterator[Sample]:
     yield call(b.jagged((B, J, 6)), indices, b.dense((3, 6))).gives(expected)
 
 
-def masked_select(b: Batch) -> Iterator[Sample]:
-    yield call(b.jagged(), b.mask()).using(each_without_batch_dim).jagged()
-
-
-def iterate(b: Batch) -> list[Sample]:
-    return [call(b.jagged()).gives(lambda x: x.parts)]
-
-
 def contains(b: Batch) -> list[Sample]:
     """2**40 is what the gaps hold."""
     return [call(b.jagged(), value).using(real_elements) for value in (1, 2**40)]
-
-
-def nonzero(b: Batch) -> Iterator[Sample]:
-    def expected(x: Sequences) -> torch.Tensor:
-        return x.padded().nonzero()
-
-    yield call(b.jagged()).gives(expected)
 
 
 def index_tensors(op: Any, x: Any, key: Any) -> Any:
@@ -246,18 +195,11 @@ OPS = [
     Op("__setitem__", setitem_batch, title="x[i] = v", call=assign, mutates=True, layouts=NONEMPTY),
     Op("", views, title="writing through a view", call=write_through, mutates=True,
        dtypes=SUMMABLE),
-    Op("__iter__", iterate, title="iteration", call=lambda x: [*x], marks=[SEVERAL_VIEWS]),
     Op("__contains__", contains, dtypes=[torch.int64], differentiable=False),
-    Op("narrow", narrow),
-    Op("select", select),
-    Op("slice", slices),
-    Op("index_select", index_select),
-    *gathers.OPS,
     Op("index_put", index_put, dtypes=SUMMABLE,
        aten=dict.fromkeys(["_unsafe_index_put", "_index_put_impl_"], as_given)),
     Op("index_put", index_put_at, title="index_put by position", dtypes=SUMMABLE,
        layouts=FOUR_SEQUENCES),
     Op("index_put_", index_put_in_place, mutates=True, layouts=FOUR_SEQUENCES),
-    Op("masked_select", masked_select, note="keeps the sequences apart, as `torch.nested` does"),
-    Op("nonzero argwhere", nonzero, dtypes=(torch.bool, torch.int64), differentiable=False),
+    Op("take", lambda b: [call(b.dense((7, 3)), b.ids(21))], note="from a dense table"),
 ]  # fmt: skip

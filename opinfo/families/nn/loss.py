@@ -8,13 +8,18 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ..batches import FEATURES_LAST, MISMATCH, NONEMPTY_STORAGES, STORAGES, Batch
-from ..entry import FLOATS, WIDE_FLOATS, Generator, Op
-from ..operands import B, J
-from ..references import each_sequence, real_elements
-from ..sample import Sample, call
+from opinfo.batches import FEATURES_LAST, MISMATCH, NONEMPTY_STORAGES, STORAGES, Batch
+from opinfo.entry import FLOATS, WIDE_FLOATS, Generator, Op
+from opinfo.operands import B, J
+from opinfo.references import each_sequence, real_elements
+from opinfo.sample import Sample, call
 
 Operands = Callable[[Batch], tuple[Any, ...]]
+TAKE_A_NUMBER = """mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy kl_div
+    binary_cross_entropy_with_logits soft_margin_loss hinge_embedding_loss margin_ranking_loss
+    triplet_margin_loss cross_entropy_loss nll_loss_nd nll_loss2d""".split()
+ROWS = (B, J)
+SIGNS = torch.tensor([1, -1])
 
 
 def in_each_reduction(*args: Any, **kwargs: Any) -> Iterator[Sample]:
@@ -99,42 +104,22 @@ def per_sequence(operands: Operands) -> Generator:
     return generate
 
 
-def ctc(b: Batch) -> Iterator[Sample]:
-    counts = tuple(n // 2 for n in b.lengths)
-    yield call(b.jagged((B, J, 5)), b.other((B, J), torch.int64, 1, 5, lengths=counts))
-
-
-def ctc_of_each(scores: Any, labels: Any) -> Any:
-    def lengths(x: Any) -> Any:
-        return x.lengths() if hasattr(x, "lengths") else [x.size(1)]
-
-    log_probs = scores.log_softmax(-1).transpose(0, 1)
-    return F.ctc_loss(log_probs, labels, lengths(scores), lengths(labels), reduction="none")
-
-
 def by_number(op: Any, *args: Any, reduction: str, **kwargs: Any) -> Any:
     return op(*args, reduction=("none", "mean", "sum").index(reduction), **kwargs)
 
 
-TAKE_A_NUMBER = """mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy kl_div
-    binary_cross_entropy_with_logits soft_margin_loss hinge_embedding_loss margin_ranking_loss
-    triplet_margin_loss cross_entropy_loss nll_loss_nd nll_loss2d""".split()
-ROWS = (B, J)
-SIGNS = torch.tensor([1, -1])
-
-
-def op(names: str, generate: Generator, **fields: Any) -> Op:
+def loss_op(names: str, generate: Generator, **fields: Any) -> Op:
     aten = {name: by_number for name in names.split() if name in TAKE_A_NUMBER}
     return Op(names, generate, **{"dtypes": WIDE_FLOATS, "aten": aten, **fields})
 
 
 OPS = [
-    op("mse_loss", loss(regression), dtypes=FLOATS),
-    op("l1_loss", loss(regression)),
-    op("smooth_l1_loss", loss(regression, lambda b: {"beta": 0.5})),
-    op("huber_loss", loss(regression, lambda b: {"delta": 0.5})),
-    op("binary_cross_entropy", loss(probabilities, element_weights)),
-    op(
+    loss_op("mse_loss", loss(regression), dtypes=FLOATS),
+    loss_op("l1_loss", loss(regression)),
+    loss_op("smooth_l1_loss", loss(regression, lambda b: {"beta": 0.5})),
+    loss_op("huber_loss", loss(regression, lambda b: {"delta": 0.5})),
+    loss_op("binary_cross_entropy", loss(probabilities, element_weights)),
+    loss_op(
         "binary_cross_entropy_with_logits",
         loss(
             probabilities,
@@ -142,45 +127,47 @@ OPS = [
             lambda b: {"pos_weight": b.dense(b.broadcast_shapes()[0][1:], grad=False)},
         ),
     ),
-    op("kl_div", kl_div),
-    op("poisson_nll_loss", loss(probabilities, lambda b: {"log_input": False, "full": True})),
-    op("gaussian_nll_loss", loss(lambda b: (*regression(b), b.jagged(low=0.5, high=2)))),
-    op("soft_margin_loss", loss(signed)),
-    op("hinge_embedding_loss", loss(signed, lambda b: {"margin": 0.5})),
-    op("margin_ranking_loss", loss(lambda b: (*regression(b), signs(b)))),
-    op("triplet_margin_loss", loss(lambda b: (*regression(b), b.jagged())), layouts=FEATURES_LAST),
-    op(
+    loss_op("kl_div", kl_div),
+    loss_op("poisson_nll_loss", loss(probabilities, lambda b: {"log_input": False, "full": True})),
+    loss_op("gaussian_nll_loss", loss(lambda b: (*regression(b), b.jagged(low=0.5, high=2)))),
+    loss_op("soft_margin_loss", loss(signed)),
+    loss_op("hinge_embedding_loss", loss(signed, lambda b: {"margin": 0.5})),
+    loss_op("margin_ranking_loss", loss(lambda b: (*regression(b), signs(b)))),
+    loss_op(
+        "triplet_margin_loss", loss(lambda b: (*regression(b), b.jagged())), layouts=FEATURES_LAST
+    ),
+    loss_op(
         "triplet_margin_with_distance_loss",
         loss(lambda b: (*regression(b), b.jagged()), lambda b: {"swap": True}),
         layouts=FEATURES_LAST,
     ),
-    op(
+    loss_op(
         "cosine_embedding_loss",
         per_sequence(lambda b: (b.jagged(ROWS), b.other(ROWS), b.rows(lambda n: SIGNS[n % 2]))),
         layouts=NONEMPTY_STORAGES,
     ),
-    op(
+    loss_op(
         "multi_margin_loss",
         per_sequence(lambda b: (b.jagged(ROWS), b.rows(lambda n: torch.tensor(n // 2)))),
         layouts=NONEMPTY_STORAGES,
     ),
-    op(
+    loss_op(
         "multilabel_margin_loss",
         per_sequence(lambda b: (b.jagged(ROWS), b.each(lambda n: torch.randperm(n) - 1, dim=1))),
         layouts=NONEMPTY_STORAGES,
     ),
-    op(
+    loss_op(
         "multilabel_soft_margin_loss",
         per_sequence(lambda b: (b.jagged(ROWS), b.other(ROWS, low=0, high=1))),
         layouts=NONEMPTY_STORAGES,
     ),
-    op("ctc_loss", ctc, title="ctc_loss", call=ctc_of_each, layouts=NONEMPTY_STORAGES),
-    op("pairwise_distance", lambda b: [call(*regression(b))], layouts=FEATURES_LAST),
-    op(
+    loss_op(
         "cross_entropy cross_entropy_loss",
         classification(soft_targets=True),
         dtypes=FLOATS[:3],
         layouts=STORAGES,
     ),
-    op("nll_loss nll_loss_nd nll_loss2d", classification(soft_targets=False), layouts=STORAGES),
+    loss_op(
+        "nll_loss nll_loss_nd nll_loss2d", classification(soft_targets=False), layouts=STORAGES
+    ),
 ]

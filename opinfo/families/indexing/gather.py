@@ -1,4 +1,4 @@
-"""The part of the indexing family that gathers or scatters by tensors of indices."""
+"""`gather` and the scatters, in which every element has an index of its own."""
 
 from __future__ import annotations
 
@@ -7,12 +7,10 @@ from typing import Any
 
 import torch
 
-from ..batches import NONEMPTY, STORAGES, Batch, names_sequence
-from ..entry import WIDE_FLOATS, Generator, Op
-from ..operands import B, J
-from ..sample import Sample, call
-
-SUMMABLE = (*WIDE_FLOATS, torch.int64)
+from opinfo.batches import Batch, names_sequence
+from opinfo.entry import SUMMABLE, WIDE_FLOATS, Generator, Op
+from opinfo.operands import J
+from opinfo.sample import Sample, call
 
 
 def positions(b: Batch, shape: Any, lengths: Any = None, unique: bool = False) -> Any:
@@ -58,7 +56,7 @@ def take_along_dim(b: Batch) -> Iterator[Sample]:
 
 
 def scatters(*args: Any, repeats: bool = True, **kwargs: Any) -> Generator:
-    """Without `repeats`, no place is written twice, since which write wins is not defined."""
+    """Without `repeats`, no element is written twice, since which write wins is not defined."""
 
     def generate(b: Batch) -> Iterator[Sample]:
         for dim in b.features:
@@ -92,61 +90,10 @@ def scatter_reduce(b: Batch) -> Iterator[Sample]:
         yield from scatters("mean", include_self=False)(b)
 
 
-def index_writes(source: bool) -> Generator:
-    def generate(b: Batch) -> Iterator[Sample]:
-        for dim in b.features:
-            value = b.other(b.resized(dim, 2)) if source else 1
-            yield call(b.jagged(), dim, torch.tensor([1, 0]), value)
-        value = b.dense(b.resized(b.ragged, 1)) if source else 1
-        if all(b.lengths):
-            yield call(b.jagged(), b.ragged, torch.tensor([0]), value)
-        if b.plain:
-            yield b.needs(2, call(b.jagged(), b.ragged, torch.tensor([1]), value))
-
-    return generate
-
-
-def index_reduce(b: Batch) -> Iterator[Sample]:
-    for dim in b.features:
-        yield call(b.jagged(), dim, torch.tensor([1, 1]), b.other(b.resized(dim, 2)), "amax")
-    source = b.dense(b.resized(b.ragged, 2))
-    yield call(b.jagged(), b.ragged, torch.tensor([0, 0]), source, "mean", include_self=b.plain)
-
-
-def masked_scatter(b: Batch) -> Iterator[Sample]:
-    yield call(b.jagged(), b.mask(), b.other())
-
-
-def select_scatter(b: Batch) -> Iterator[Sample]:
-    for dim in b.inner:
-        shape = (*b.shape[:dim], *b.shape[dim + 1 :])
-        sample = call(b.jagged(), b.other(shape) if J in shape else b.dense(shape), dim, -1)
-        yield b.needs(dim == b.ragged, sample)
-
-
-def slice_scatter(b: Batch) -> Iterator[Sample]:
-    for dim in b.features:
-        yield call(b.jagged(), b.other(b.resized(dim, 1)), dim, 1, 2)
-    yield call(b.jagged(), b.other(lengths=tuple(n - 1 for n in b.lengths)), b.ragged, 1)
-
-
-def diagonal_scatter(b: Batch) -> list[Sample]:
-    return [call(b.jagged((B, J, 3, 4)), b.other((B, J, 3)), 1, -2, -1)]
-
-
 OPS = [
     Op("gather", gather),
     Op("take_along_dim", take_along_dim),
     Op("scatter", scatter),
     Op("scatter_add", scatters(), dtypes=SUMMABLE),
     Op("scatter_reduce", scatter_reduce, dtypes=WIDE_FLOATS),
-    Op("index_add", index_writes(source=True), dtypes=SUMMABLE),
-    Op("index_copy", index_writes(source=True)),
-    Op("index_fill", index_writes(source=False)),
-    Op("index_reduce", index_reduce, dtypes=WIDE_FLOATS, layouts=NONEMPTY),
-    Op("masked_scatter", masked_scatter),
-    Op("select_scatter", select_scatter),
-    Op("slice_scatter", slice_scatter, layouts=NONEMPTY),
-    Op("diagonal_scatter", diagonal_scatter, layouts=STORAGES),
-    Op("take", lambda b: [call(b.dense((7, 3)), b.ids(21))], note="from a dense table"),
 ]

@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 
-from ..batches import FEATURES_LAST, MISMATCH, STORAGES, TWO_RAGGED, Batch
-from ..entry import FLOATS, WIDE_FLOATS, Op, Skip
-from ..operands import B, J, K
-from ..sample import Sample, call
+from opinfo.batches import FEATURES_LAST, MISMATCH, STORAGES, TWO_RAGGED, Batch
+from opinfo.entry import FLOATS, WIDE_FLOATS, Op, Skip
+from opinfo.operands import B, J
+from opinfo.sample import Sample, call
+
+DTYPES = (*FLOATS[:3], torch.int64, torch.complex128)
 
 
 def three_dim_pairs(b: Batch) -> Iterator[tuple[Any, Any]]:
@@ -72,53 +74,9 @@ def attention_by_hand(q: Any, k: Any, v: Any) -> Any:
     return scores.masked_fill(future, -torch.inf).softmax(-1) @ v
 
 
-def einsum(b: Batch) -> Iterator[Sample]:
-    x, heads = (B, J, 6), (B, J, 2, 6)
-    yield call("bld,de->ble", b.jagged(x), b.dense((6, 3)))
-    yield call("bld,bde->bel", b.jagged(x), b.dense((B, 6, 3)))
-    yield call("bld,ble->bde", b.jagged(x), b.other((B, J, 3)))
-    yield call("bld,bd->bl", b.jagged(x), b.dense((B, 6)))
-    yield call("bl,bld->bd", b.jagged((B, J)), b.other(x))
-    yield call("bqhd,bkhd->bhqk", b.jagged(heads), b.other(heads, lengths=b.other_lengths))
-    if b.thorough:
-        yield call("bld,bld->bl", b.jagged(x), b.other(x))
-        yield call("bld->bdl", b.jagged(x))
-        yield call("bld->b", b.jagged(x))
-        yield call("...d,ed->...e", b.jagged(heads), b.dense((3, 6)))
-        yield call("blhd,hde->blhe", b.jagged(heads), b.dense((2, 6, 3)))
-        yield call("bld,de,ble->bl", b.jagged(x), b.dense((6, 3)), b.other((B, J, 3)))
-        scores = b.jagged((B, 2, J, K), storage=TWO_RAGGED.storage)
-        yield call("bhqk,bkhd->bqhd", scores, b.jagged(heads, lengths=b.other_lengths))
-    if b.plain:
-        yield call("bld,ble->bde", b.jagged(x), b.mismatched(x)).raises(MISMATCH)
-        yield call("bld->ld", b.jagged(x)).raises()
-
-
-def linear(b: Batch) -> Iterator[Sample]:
-    yield call(b.jagged(), b.dense((3, 6)), b.dense((3,)))
-    yield call(b.jagged(), b.dense((3, 6)))
-    if b.plain:
-        yield call(b.jagged(), b.dense((6,)))
-        yield call(b.jagged(), b.dense((3, 5))).raises()
-        yield call(b.jagged((B, 6, J)), b.dense((3, sum(b.lengths)))).raises()
-
-
-def bilinear(b: Batch) -> Iterator[Sample]:
-    yield call(b.jagged(), b.other(b.resized(-1, 4)), b.dense((3, 6, 4)), b.dense((3,)))
-
-
 def baddbmm(b: Batch) -> Iterator[Sample]:
     yield call(b.other((B, J, 3)), b.jagged((B, J, 6)), b.dense((B, 6, 3)), beta=2, alpha=3)
     yield call(b.dense((B, 3, 5)), b.jagged((B, 3, J)), b.other((B, J, 5)))
-
-
-def along_any_dim(b: Batch) -> list[Sample]:
-    return [call(b.jagged(), b.other(), dim=dim) for dim in b.inner]
-
-
-def cross(b: Batch) -> Iterator[Sample]:
-    yield call(b.jagged((B, J, 3)), b.other((B, J, 3)), dim=-1)
-    yield call(b.jagged((B, 3, J)), b.dense((B, 3, 1)), dim=1)
 
 
 def tensordot(b: Batch) -> Iterator[Sample]:
@@ -136,15 +94,6 @@ EQUAL_BY_CHANCE = Skip(
     r"__rmatmul__ \[square",
 )
 
-
-def cdist(b: Batch) -> Iterator[Sample]:
-    yield call(b.jagged((B, J, 6)), b.dense((B, 3, 6)), 2.0)
-    yield call(b.dense((3, 6)), b.jagged((B, J, 6)), 1.0)
-    yield call(b.jagged((B, J, 6)), b.other((B, J, 6), lengths=b.other_lengths), 2.0)
-
-
-DTYPES = (*FLOATS[:3], torch.int64, torch.complex128)
-
 OPS = [
     Op("matmul linalg_matmul __matmul__", matmul, dtypes=DTYPES, layouts=STORAGES,
        marks=[EQUAL_BY_CHANCE]),
@@ -154,15 +103,6 @@ OPS = [
        layouts=STORAGES, note="`(q @ k.mT).masked_fill(...).softmax(-1) @ v`"),
     Op("bmm", bmm, dtypes=DTYPES, layouts=STORAGES),
     Op("baddbmm", baddbmm, dtypes=WIDE_FLOATS, layouts=STORAGES),
-    Op("einsum", einsum, dtypes=WIDE_FLOATS, layouts=STORAGES,
-       aten={"einsum": lambda op, equation, *operands: op(equation, operands)}),
     Op("tensordot", tensordot, dtypes=WIDE_FLOATS, layouts=STORAGES),
     Op("inner", inner, dtypes=WIDE_FLOATS, layouts=FEATURES_LAST),
-    Op("linear", linear, dtypes=FLOATS, layouts=FEATURES_LAST),
-    Op("bilinear", bilinear, dtypes=WIDE_FLOATS, layouts=FEATURES_LAST),
-    Op("linalg_vecdot", along_any_dim, dtypes=WIDE_FLOATS),
-    Op("cosine_similarity", along_any_dim, dtypes=WIDE_FLOATS),
-    Op("cdist", cdist, dtypes=WIDE_FLOATS, layouts=STORAGES,
-       aten={"_cdist_forward": lambda op, *args: op(*args, None)}),
-    Op("linalg_cross cross", cross, dtypes=WIDE_FLOATS, layouts=STORAGES),
 ]  # fmt: skip

@@ -1,0 +1,1 @@
+"""Sample generators and entry defaults that several families share. No entries are here."""

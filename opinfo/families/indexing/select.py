@@ -1,0 +1,58 @@
+"""`select`, `narrow`, `slice`, and their scatters."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from opinfo.batches import NONEMPTY, Batch
+from opinfo.entry import Op
+from opinfo.operands import J
+from opinfo.references import picks_sequences
+from opinfo.sample import Sample, call
+
+
+def narrow(b: Batch) -> Iterator[Sample]:
+    for dim in b.features:
+        yield call(b.jagged(), dim, 1, 1)
+    yield b.needs(1, call(b.jagged(), b.ragged, 0, 1))
+    yield b.needs(1, call(b.jagged(), b.ragged, -1, 1))
+    yield b.needs(3, call(b.jagged(), b.ragged, 1, 2))
+    if b.size:
+        yield call(b.jagged(), 0, 1, b.size - 1).using(picks_sequences)
+
+
+def select(b: Batch) -> Iterator[Sample]:
+    for dim in b.features:
+        yield call(b.jagged(), dim, -1)
+    yield b.needs(1, call(b.jagged(), b.ragged, 0))
+    yield b.needs(2, call(b.jagged(), b.ragged - b.ndim, -2))
+    if b.size:
+        yield call(b.jagged(), 0, -1).using(picks_sequences)
+
+
+def slices(b: Batch) -> Iterator[Sample]:
+    for dim in b.inner:
+        yield call(b.jagged(), dim, 1, 2**63 - 1, 2).jagged()
+    yield call(b.jagged(), 0, 1, 3).using(picks_sequences)
+
+
+def select_scatter(b: Batch) -> Iterator[Sample]:
+    for dim in b.inner:
+        shape = (*b.shape[:dim], *b.shape[dim + 1 :])
+        sample = call(b.jagged(), b.other(shape) if J in shape else b.dense(shape), dim, -1)
+        yield b.needs(dim == b.ragged, sample)
+
+
+def slice_scatter(b: Batch) -> Iterator[Sample]:
+    for dim in b.features:
+        yield call(b.jagged(), b.other(b.resized(dim, 1)), dim, 1, 2)
+    yield call(b.jagged(), b.other(lengths=tuple(n - 1 for n in b.lengths)), b.ragged, 1)
+
+
+OPS = [
+    Op("narrow", narrow),
+    Op("select", select),
+    Op("slice", slices),
+    Op("select_scatter", select_scatter),
+    Op("slice_scatter", slice_scatter, layouts=NONEMPTY),
+]

@@ -1,0 +1,1 @@
+"""The entries for the rules in `njt/ops/nn/`."""

@@ -1,0 +1,44 @@
+"""`linear`, `bilinear`, and stock modules chained in `nn.Sequential`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from torch import nn
+
+from opinfo.batches import FEATURES_LAST, Batch
+from opinfo.common.layers import CHANNELS, layer_op
+from opinfo.entry import FLOATS, WIDE_FLOATS, Op
+from opinfo.operands import B, J
+from opinfo.sample import Sample, call
+from opinfo.variants import as_given
+
+
+def linear(b: Batch) -> Iterator[Sample]:
+    yield call(b.jagged(), b.dense((3, 6)), b.dense((3,)))
+    yield call(b.jagged(), b.dense((3, 6)))
+    if b.plain:
+        yield call(b.jagged(), b.dense((6,)))
+        yield call(b.jagged(), b.dense((3, 5))).raises()
+        yield call(b.jagged((B, 6, J)), b.dense((3, sum(b.lengths)))).raises()
+
+
+def bilinear(b: Batch) -> Iterator[Sample]:
+    yield call(b.jagged(), b.other(b.resized(-1, 4)), b.dense((3, 6, 4)), b.dense((3,)))
+
+
+def stock_modules(b: Batch) -> Iterator[Sample]:
+    block = nn.Sequential(nn.Linear(6, 8), nn.GELU(), nn.LayerNorm(8), nn.RMSNorm(8), nn.Softmax(1))
+    yield call(block.to(b.dtype), b.jagged((B, J, 6)))
+    yield call(nn.Embedding(7, 3, padding_idx=1, dtype=b.dtype), b.ids(7, (B, J)))
+    stem = [nn.Conv1d(4, 6, 3, padding=1), nn.GroupNorm(2, 6), nn.PReLU(6), nn.MaxPool1d(2)]
+    yield call(nn.Sequential(*stem, nn.AdaptiveAvgPool1d(1)).to(b.dtype), b.jagged(CHANNELS))
+    reflecting = nn.Conv1d(4, 2, 3, padding=1, padding_mode="reflect", dtype=b.dtype)
+    yield call(reflecting, b.jagged(CHANNELS))
+
+
+OPS = [
+    Op("linear", linear, dtypes=FLOATS, layouts=FEATURES_LAST),
+    Op("bilinear", bilinear, dtypes=WIDE_FLOATS, layouts=FEATURES_LAST),
+    layer_op("", stock_modules, title="stock modules in sequence", call=as_given),
+]

@@ -1,0 +1,84 @@
+"""`view`, `reshape`, `flatten` and `unflatten`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import combinations
+from typing import Any
+
+import torch
+
+from opinfo.batches import WITH_FEATURES, Batch
+from opinfo.entry import WIDE_FLOATS, Op
+from opinfo.operands import B, J
+from opinfo.references import concatenated
+from opinfo.sample import Sample, call
+
+
+def new_shapes(b: Batch) -> Iterator[tuple[Any, ...]]:
+    """Shapes that any strides can be viewed as."""
+    yield b.shape
+    yield (*b.shape, 1)
+    yield (B, 1, *b.shape[1:])
+    if b.features:
+        dim = next(d for d in b.features if b.shape[d] == 6)
+        yield (*b.shape[:dim], 2, 3, *b.shape[dim + 1 :])
+        if all(b.lengths):
+            yield (*b.shape[:dim], -1, 2, *b.shape[dim + 1 :])
+    if all(b.lengths) and b.size:
+        yield b.resized(b.ragged, -1)
+
+
+def view(b: Batch) -> Iterator[Sample]:
+    for shape in new_shapes(b):
+        yield call(b.jagged(), shape)
+    if b.plain:
+        yield call(b.jagged((B, J, 2, 6)), (B, J, 12))
+        yield call(b.jagged(), (-1, 6)).using(concatenated)
+        yield call(b.jagged(), (-1,)).using(concatenated)
+        yield call(b.jagged(), (B, J, 5)).raises()
+        yield call(b.jagged(), (2, -1, 6)).raises()
+
+
+def reshape(b: Batch) -> Iterator[Sample]:
+    yield from view(b)
+    if b.ndim == 4 and b.ragged == 1:
+        yield call(b.jagged(), (B, J, 12))
+    if all(b.lengths) and b.size and not b.plain:
+        yield call(b.jagged(), (-1,)).using(concatenated)
+        yield call(b.jagged(), (B, -1))
+
+
+def like_other(b: Batch) -> Iterator[Sample]:
+    for shape in new_shapes(b):
+        if -1 not in shape:
+            yield call(b.jagged(), b.other(shape, grad=False))
+
+
+def flatten(b: Batch) -> Iterator[Sample]:
+    for start, end in combinations(b.inner, 2):
+        yield call(b.jagged(), start, end)
+    yield call(b.jagged(), -1)
+    yield call(b.jagged()).using(concatenated)
+    yield call(b.jagged(), 0, b.ragged).using(concatenated)
+
+
+def unflatten(b: Batch) -> Iterator[Sample]:
+    for dim in b.features:
+        yield call(b.jagged(), dim, (2, -1))
+        yield call(b.jagged(), dim - b.ndim, (1, b.shape[dim]))
+    if b.plain:
+        yield call(b.jagged(), 2, (4, 2)).raises()
+
+
+OPS = [
+    Op("view", view, aten={"_unsafe_view": lambda op, *args: op(*args)}),
+    Op("view", lambda b: [call(b.jagged(), torch.int64)], title="view as a dtype",
+       dtypes=WIDE_FLOATS[:1], differentiable=False),
+    Op("reshape", reshape),
+    Op("view_as", like_other),
+    Op("reshape_as", like_other),
+    Op("flatten", flatten),
+    Op("ravel", lambda b: [call(b.jagged()).using(concatenated)]),
+    Op("unflatten", unflatten, layouts=WITH_FEATURES),
+]  # fmt: skip
