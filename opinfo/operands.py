@@ -100,7 +100,7 @@ class Sequences:
     def row(self, i: int) -> Tensor:
         return (self.parts[i] if self.parts else self.first)[None]
 
-    def joined(self) -> Tensor:
+    def packed(self) -> Tensor:
         """All the sequences end to end, as a batch of one."""
         assert self.dim is not None
         parts = self.parts or [self.first.narrow(self.dim - 1, 0, 0)]

@@ -85,7 +85,7 @@ def concatenated(op: Call, args: Any, kwargs: Any) -> Any:
 def real_elements(op: Call, args: Any, kwargs: Any) -> Any:
     """The op on one long sequence made of all of them: full reductions and mean losses."""
     args, kwargs = _substitute(
-        args, kwargs, lambda v: v.tensor if isinstance(v, Rows) else v.joined()
+        args, kwargs, lambda v: v.tensor if isinstance(v, Rows) else v.packed()
     )
     return op(*args, **kwargs)
 
@@ -94,9 +94,9 @@ def real_elements_then_split(op: Call, args: Any, kwargs: Any) -> Any:
     """Statistics over the whole batch, and a result per element: batch norm."""
     batch = _first_batch(args, kwargs)
     assert batch.dim is not None
-    joined = real_elements(op, args, kwargs)[0]
-    parts = joined.split(batch.lengths, batch.dim - 1) if batch.parts else ()
-    return Sequences(list(parts), probe=joined)
+    packed = real_elements(op, args, kwargs)[0]
+    parts = packed.split(batch.lengths, batch.dim - 1) if batch.parts else ()
+    return Sequences(list(parts), probe=packed)
 
 
 def picks_sequences(op: Call, args: Any, kwargs: Any) -> Any:

@@ -34,12 +34,12 @@ class Cut:
     def parts(self, lengths: list[int]) -> list[Tensor]:
         return [row[None].narrow(self.dim, 0, n).clone() for row, n in zip(self.dense, lengths)]
 
-    def joined(self, lengths: list[int]) -> Tensor:
+    def packed(self, lengths: list[int]) -> Tensor:
         return torch.cat(self.parts(lengths), self.dim)
 
     def jagged(self, lengths: list[int]) -> Tensor:
         offsets = torch.tensor([0, *itertools.accumulate(lengths)])
-        return njt.nested_tensor_from_jagged(self.joined(lengths)[0], offsets, jagged_dim=self.dim)
+        return njt.nested_tensor_from_jagged(self.packed(lengths)[0], offsets, jagged_dim=self.dim)
 
     def padded(self, lengths: list[int], extra: int) -> Tensor:
         shape = [*self.dense.shape]
@@ -162,7 +162,7 @@ def _rows_match(call: Call, results: list[Any], lengths: list[int], values: bool
     )
 
 
-def _same_as_joined(got: Any, wanted: Any, values: bool) -> bool:
+def _same_as_packed(got: Any, wanted: Any, values: bool) -> bool:
     if isinstance(got, njt.JaggedTensor):
         got = got.contiguous().values()[None]
     return _same(got, wanted, values)
@@ -204,8 +204,8 @@ def _counts_real_elements(call: Call, results: list[Any], lengths: list[int], va
             return dense.clone()
         return dense.repeat_interleave(torch.tensor(lengths), 0).transpose(0, first.dim)
 
-    joined = call.attempt(lambda cut: cut.joined(lengths), spread)
-    if _all_same(results, joined, values, _same_as_joined):
+    packed = call.attempt(lambda cut: cut.packed(lengths), spread)
+    if _all_same(results, packed, values, _same_as_packed):
         return True
     if len(call.args) > 1 or call.kwargs.get("dim") is not None:
         return False

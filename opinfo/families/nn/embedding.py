@@ -28,9 +28,9 @@ def embedding_bag(b: Batch) -> Iterator[Sample]:
     def expected(ids: Sequences, weight: Any, per_sample_weights: Any = None, **kwargs: Any) -> Any:
         # The 1-D form with offsets is dense PyTorch's own way to give bags different lengths.
         offsets = torch.tensor([0, *ids.lengths], device=weight.device).cumsum(0)
-        scale = per_sample_weights.joined()[0] if per_sample_weights is not None else None
+        scale = per_sample_weights.packed()[0] if per_sample_weights is not None else None
         kwargs.update(per_sample_weights=scale, include_last_offset=True)
-        return F.embedding_bag(ids.joined()[0], weight, offsets, **kwargs)
+        return F.embedding_bag(ids.packed()[0], weight, offsets, **kwargs)
 
     samples = [call(b.ids(7, (B, J)), b.dense((7, 3)), mode=m) for m in ("sum", "mean", "max")]
     samples.append(call(b.ids(7, (B, J)), b.dense((7, 3)), padding_idx=2))

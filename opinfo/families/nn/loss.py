@@ -85,7 +85,7 @@ def kl_div(b: Batch) -> Iterator[Sample]:
     yield from loss(probabilities, lambda b: {"log_target": True})(b)
 
     def batch_mean(x: Any, target: Any, reduction: str) -> Any:
-        return F.kl_div(x.joined(), target.joined(), reduction="sum") / len(x)
+        return F.kl_div(x.packed(), target.packed(), reduction="sum") / len(x)
 
     if b.size:
         yield call(*probabilities(b), reduction="batchmean").gives(batch_mean)
