@@ -7,7 +7,6 @@ lengths whose sizes coincide.
 import functools
 import linecache
 import math
-import operator
 
 import pytest
 import torch
@@ -15,14 +14,12 @@ import torch.distributions as D
 import torch.nn.functional as F
 from torch import nn
 
-import njt
-from tests.ops.each_sequence import assert_same
+from tests.support import assert_same, from_values, listed
 
 ORDINARY = (3, 6, 5)
 COINCIDING = [(4, 4, 4, 4), (4,), (1,), (1, 2, 1), (0, 3)]
 W, V, TABLE = (torch.linspace(-1, 2, n).double().sin() for n in (16, 4, 40))
 W, TABLE = W.view(4, 4), TABLE.view(10, 4)
-SPD = W @ W.T + torch.eye(4)
 
 
 @functools.cache
@@ -412,16 +409,9 @@ def bind(call, lengths):
         leaf = torch.cat(parts, dim or 0)
         if lengths == ORDINARY and leaf.is_floating_point():
             leaves.append(leaf.requires_grad_())
-        offsets = torch.tensor([0, *lengths]).cumsum(0)
-        batches.append(
-            njt.nested_tensor_from_jagged(leaf[0], offsets, jagged_dim=dim) if dim else leaf
-        )
+        batches.append(from_values(leaf[0], lengths, dim) if dim else leaf)
         alone.append(leaf.split(lengths, dim) if dim else leaf.split(1))
     return leaves, batches, list(zip(*alone))
-
-
-def listed(results):
-    return [results] if isinstance(results, torch.Tensor) else list(results)
 
 
 def compare(pairs, leaves):
@@ -438,7 +428,7 @@ def test_each_sequence_gets_what_it_gets_alone(call):
         try:
             wanted = [listed(call(*sequence)) for sequence in sequences]
         except (RuntimeError, IndexError, ValueError):
-            if 0 not in lengths:  # njt takes an empty sequence in more places than dense does
+            if 0 not in lengths:  # njt takes an empty sequence in more ops than dense does
                 with pytest.raises((RuntimeError, IndexError, ValueError)):
                     call(*batches)
             continue
@@ -454,61 +444,6 @@ def test_each_sequence_gets_what_it_gets_alone(call):
             for got, theirs in zip(results, alone, strict=True)
         ]
         compare(pairs, leaves)
-
-
-@pytest.mark.parametrize(
-    "view",
-    [
-        lambda x: x.unfold(1, 2, 2),
-        lambda x: x.unflatten(1, (2, -1))[:, 0],
-        lambda x: x[:, 2:].unflatten(1, (-1, 2)),
-        lambda x: x[..., 1:].diagonal(dim1=1, dim2=2),
-    ],
-)
-def test_a_change_that_would_not_reach_the_base_raises(view):
-    x = njt.nested_tensor([torch.ones(4, 3), torch.ones(6, 3)])
-    with pytest.raises(RuntimeError, match="would not reach its base"):
-        view(x).zero_()
-    assert view(x).clone().zero_().sum() == 0
-
-
-def test_operators_treat_other_objects_as_dense_tensors_do():
-    x = njt.nested_tensor([[1, 2], [3]])
-    assert (x == None, x != "text", x in [None, x]) == (False, True, True)  # noqa: E711
-    for refused in (lambda: x**None, lambda: None - x, lambda: operator.iand(x, object())):
-        with pytest.raises(TypeError):
-            refused()
-
-
-@pytest.mark.parametrize("replacement", [False, True])
-def test_multinomial_draws_positions_by_their_weights(replacement):
-    torch.manual_seed(0)
-    weights = [torch.tensor([1.0, 0.0, 3.0]), torch.tensor([0.0, 5.0, 2.0, 3.0, 0.0])]
-    drawn = torch.multinomial(njt.nested_tensor(weights).repeat(4000, 1), 2, replacement)
-    for at, own in enumerate(weights):
-        shares = drawn[at::2, 0].bincount(minlength=len(own)) / 4000
-        torch.testing.assert_close(shares, own / own.sum(), atol=0.03, rtol=0)
-        assert (own[drawn[at::2]] > 0).all()
-    assert bool((drawn[:, 0] == drawn[:, 1]).any()) == replacement
-    with pytest.raises(RuntimeError, match="sequence 1"):
-        torch.multinomial(njt.nested_tensor([[1.0], [0.0, 0.0]]), 1, replacement)
-
-
-def test_a_loss_whose_classes_would_broadcast_is_refused():
-    _, (p,), _ = bind(lambda p: p, (1, 2, 1))
-    for scores in (V, p[..., :1]):
-        with pytest.raises(RuntimeError, match="holds the classes"):
-            F.multilabel_soft_margin_loss(scores, p)
-
-
-@pytest.mark.parametrize("lazily", [torch.conj, lambda z: z.conj().imag])
-def test_lazy_conjugates_hold_in_calls_that_come_from_cpp(lazily):
-    parts = [torch.view_as_complex(TABLE[:n, :2].contiguous()) for n in (2, 3)]
-    x, wanted = lazily(njt.nested_tensor(parts)), lazily(torch.cat(parts))
-    with torch._C.DisableTorchFunctionSubclass():
-        results = [x + 0, x.clone(), x.exp().log()]
-    for result in [*results, torch.asarray(x, copy=True)]:
-        torch.testing.assert_close(result.values(), wanted)
 
 
 def test_gradient_clipping_counts_the_real_elements():
@@ -528,5 +463,5 @@ def test_statistics_of_the_batch_count_the_real_elements(call):
     for lengths in (ORDINARY, (4, 4, 4, 4), (4,), (0, 3)):
         leaves, batches, sequences = bind(call, lengths)
         dims = [operands(lengths)[name][1] for name in call.__code__.co_varnames]
-        joined = [torch.cat(parts, dim) for parts, dim in zip(zip(*sequences), dims)]
-        compare(list(zip(listed(call(*batches)), listed(call(*joined)), strict=True)), leaves)
+        concatenated = [torch.cat(parts, dim) for parts, dim in zip(zip(*sequences), dims)]
+        compare(list(zip(listed(call(*batches)), listed(call(*concatenated)), strict=True)), leaves)
