@@ -21,8 +21,7 @@ AUTOGRAD_STATE = """backward grad _grad grad_dtype grad_fn is_leaf output_nr req
 MEMORY = """data_ptr storage_offset stride untyped_storage _typed_storage is_contiguous
     sym_is_contiguous"""
 PROTOCOLS = """__dir__ _cdata _has_compatible_shallow_copy_type _is_zerotensor _nested_tensor_size
-    new_empty_strided deepcopy describe from_graph pickle refresh standard_form store to_arrow
-    follow_graph"""
+    new_empty_strided"""
 NEED_AN_ACCELERATOR = "cuda xpu pin_memory _pin_memory record_stream"
 NOT_OPS = set(f"{AUTOGRAD_STATE} {MEMORY} {PROTOCOLS} {NEED_AN_ACCELERATOR}".split())
 
