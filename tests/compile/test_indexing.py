@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from tests.ops.sequences import assert_holds, each, make
+from tests.support import assert_sequences, make_batch, on_each
 
 
 def shift_and_pad(x):
@@ -28,8 +28,8 @@ def test_one_graph_serves_every_batch(fn):
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(fn, fullgraph=True, backend=counter)
     for lengths in [(4, 6, 5, 8, 7), (5, 4, 9, 6, 6, 4, 7)]:
-        x, parts, roots = make("packed", lengths, grad=True)
-        assert_holds(compiled(x), each(fn, parts), roots)
+        x, parts, roots = make_batch("packed", lengths, grad=True)
+        assert_sequences(compiled(x), on_each(fn, parts), roots)
     assert counter.frame_count == 1
 
 
@@ -50,13 +50,13 @@ def test_ops_on_a_number_of_rows_that_the_compiler_has_not_seen(name):
 
     compiled = torch.compile(fn, fullgraph=True, backend="aot_eager")
     for lengths in [(4, 6, 5), (2, 3, 1), (2, 1, 2)]:
-        x, parts, roots = make("packed", lengths, grad=True)
-        assert_holds(compiled(x), each(fn, parts), roots)
+        x, parts, roots = make_batch("packed", lengths, grad=True)
+        assert_sequences(compiled(x), on_each(fn, parts), roots)
 
 
 def test_a_graph_refuses_to_read_a_neighbouring_sequence():
     third = torch.compile(lambda x: x[:, 2], fullgraph=True, backend="aot_eager")
-    x, parts, _ = make("packed", (3, 5, 4))
-    assert_holds(third(x), [part[2] for part in parts])
+    x, parts, _ = make_batch("packed", (3, 5, 4))
+    assert_sequences(third(x), [part[2] for part in parts])
     with pytest.raises(RuntimeError, match="out of range"):
-        third(make("packed", (5, 2, 6))[0])
+        third(make_batch("packed", (5, 2, 6))[0])
