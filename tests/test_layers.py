@@ -32,6 +32,7 @@ LATE_IMPORTS = {
         "njt.core.printing.describe",
         "njt.core.saving.deep_copy",
         "njt.core.saving.reduce_for_pickle",
+        "njt.ops.conversions.packed",
         "njt.ops.conversions.to_torch",
     },
     "njt.core.compile.flatten": {

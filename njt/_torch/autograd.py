@@ -1,6 +1,9 @@
 """Version counters, views and custom Functions."""
 
+import itertools
 import operator
+import sys
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -94,3 +97,17 @@ def saved_by_running_node() -> list[Any]:
     """What a custom Function's backward is about to get, without running any unpack hook."""
     node: Any = torch._C._current_autograd_node()
     return [saved.data for saved in node._raw_saved_tensors]
+
+
+def change_counter(tensor: Tensor) -> Tensor:
+    """An empty tensor that has the version of `tensor`, and does not keep its memory alive."""
+    counter = tensor.detach()
+    counter.data = counter.new_empty(0)
+    return counter
+
+
+def is_registering_a_multi_grad_hook() -> bool:
+    """Whether that function is among the nearest callers."""
+    registers = torch.autograd.graph.register_multi_grad_hook.__code__
+    frames = itertools.islice(traceback.walk_stack(sys._getframe()), 8)
+    return any(frame.f_code is registers for frame, _ in frames)

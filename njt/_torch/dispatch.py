@@ -36,6 +36,7 @@ def parallel_for_address() -> int:
 
 make_wrapper_subclass: Callable[..., Any] = Tensor._make_wrapper_subclass
 without_torch_function = torch._C.DisableTorchFunctionSubclass
+disabled_torch_function: Any = torch._C._disabled_torch_function_impl
 with_torch_function = torch._C._EnableTorchFunction
 OpOverload = torch._ops.OpOverload
 OpOverloadPacket = torch._ops.OpOverloadPacket
@@ -88,3 +89,9 @@ def tensor_argument_names(op: Any) -> list[str]:
     """The names of an overload's arguments that are tensors, optional or not."""
     tensor = torch._C.OptionalType.ofTensor()
     return [argument.name for argument in op._schema.arguments if argument.type.isSubtypeOf(tensor)]
+
+
+def has_autocast_kernel(name: str, device_type: str) -> bool:
+    """Whether autocast changes the arguments of this aten op on a "cpu" or "cuda" device."""
+    key = f"Autocast{device_type.upper()}"
+    return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", key)

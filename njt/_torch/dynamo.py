@@ -6,15 +6,17 @@ So attributes are read with no default, and `check_hooks` covers the targets tha
 
 import functools
 import importlib.util
+import itertools
 import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from types import CodeType
-from typing import Any
+from types import CodeType, FrameType
+from typing import Any, NoReturn
 
 import torch
 from torch import SymInt, Tensor
+from torch._subclasses.fake_tensor import UnsupportedFakeTensorException
 from torch._subclasses.functional_tensor import mb_unwrap_functional_tensor
 
 from njt._torch.autograd import base_of
@@ -32,6 +34,7 @@ TARGETS = {
     "torch._dynamo.symbolic_convert": ("current_tx",),
     "torch._dynamo.variables.builder": ("_dynamo_weak_dynamic_indices", "example_value"),
     "torch._dynamo.variables.functions": ("_dynamo_marked_constant",),
+    "torch._dynamo.variables.tensor": ("call_obj_hasattr", "_method_size_stride"),
     "torch._functorch._aot_autograd.runtime_wrappers": ("CompiledFunction",),
     "torch._functorch._aot_autograd.utils": ("maybe_to_fresh_input",),
     "torch._subclasses.fake_tensor": ("nested_int_memo",),
@@ -84,8 +87,11 @@ def compiled_backwards(tensors: list[Tensor]) -> set[Any]:
 
 
 def is_compiling() -> bool:
-    # In torch 2.11 is_compiling() is False while Dynamo converts a frame's inputs.
-    return torch.compiler.is_compiling() or torch._guards.TracingContext.try_get() is not None
+    """Whether this thread is. `torch.compiler.is_compiling` is true while any thread is."""
+    guards = torch._guards
+    return (
+        guards.TracingContext.try_get() is not None or guards.CompileContext.try_get() is not None
+    )
 
 
 def symbolic_nested_int(offsets: Tensor) -> SymInt:
@@ -240,12 +246,61 @@ def break_graph() -> None:
     torch._dynamo.graph_break()
 
 
+def current_node() -> torch.fx.Node | None:
+    """The node that Dynamo is adding to its graph on this thread."""
+    return torch._dynamo.utils.get_current_node() if "torch._dynamo" in sys.modules else None
+
+
 def current_call(function: object) -> tuple[torch.fx.Node, Callable[[str], object]] | None:
     """If Dynamo is adding a call of `function` to its graph, that node and the caller's locals."""
-    if "torch._dynamo" not in sys.modules:
-        return None
-    node = torch._dynamo.utils.get_current_node()
+    node = current_node()
     if node is None or node.target is not function:
         return None
     frame = _dynamo_output().current_tx
     return node, lambda name: frame.symbolic_locals[name].as_python_constant()
+
+
+def may_break_graph() -> bool:
+    """False under `fullgraph=True` and its kin."""
+    frame = _dynamo_output().current_tx
+    return not (frame.one_graph or frame.error_on_graph_break)
+
+
+def caller_is_user_code() -> bool:
+    """Whether the nearest frame outside njt is neither PyTorch's nor a generated graph's."""
+    return _outside_caller().f_globals.get("__name__", "torch").partition(".")[0] != "torch"
+
+
+def is_building_a_graph() -> bool:
+    return _dynamo_output() is not None
+
+
+def is_making_a_size_static() -> bool:
+    """The compiler does so by `sympy.Integer(size)`."""
+    nearest = itertools.islice(traceback.walk_stack(sys._getframe()), 4)
+    return any(frame.f_globals.get("__name__") == "sympy.core.numbers" for frame, _ in nearest)
+
+
+def refuse_input(reason: str) -> NoReturn:
+    """While a tensor is made fake: Dynamo breaks the graph at this, and export passes it on."""
+    raise UnsupportedFakeTensorException(reason)
+
+
+def is_answering_hasattr() -> bool:
+    return _is_called_from("call_obj_hasattr")
+
+
+def is_answering_stride() -> bool:
+    """Whether Dynamo wants strides for the user's call, not to build a tensor of its own."""
+    node = current_node()
+    is_recorded = node is not None and node.target == "stride"
+    return is_recorded or _outside_caller().f_code.co_name == "_method_size_stride"
+
+
+def _outside_caller() -> FrameType:
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next(
+        frame
+        for frame in frames
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("njt", "functools")
+    )

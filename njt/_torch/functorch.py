@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -52,3 +53,7 @@ def without_functorch_wrappers(tensor: Tensor) -> Tensor:
             raise RuntimeError("vmap cannot map over lengths or offsets")
         tensor = torch._C._functorch.get_unwrapped(tensor)
     return tensor
+
+
+# Inside, a custom Function applies as it does with no transform active.
+below_transforms = temporarily_clear_interpreter_stack

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.nested._internal.nested_int import NestedIntNode as NestedIntNode
+from torch.fx.experimental._constant_symnode import ConstantIntNode
 
 from njt._torch.functorch import functorch_is_active
 
@@ -19,6 +19,7 @@ def is_traced(tensor: torch.Tensor) -> bool:
 
 
 constant_bool_node = torch._C._get_constant_bool_symnode
+constant_int_node = ConstantIntNode
 assert_on_device = torch._assert_async
 check_symbolic = torch._check
 

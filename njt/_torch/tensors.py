@@ -1,5 +1,7 @@
 """Other tensor classes, containers of tensors, and printing."""
 
+import sys
+import traceback
 from typing import Any
 
 import torch
@@ -34,3 +36,9 @@ def is_parameter(tensor: Tensor) -> bool:
 def format_elements(tensor: Tensor) -> str:
     """The bracketed elements of a dense tensor, as `torch.set_printoptions` has them."""
     return torch._tensor_str._tensor_str(tensor, 0)
+
+
+def is_reading_the_older_container() -> bool:
+    """There `torch.load` fills the storages only after it has made every object."""
+    loader = torch.serialization._legacy_load.__code__
+    return any(frame.f_code is loader for frame, _ in traceback.walk_stack(sys._getframe()))

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled, is_inference_mode_enabled
+from torch.autograd import forward_ad
 
 from njt._torch.autograd import (
     any_requires_grad,
@@ -28,7 +29,8 @@ from njt._torch.autograd import (
     version_of,
 )
 from njt._torch.dispatch import without_torch_function
-from njt._torch.functorch import functorch_is_active
+from njt._torch.functorch import below_transforms, forward_ad_is_active, functorch_is_active
+from njt.core.piece_gradients import materialized, pack_piece
 from njt.core.structure.layout import Layout
 from njt.core.structure.sizes import Size, require
 from njt.core.tensor import JaggedTensor, make_wrapper
@@ -47,8 +49,16 @@ def wrap(data: Tensor, layout: Layout) -> JaggedTensor:
     return make_wrapper(data, layout)
 
 
+def as_view(x: JaggedTensor) -> JaggedTensor:
+    """Mark a result that the dense op gives as a view, which autograd's hooks treat differently."""
+    x._is_a_view = True
+    return x
+
+
 def buffer_of(x: JaggedTensor) -> Tensor:
     """The data of `x`, gaps included, linked to the autograd graph."""
+    if x._catch_up is not None:
+        x._catch_up(x)
     if x._saved_versions is not None:
         _check_saved_version(x)
     if not is_grad_enabled():
@@ -71,6 +81,8 @@ def to_packed(x: JaggedTensor) -> tuple[Tensor, Layout]:
     layout = x._layout
     if layout.gaps is None:
         return buffer_of(x), layout
+    if layout.gaps.is_piece:
+        return pack_piece(buffer_of(x), layout), layout.packed
     return layout.pack(buffer_of(x)), layout.packed
 
 
@@ -101,7 +113,7 @@ def follows_its_data(x: JaggedTensor) -> bool:
     """Whether every gradient of `x` passes through its data, so that hooks belong there."""
     refresh(x)
     with without_torch_function():
-        return isinstance(x.grad_fn, _LINK_NODES)
+        return isinstance(x.grad_fn, LINK_NODES)
 
 
 def standard_form(x: JaggedTensor) -> Tensor:
@@ -115,8 +127,9 @@ def standard_form(x: JaggedTensor) -> Tensor:
 def note_change(x: JaggedTensor) -> None:
     """Bring `x` up to date after its data has been changed in place."""
     x._saved_versions = None
+    x._changes += 1
     x._forget_inner_tensors()
-    if isinstance(x._link, _LINK_NODES):
+    if isinstance(x._link, LINK_NODES):
         x._link.watched = None
     if is_grad_enabled() and x._data.requires_grad and not x._is_untracked_view:
         _relink(x)
@@ -148,6 +161,8 @@ def _has_unlinked_grad_fn(x: JaggedTensor) -> bool:
 
 def refresh(x: JaggedTensor) -> None:
     """Give `x` a `grad_fn` if such a change has made its data require grad."""
+    if x._catch_up is not None:
+        x._catch_up(x)
     if _has_unlinked_grad_fn(x) and forward_grad_is_enabled():
         with torch.enable_grad():
             _relink(x)
@@ -195,6 +210,15 @@ def _pass_to_data(node: Any, gradient: JaggedTensor | None) -> Tensor | None:
     return gradient_for(gradient, node.layout, node.shape[node.layout.dim])
 
 
+def _unwrap(x: JaggedTensor, read_only: bool) -> Tensor:
+    if forward_ad_is_active() and forward_ad.unpack_dual(x._data).tangent is not None:
+        raise NotImplementedError("forward-mode AD cannot pass through a batch that requires grad")
+    if not functorch_is_active():
+        return _apply_unwrap(x, read_only)
+    with below_transforms():  # a function under torch.func has captured x
+        return _apply_unwrap(x, read_only)
+
+
 class _Wrap(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, data: Tensor, layout: Layout) -> JaggedTensor:
@@ -229,9 +253,9 @@ class _Unwrap(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[JaggedTensor, None]:
-        return wrap(gradient, ctx.layout), None
+        return wrap(materialized(gradient), ctx.layout), None
 
 
 _wrap = bare_apply(_Wrap)
-_unwrap = bare_apply(_Unwrap)
-_LINK_NODES: Any = (node_class(_Wrap), node_class(_Relink))
+_apply_unwrap = bare_apply(_Unwrap)
+LINK_NODES: Any = (node_class(_Wrap), node_class(_Relink))

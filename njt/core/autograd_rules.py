@@ -1,7 +1,7 @@
 """Rules for autograd's own interface, which lead it to the data, which is in the autograd graph."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from njt._torch.autograd import any_requires_grad
 from njt._torch.dispatch import without_torch_function
 from njt.core.autograd import buffer_of, follows_its_data, gradient_for, refresh, wrap
 from njt.core.mutation import register_view, stop_following_views
+from njt.core.piece_gradients import materialized
 from njt.core.rules import Op, rule
 from njt.core.tensor import JaggedTensor, make_wrapper
 
@@ -62,7 +63,7 @@ def _set_requires_grad(op: Op, x: JaggedTensor, *args: Any, **kwargs: Any) -> An
 
 
 @rule(
-    "Tensor.grad_fn.__get__ Tensor.is_leaf.__get__",
+    "Tensor.is_leaf.__get__",
     "Tensor.output_nr.__get__ Tensor._version.__get__ Tensor._base.__get__",
     "Tensor.register_post_accumulate_grad_hook Tensor.grad.__delete__",
     "Tensor.grad_dtype.__get__ Tensor.grad_dtype.__set__",
@@ -104,20 +105,6 @@ def _set_grad(op: Op, x: JaggedTensor, gradient: Tensor | None) -> None:
         op(x, gradient)
 
 
-@rule("Tensor.register_hook")
-def _register_hook(op: Op, x: JaggedTensor, hook: Callable[[Any], Any]) -> Any:
-    if not follows_its_data(x):
-        with without_torch_function():
-            return op(x, hook)
-    layout, buffer_rows = x._layout, x._data.shape[x._layout.dim]
-
-    def on_data(gradient: Tensor | None) -> Tensor | None:
-        replacement = hook(None if gradient is None else wrap(gradient, layout))
-        return None if replacement is None else gradient_for(replacement, layout, buffer_rows)
-
-    return x._data.register_hook(on_data)
-
-
 # The engine is given dense tensors and edges only. Calling it with torch functions disabled would
 # be simpler, but it would hand that state on to hooks, custom Functions and checkpoints.
 
@@ -144,7 +131,7 @@ def _dense_roots(outputs: Any, gradients: Any) -> tuple[list[Any], list[Any]]:
     return roots, gradients
 
 
-def _target(tensor: Any) -> Any:
+def gradient_target(tensor: Any) -> Any:
     """What the engine should collect the gradient of `tensor` at."""
     if not isinstance(tensor, JaggedTensor):
         return tensor
@@ -173,7 +160,7 @@ def _backward(
         for tensor in inputs:
             if isinstance(tensor, JaggedTensor) and not tensor.is_leaf:
                 tensor.retain_grad()
-        inputs = [_target(tensor) for tensor in inputs]
+        inputs = [gradient_target(tensor) for tensor in inputs]
     op(*_dense_roots(tensors, grad_tensors), inputs=inputs, **options)
 
 
@@ -187,16 +174,16 @@ def _grad(
     **options: Any,
 ) -> tuple[Tensor | None, ...]:
     if options.get("is_grads_batched"):
-        raise NotImplementedError("is_grads_batched needs dense outputs and inputs: use values()")
+        raise NotImplementedError("is_grads_batched needs dense outputs and inputs: use packed()")
     roots, gradients = _dense_roots(outputs, grad_outputs)
-    targets = [_target(tensor) for tensor in inputs]
+    targets = [gradient_target(tensor) for tensor in inputs]
     found = list(op(roots, targets, gradients, **options))
     with torch.set_grad_enabled(options.get("create_graph", False)):
         for at, (tensor, target, gradient) in enumerate(zip(inputs, targets, found)):
             if gradient is None and materialize_grads:
                 found[at] = torch.zeros_like(tensor, requires_grad=torch.is_grad_enabled())
             elif gradient is not None and target is not tensor and isinstance(target, Tensor):
-                found[at] = wrap(gradient, tensor._layout)
+                found[at] = wrap(materialized(gradient), tensor._layout)
     return tuple(found)
 
 

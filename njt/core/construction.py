@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from njt._torch.functorch import outside_transforms
+from njt._torch.functorch import forward_ad_is_active, outside_transforms
 from njt._torch.symbolic import is_traced
 from njt._torch.tensors import torch_nested_ragged_dim
-from njt.core.autograd import wrap
+from njt.core.autograd import as_view, wrap
 from njt.core.compile.graph_op import graph_op
 from njt.core.errors import public
 from njt.core.structure import validation
@@ -42,6 +42,8 @@ def nested_tensor(
     _check_layout(layout)
     with torch.no_grad():
         x: Any = _from_sequences(tensor_list, dtype, device)
+    if forward_ad_is_active():
+        x = x.detach()
     if pin_memory:
         x = x.pin_memory()
     return x.requires_grad_() if requires_grad else x
@@ -178,7 +180,12 @@ def from_values(values: Tensor, layout: Layout) -> JaggedTensor:
     """A view of `values`, which lack the batch dim, in a trusted layout."""
     if torch.jit.is_tracing():
         raise RuntimeError("torch.jit.trace would bake in the lengths; use torch.export")
-    return wrap((values if torch.is_grad_enabled() else values.detach()).unsqueeze(0), layout)
+    if torch.is_grad_enabled():
+        return wrap(values.unsqueeze(0), layout)
+    # Detaching would drop a tangent, which no_grad leaves alone.
+    x = wrap((values if forward_ad_is_active() else values.detach()).unsqueeze(0), layout)
+    x._is_untracked_view = x._data.requires_grad
+    return x
 
 
 def from_rows(rows: Tensor, ragged: Ragged, dim: int = 1) -> JaggedTensor:
@@ -288,7 +295,7 @@ def _view_of_dense(dense: Tensor) -> JaggedTensor:
     _padded_dim(1 if dense.ndim > 1 else 0, dense)
     where = dense.device if is_traced(dense) else torch.device("cpu")
     ragged = Ragged.uniform(dense.shape[0], dense.shape[1], where).to(dense.device)
-    return from_values(dense.flatten(0, 1), Layout(ragged, 1))
+    return as_view(from_values(dense.flatten(0, 1), Layout(ragged, 1)))
 
 
 def _view_of_values(
@@ -300,7 +307,7 @@ def _view_of_values(
     dim = wrap_dim(dim, values.ndim + 1)
     rows = values.shape[dim - 1]
     ragged, gaps = validation.structure(offsets, lengths, rows, values.device, least, most)
-    return from_values(values, Layout(ragged, dim, gaps))
+    return as_view(from_values(values, Layout(ragged, dim, gaps)))
 
 
 def _windows_of_dense(dense: Tensor, dim: int, start: Tensor, length: Tensor) -> JaggedTensor:
@@ -322,7 +329,8 @@ def _windows_of_dense(dense: Tensor, dim: int, start: Tensor, length: Tensor) ->
     offsets = torch.arange(count + 1, device=first.device) * room + F.pad(first, (0, 1))
     ragged = Ragged.from_lengths(length).to(dense.device)
     values = dense.movedim(dim, 1).flatten(0, 1).movedim(0, dim - 1)
-    return from_values(values, Layout(ragged, dim, Gaps(ragged, offsets=offsets.to(dense.device))))
+    gaps = Gaps(ragged, offsets=offsets.to(dense.device))
+    return as_view(from_values(values, Layout(ragged, dim, gaps)))
 
 
 def _one_per_sequence(name: str, indices: Any, count: Size) -> Tensor:

@@ -1,7 +1,11 @@
 """Puts the user's call, and its shapes, in front of an error's message."""
 
 import functools
+import itertools
 import reprlib
+import sys
+import traceback
+import warnings
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -14,6 +18,8 @@ from njt.core.rules import spelling_of
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 _ERRORS_TO_EXPLAIN = (RuntimeError, IndexError, ValueError, TypeError, NotImplementedError)
+
+_warned: set[str] = set()
 
 
 def public(function: Callable[_P, _T]) -> Callable[_P, _T]:
@@ -68,3 +74,13 @@ def _describe(value: Any) -> str:
         shown = [*map(_describe, value[:6]), *(["..."] if len(value) > 6 else [])]
         return f"[{', '.join(shown)}]" if isinstance(value, list) else f"({', '.join(shown)})"
     return reprlib.repr(value)
+
+
+def warn_once(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn, at the user's line, the first time in a process that `message` comes up."""
+    if message not in _warned:
+        _warned.add(message)
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        packages = (frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames)
+        depth = sum(1 for _ in itertools.takewhile({"njt", "torch"}.__contains__, packages))
+        warnings.warn(message, category, stacklevel=depth + 1)

@@ -1,15 +1,18 @@
 """Views and changes in place: a change to one tensor must reach all that share its memory."""
 
+import contextlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
 
+from njt._torch.autograd import base_of, forward_grad_is_enabled
 from njt._torch.dispatch import without_torch_function
+from njt._torch.functorch import functorch_is_active
 from njt._torch.symbolic import is_functional, is_known_contiguous
-from njt.core.autograd import buffer_of, note_change, wrap
+from njt.core.autograd import buffer_of, note_change, refresh, wrap
 from njt.core.compile.guards import refuse_tracked_change_to_an_input
 from njt.core.structure.layout import Layout
 from njt.core.tensor import JaggedTensor
@@ -18,10 +21,10 @@ _READ_ONLY_VIEW = (
     "autograd cannot follow a change in place to a view of a leaf, or to a view that a custom "
     "Function returned. Use the out-of-place op, or clone() the view"
 )
-_COPY_FOR_A_VIEW = (
-    "this would be a view in dense PyTorch, but the ragged dim makes it a copy, so the change "
-    "would not reach its base. Use the out-of-place op, or clone() it"
-)
+# A change is passed on to every view. But among very many, one that nobody changes stops listening
+# until it is next read, or changing each of them in turn would take quadratic time.
+_MANY_VIEWS = 32
+_PATIENCE = 8
 
 
 def view_of(x: JaggedTensor, data: Tensor, layout: Layout) -> JaggedTensor:
@@ -40,12 +43,14 @@ def register_view(x: JaggedTensor, view: JaggedTensor) -> None:
     views = x._views
     if views is None:
         views = x._views = [weakref.ref(x)]
-    elif len(views) % 64 == 0:
-        views[:] = [member for member in views if member() is not None]
+    elif len(views) >= _MANY_VIEWS:
+        x._view_count += 1
+        if len(views).bit_count() == 1:
+            views[:] = [member for member in views if member() is not None]
     views.append(weakref.ref(view))
-    view._views = views
-    if x._is_copied_view:
-        view._is_copied_view = True
+    view._views, view._is_a_view = views, True
+    if x._copied_view is not None:
+        view._copied_view, view._catch_up = x._copied_view, catch_up
 
 
 def read_only_view(view: Tensor, base: Tensor) -> Tensor:
@@ -57,13 +62,6 @@ def read_only_view(view: Tensor, base: Tensor) -> Tensor:
     return wrap(data, view._layout) if isinstance(view, JaggedTensor) else data
 
 
-def mark_as_copied_view(copy: Tensor) -> Tensor:
-    """Mark a copy that is a view in dense PyTorch, so that a change meant for its base raises."""
-    if isinstance(copy, JaggedTensor):
-        copy._is_copied_view = True
-    return copy
-
-
 def _other_views(x: JaggedTensor) -> list[JaggedTensor]:
     return [view for ref in x._views or () if (view := ref()) is not None and view is not x]
 
@@ -71,6 +69,7 @@ def _other_views(x: JaggedTensor) -> list[JaggedTensor]:
 def stop_following_views(leaf: JaggedTensor) -> None:
     """A leaf has no `grad_fn` to relink, and `Module.to` refuses one that has a weak reference."""
     if leaf._views is not None:
+        refresh(leaf)
         leaf._views[:] = [ref for ref in leaf._views if ref() is not leaf]
 
 
@@ -81,17 +80,36 @@ def mutate(x: JaggedTensor, change: Callable[[Tensor], object]) -> JaggedTensor:
         return mutate_buffer(x, change)
 
     def change_between_gaps(data: Tensor) -> None:
-        packed = layout.pack(data)
+        packed = layout.pack(data if layout.ragged.traced else _straight_from_base(data))
         change(packed)
         layout.put(data, packed)
 
     return mutate_buffer(x, change_between_gaps)
 
 
+def _straight_from_base(data: Tensor) -> Tensor:
+    """The gradient of a change to a view goes past the views in between, and their hooks."""
+    if not (data.requires_grad and is_grad_enabled()) or functorch_is_active():
+        return data
+    base = base_of(data)
+    if base is data or base.dtype is not data.dtype or base.grad_fn is None or data.is_conj():
+        return data
+    return base.as_strided(data.shape, data.stride(), data.storage_offset())
+
+
 def mutate_buffer(x: JaggedTensor, change: Callable[[Tensor], object]) -> JaggedTensor:
     """As `mutate`, for a `change` that takes `buffer_of(x)` and leaves its gaps alone."""
-    if x._is_copied_view:
-        raise RuntimeError(_COPY_FOR_A_VIEW)
+    if x._catch_up is not None:
+        x._catch_up(x)
+    if x._copied_view is not None:
+        x._copied_view.require_writable()
+    change_shared_buffer(x, change)
+    if x._copied_view is not None:
+        x._copied_view.write_back()
+    return x
+
+
+def change_shared_buffer(x: JaggedTensor, change: Callable[[Tensor], object]) -> None:
     family = [x, *_other_views(x)]
     if is_grad_enabled():
         with without_torch_function():
@@ -112,7 +130,59 @@ def mutate_buffer(x: JaggedTensor, change: Callable[[Tensor], object]) -> Jagged
         refuse_tracked_change_to_an_input(x._data)
     for member in family:
         note_change(member)
-    return x
+    if x._views is not None and len(x._views) > _MANY_VIEWS:
+        _drop_idle_views(x, family)
+
+
+@contextlib.contextmanager
+def changed_unseen(batches: list[JaggedTensor]) -> Iterator[None]:
+    """Around a graph that changes these. Inductor does so behind the back of the data's counter."""
+    unseen = [x for x in batches if not (is_grad_enabled() and x.requires_grad)]
+    for x in unseen:
+        refresh(x)
+        if not x._data.is_inference():
+            torch.autograd.graph.increment_version(x._data)
+        if x._copied_view is not None:
+            x._copied_view.require_writable()
+            x._copied_view.record_versions()
+    yield
+    for x in unseen:
+        for member in (x, *_other_views(x)):
+            member._changes += 1
+        if x._copied_view is not None:
+            x._copied_view.write_back()
+
+
+def _drop_idle_views(x: JaggedTensor, family: list[JaggedTensor]) -> None:
+    """Bases stay. To those that are dropped, further changes are as if through a dense view."""
+    listening = []
+    for member in family:
+        member._changes_through_others += 1
+        if member is x or member._view_count >= _PATIENCE or not member._is_a_view:
+            member._changes_through_others = 0
+        if member._changes_through_others <= _PATIENCE:
+            listening.append(weakref.ref(member))
+        else:
+            member._catch_up = catch_up
+    assert x._views is not None
+    x._views[:] = listening
+
+
+def catch_up(x: JaggedTensor) -> None:
+    """Before `x` is read: listen to its views again, and follow the base that it is a copy of."""
+    x._catch_up = None
+    try:
+        if x._changes_through_others > _PATIENCE and x._views is not None:
+            x._changes_through_others = 0
+            x._views.append(weakref.ref(x))
+            # In a custom Function it is too late, and backward raises.
+            if forward_grad_is_enabled():
+                with torch.enable_grad():
+                    note_change(x)
+        if x._copied_view is not None:
+            x._copied_view.synchronize(x)
+    finally:
+        x._catch_up = None if x._copied_view is None else catch_up
 
 
 def _change_in_a_graph(data: Tensor, change: Callable[[Tensor], object]) -> None:

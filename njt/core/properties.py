@@ -74,10 +74,19 @@ def _is_contiguous(op: Op, x: JaggedTensor, memory_format: Any = torch.contiguou
 
 @rule("Tensor.stride")
 def _stride(op: Op, x: JaggedTensor, dim: int | None = None) -> Any:
-    """The strides of `values()`, after a 0 for the batch dim, along which offsets step."""
+    if not (x._layout.ragged.traced or dynamo.is_compiling()) or dynamo.caller_is_user_code():
+        return _true_stride(x, dim)
+    if dynamo.is_answering_stride():
+        if (node := dynamo.current_node()) is not None:  # later passes do not say who is asking
+            node.op, node.target = "call_function", _true_stride
+        return _true_stride(x, dim)
     # The compiler builds its own copy from these, and needs no more than the inner strides.
-    hidden = x._layout.ragged.traced or dynamo.is_compiling()
-    strides = (0,) * x.ndim if hidden else (0, *x._data.stride()[1:])
+    return (0,) * x.ndim if dim is None else 0
+
+
+def _true_stride(x: JaggedTensor, dim: int | None = None) -> Any:
+    """The strides of `values()`, after a 0 for the batch dim, along which offsets step."""
+    strides = (0, *x._data.stride()[1:])
     return strides if dim is None else strides[wrap_dim(dim, x.ndim)]
 
 

@@ -1,6 +1,6 @@
 """The stored form of a batch, for `torch.save`, pickle and deepcopy.
 
-Version 1 is a call of `njt.rebuild(1, state)`, where `state` is a dict:
+It is a call of `njt.rebuild(version, state)`, where `state` is a dict:
 
     values         as `values()` gives them
     offsets        as `offsets()` gives them; with two ragged dims, those of the first
@@ -8,18 +8,24 @@ Version 1 is a call of `njt.rebuild(1, state)`, where `state` is a dict:
     dims           a tuple of the one or two ragged dims
     minor_offsets  None, or the offsets of the second ragged dim
     requires_grad, is_parameter
+    attributes     a dict of what the user has set on the tensor; since format 2
+
+Format 1 holds the indices as tensors, which have no data yet while PyTorch's older container is
+read, and none at all on the meta device. Format 2 holds them as bytes, in little-endian int64.
 
 Files outlive releases: a change needs a new version, and a migration in `rebuild`.
 """
 
 import copy
+import struct
 import sys
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from njt._torch.tensors import is_parameter
+from njt._torch.symbolic import is_traced
+from njt._torch.tensors import is_parameter, is_reading_the_older_container
 from njt.core.autograd import standard_form
 from njt.core.construction import from_values, nested_tensor_from_jagged
 from njt.core.structure import nested_int, validation
@@ -28,17 +34,28 @@ from njt.core.structure.layout import Layout
 from njt.core.structure.ragged import Ragged
 from njt.core.tensor import JaggedTensor
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _FIELDS: dict[str, Any] = {
     "values": Tensor,
-    "offsets": Tensor,
-    "lengths": Tensor | None,
+    "offsets": Tensor | bytes,
+    "lengths": Tensor | bytes | None,
     "dims": tuple,
-    "minor_offsets": Tensor | None,
+    "minor_offsets": Tensor | bytes | None,
     "requires_grad": bool,
     "is_parameter": bool,
+    "attributes": dict,
 }
+_INDICES = ("offsets", "lengths", "minor_offsets")
+_OLDER_CONTAINER = (
+    "this jagged tensor was saved in format 1 with _use_new_zipfile_serialization=False, so its "
+    "offsets come later in the file. Load it under unittest.mock.patch('njt.rebuild', lambda "
+    "*args: args) with weights_only=False, and then call njt.rebuild(*args) on each"
+)
+_NO_LENGTHS = (
+    "this jagged tensor has gaps or two ragged dims, and was saved in format 1 or from the meta "
+    "device, so it cannot be loaded to the meta device. Load it to the CPU, and use to('meta')"
+)
 
 
 def rebuild(version: int, state: dict[str, Any]) -> JaggedTensor:
@@ -48,15 +65,24 @@ def rebuild(version: int, state: dict[str, Any]) -> JaggedTensor:
             f"this jagged tensor was saved in format {version} by a newer njt; this one reads "
             f"up to format {FORMAT_VERSION}. Upgrade njt to load it"
         )
+    if version == 1 and isinstance(state, dict):
+        if is_reading_the_older_container():
+            raise RuntimeError(_OLDER_CONTAINER)
+        state = state | {"attributes": {}}
     try:
-        if version != 1 or not isinstance(state, dict):
+        if version not in (1, 2) or not isinstance(state, dict):
             raise ValueError(f"it has the unknown format {version!r}")
         x: Any = _from_state(state)
         x.requires_grad_(state["requires_grad"])
+    except NotImplementedError:
+        raise
     except (ValueError, TypeError, IndexError, RuntimeError) as error:
         reason = vars(error).get("_njt_reason", error)
         raise RuntimeError(f"this saved jagged tensor is damaged: {reason}") from error
-    return torch.nn.Parameter(x, x.requires_grad) if state["is_parameter"] else x  # type: ignore[return-value]
+    if state["is_parameter"]:
+        x = torch.nn.Parameter(x, x.requires_grad)
+    vars(x).update(state["attributes"])
+    return x
 
 
 rebuild.__module__ = "njt"
@@ -71,14 +97,19 @@ def _from_state(state: dict[str, Any]) -> JaggedTensor:
     for name, kind in _FIELDS.items():
         if name not in state or not isinstance(state[name], kind):
             raise ValueError(f"its field {name!r} is missing or has the wrong type")
+    if not all(isinstance(name, str) and _is_the_user_s(name) for name in state["attributes"]):
+        raise ValueError("one of its attributes has a name that njt uses")
     values, dims = state["values"].detach(), state["dims"]
-    if state["minor_offsets"] is None:
+    offsets, lengths, minor_offsets = (_from_bytes(state[name]) for name in _INDICES)
+    if offsets.is_meta and (lengths is not None or minor_offsets is not None):
+        raise NotImplementedError(_NO_LENGTHS)
+    if minor_offsets is None:
         (dim,) = dims
-        return nested_tensor_from_jagged(values, state["offsets"], state["lengths"], dim)
+        return nested_tensor_from_jagged(values, offsets, lengths, dim)
     major_dim, minor_dim = dims
     if not 0 < major_dim < minor_dim <= values.ndim + 1:
         raise ValueError(f"its ragged dims {dims} do not fit values of shape {list(values.shape)}")
-    grid = Grid(_axis(state["offsets"], values), _axis(state["minor_offsets"], values))
+    grid = Grid(_axis(offsets, values), _axis(minor_offsets, values))
     in_floats = (grid.major.host_lengths.double() * grid.minor.host_lengths).sum()  # no overflow
     if not grid.total == in_floats == values.shape[major_dim - 1]:
         raise ValueError(f"its lengths do not fit values of shape {list(values.shape)}")
@@ -101,15 +132,46 @@ def _state(x: JaggedTensor) -> dict[str, Any]:
     if gaps is None or gaps.offsets is None:
         plain = standard_form(plain)
     layout = plain._layout
+    ragged, gaps, grid = layout.ragged, layout.gaps, layout.grid
+    dropped_dims = (0, *layout.dims[1:])
     return {
-        "values": plain.values().detach(),
-        "offsets": (layout.ragged if layout.gaps is None else layout.gaps).offsets.clone(),
-        "lengths": None if layout.gaps is None else layout.ragged.lengths.clone(),
+        "values": plain._data.squeeze(dropped_dims).detach(),
+        "offsets": _as_bytes(_offsets(ragged) if gaps is None else gaps.offsets),
+        "lengths": None if gaps is None else _as_bytes(_offsets(ragged).diff()),
         "dims": layout.dims,
-        "minor_offsets": None if layout.grid is None else layout.grid.minor.offsets.clone(),
+        "minor_offsets": None if grid is None else _as_bytes(_offsets(grid.minor)),
         "requires_grad": x.requires_grad,
         "is_parameter": is_parameter(x),
+        "attributes": _attributes(x),
     }
+
+
+def _offsets(ragged: Ragged) -> Tensor:
+    return ragged.host_offsets if ragged.is_on_host else ragged.offsets
+
+
+def _as_bytes(indices: Tensor) -> bytes | Tensor:
+    if indices.is_meta or is_traced(indices):  # Inductor pickles its inputs for a cache key
+        return indices
+    return struct.pack(f"<{len(indices)}q", *indices.tolist())
+
+
+def _from_bytes(indices: Any) -> Any:
+    if not isinstance(indices, bytes):
+        return indices
+    if len(indices) % 8:
+        raise ValueError("its indices are cut short")
+    numbers = struct.unpack(f"<{len(indices) // 8}q", indices)
+    return torch.tensor(numbers, dtype=torch.int64, device="cpu")
+
+
+def _attributes(x: JaggedTensor) -> dict[str, Any]:
+    return {name: value for name, value in vars(x).items() if _is_the_user_s(name)}
+
+
+def _is_the_user_s(name: str) -> bool:
+    """What njt keeps on a tensor is declared on its class, apart from these."""
+    return name not in ("_data", "_layout", "_is_param") and not hasattr(JaggedTensor, name)
 
 
 def reduce_for_pickle(x: JaggedTensor) -> Any:
@@ -123,6 +185,7 @@ def deep_copy(x: JaggedTensor, memo: dict) -> JaggedTensor:
     result.requires_grad_(x.requires_grad)
     if is_parameter(x):
         return torch.nn.Parameter(result, x.requires_grad)  # type: ignore[return-value]
+    vars(result).update(copy.deepcopy(_attributes(x), memo))
     if x.grad is not None:
         result.grad = copy.deepcopy(x.grad, memo)
     return result

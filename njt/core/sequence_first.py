@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from njt.core import autograd_rules, properties, rules
+from njt.core import autograd_rules, hooks, properties, rules
 from njt.core.autograd import buffer_of
 from njt.core.errors import explain
 from njt.core.mutation import view_of
@@ -26,7 +26,7 @@ _ACCEPTED = frozenset(
     rnn_relu
 """.split()
 )
-_ACCEPTED_MODULES = (properties.__name__, autograd_rules.__name__)
+_ACCEPTED_MODULES = (properties.__name__, autograd_rules.__name__, hooks.__name__)
 
 
 class SequenceFirst(JaggedTensor):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,7 +22,9 @@ from njt._torch.dispatch import (
 from njt._torch.functorch import functorch_is_active, inside_torch_func_grad
 from njt.core import rules
 from njt.core.compile.flatten import Traceable
+from njt.core.compile.source import own_method
 from njt.core.errors import explain
+from njt.core.own_results import own_results
 from njt.core.rules import RULES
 from njt.core.structure import validation
 from njt.core.structure.layout import Layout
@@ -53,7 +56,12 @@ class JaggedTensor(Traceable):
     _link: Any = None
     _views: list[weakref.ref[JaggedTensor]] | None = None
     _is_untracked_view = False
-    _is_copied_view = False
+    _is_a_view = False
+    _view_count = 0  # of those taken once there were many
+    _changes = 0
+    _changes_through_others = 0
+    _copied_view: Any = None
+    _catch_up: Callable[[JaggedTensor], None] | None = None  # to call before its data is read
     _saved_versions: tuple[int, int] | None = None
 
     def __new__(cls, *args: Any, **kwargs: Any) -> JaggedTensor:
@@ -68,8 +76,15 @@ class JaggedTensor(Traceable):
             if entry is None:
                 return _without_rule(called, args, kwargs or {})
             if kwargs:
-                return rules.run_with_keywords(called, *entry, args, kwargs)
-            return entry[0](entry[1], *args)
+                result = rules.run_with_keywords(called, *entry, args, kwargs)
+            else:
+                result = entry[0](entry[1], *args)
+            if type(result) is JaggedTensor and (
+                result._views is None
+                or (args and result._views is getattr(args[0], "_views", None))
+            ):
+                return result  # the usual cases: no view, or one of the first argument
+            return own_results(result, (args, kwargs))
         except Exception as error:
             explain(error, called, args, kwargs)
             raise
@@ -135,6 +150,7 @@ class JaggedTensor(Traceable):
 
     # The structure. Each result is the caller's own: changing it does not change the batch.
 
+    @own_method
     def offsets(self) -> Tensor:
         """Where each sequence starts in `values()`, and last an end: int64, of size B + 1."""
         layout = self._layout
@@ -144,19 +160,23 @@ class JaggedTensor(Traceable):
         validation.remember(offsets, layout.blocks)
         return offsets
 
+    @own_method
     def lengths(self, dim: int | None = None) -> Tensor:
         """The length of each sequence, as int64. With two ragged dims, `dim` says which."""
         return self._ragged_at(dim).lengths.clone()
 
+    @own_method
     def max_length(self, dim: int | None = None) -> int:
         """The longest length, or 0 for an empty batch."""
         return self._ragged_at(dim).max_length
 
+    @own_method
     def positions(self, dim: int | None = None) -> JaggedTensor:
         """A `(B, j)` batch that counts from 0 along each sequence."""
         ragged = self._ragged_at(dim)
         return make_wrapper(ragged.positions.unsqueeze(0).clone(), Layout(ragged, 1))
 
+    @own_method
     def padding_mask(self, dim: int | None = None) -> Tensor:
         """A dense `(B, max_length)` mask that is True on real elements."""
         ragged = self._ragged_at(dim)
@@ -179,12 +199,24 @@ class JaggedTensor(Traceable):
         """A dense copy, padded to the longest sequence or to `output_size`."""
         return self.__torch_function__(Tensor.to_padded_tensor, (), (self, padding, output_size))
 
+    @own_method
+    def packed(self) -> tuple[Tensor, Tensor]:
+        """`(values, offsets)` without gaps: the way out to export, files and other libraries.
+
+        The values are a view if there are no gaps, and otherwise a copy. Gradients flow through.
+        """
+        from njt.ops.conversions import packed
+
+        return packed(self)
+
+    @own_method
     def to_torch(self) -> Tensor:
         """The same batch as a `torch.nested` tensor, sharing its values and its gradient."""
         from njt.ops.conversions import to_torch
 
         return to_torch(self)
 
+    @own_method
     def to_arrow(self) -> Any:
         """The same batch as a `pyarrow` large-list array."""
         from njt.arrow import to_arrow
@@ -212,7 +244,7 @@ class JaggedTensor(Traceable):
 
 def _obstacle_to_cpp_autograd(called: Any, args: tuple) -> str | None:
     if inside_torch_func_grad() and not functorch_is_active():
-        return "torch.func cannot take a jagged tensor: pass values(), and build the batch inside"
+        return "torch.func cannot take a jagged tensor: pass packed(), and build the batch inside"
     if (
         torch.is_grad_enabled()
         and any_requires_grad(*args)

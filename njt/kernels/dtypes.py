@@ -1,7 +1,13 @@
 """Upcasting and autocast."""
 
+from typing import TypeVar
+
 import torch
 from torch import Tensor
+
+from njt._torch.dispatch import has_autocast_kernel
+
+_T = TypeVar("_T", bound=Tensor)
 
 
 def is_autocast(operand: Tensor) -> bool:
@@ -17,6 +23,18 @@ def autocast_operand(operand: Tensor) -> Tensor:
     if is_autocast(operand):
         return operand.to(torch.get_autocast_dtype(operand.device.type))
     return operand
+
+
+def autocast_to_float32(name: str, operand: _T) -> _T:
+    """`operand` as autocast would hand it to `aten.<name>`, which on some devices runs in float32.
+
+    For a rule that builds that op out of others, which autocast leaves alone.
+    """
+    if not is_autocast(operand):
+        return operand
+    device = operand.device.type
+    is_widened = device in ("cpu", "cuda") and has_autocast_kernel(name, device)
+    return operand.float() if is_widened else operand  # type: ignore[return-value]
 
 
 def without_autocast(device_type: str) -> torch.autocast:

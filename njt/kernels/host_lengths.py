@@ -1,6 +1,6 @@
-"""What the host knows of offsets that reach a kernel op through a compiled graph.
+"""What the host knows of offsets that a kernel op cannot read.
 
-The graph knows nothing of them, but hands the op the very tensor that it was given.
+They have no data, or come through a compiled graph, which hands on the tensor that it was given.
 """
 
 from typing import Protocol
@@ -15,6 +15,12 @@ class HostLengths(Protocol):
 
     @property
     def max_length_bound(self) -> int: ...
+
+    @property
+    def is_on_host(self) -> bool: ...
+
+    @property
+    def host_lengths(self) -> Tensor: ...
 
     @property
     def may_have_empty(self) -> bool: ...

@@ -5,6 +5,7 @@ from njt.ops import (  # noqa: F401
     conversions,
     factories,
     fft,
+    foreach,
     indexing,
     linalg,
     nn,

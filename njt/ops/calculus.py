@@ -48,6 +48,10 @@ def _trapezoid(op: Op, y: Tensor, x: Any = None, *, dx: Any = None, dim: int = -
     if y.dtype is torch.bool or (x is not None and (dx is not None or x.dtype is torch.bool)):
         raise RuntimeError("expected numbers, and at most one of x and dx")
     (dim,) = dims_within_sequences(y, wrap_dim(dim, y.ndim))
+    dtype = y.dtype if x is None else torch.promote_types(y.dtype, x.dtype)
+    if dtype in (torch.float16, torch.bfloat16):  # the sum of neighbours may overflow
+        wide = (None if t is None else t.float() for t in (y, x))
+        return _trapezoid(op, *wide, dx=dx, dim=dim).to(dtype)  # type: ignore[arg-type]
     sums = slice_view(y, dim, slice(1, None)) + slice_view(y, dim, slice(-1))
     if x is None:
         widths = 1 if dx is None else dx

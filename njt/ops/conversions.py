@@ -9,8 +9,8 @@ from torch import Tensor
 from njt._torch import dynamo
 from njt._torch.autograd import version_of
 from njt._torch.tensors import torch_nested_in_a_graph
-from njt.core.autograd import buffer_of, to_packed, wrap
-from njt.core.errors import public
+from njt.core.autograd import buffer_of, standard_form, to_packed, wrap
+from njt.core.errors import public, warn_once
 from njt.core.rules import Op, rule
 from njt.core.structure.layout import Layout
 from njt.core.structure.ragged import Ragged
@@ -20,6 +20,11 @@ from njt.kernels.padding import to_padded
 from njt.ops.common.dims import packed_to_rows
 from njt.ops.common.sequences import sequences
 from njt.ops.common.tensor_options import as_template, drop_jagged_layout
+
+_DROPPED_TOKENS = (
+    "values() of a slice such as x[:, :-1] is the whole buffer, with the tokens that the slice "
+    "dropped. For the slice's own tokens, use x.packed()"
+)
 
 # torch.nested combines two batches only if they hold the same offsets object.
 _offsets_given_to_torch: weakref.WeakKeyDictionary[Ragged, tuple[Tensor, int]]
@@ -42,6 +47,12 @@ def _exposed(x: JaggedTensor) -> tuple[Tensor, Layout]:
 @rule("Tensor.values aten.values")
 def _values(op: Op, x: JaggedTensor) -> Tensor:
     data, layout = _exposed(x)
+    if layout.gaps is not None and layout.gaps.from_slice:
+        warn_once(_DROPPED_TOKENS)
+    return _as_values(data, layout)
+
+
+def _as_values(data: Tensor, layout: Layout) -> Tensor:
     return data.squeeze(0) if layout.grid is None else data.squeeze((0, layout.minor_dim))
 
 
@@ -62,7 +73,7 @@ def _only_element(op: Op, x: JaggedTensor) -> Any:
 
 @rule("numpy __array__ __dlpack__")
 def _no_array(op: Op, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
-    raise TypeError("an array cannot be ragged: convert values(), unbind() or to_padded_tensor()")
+    raise TypeError("an array cannot be ragged: convert packed(), unbind() or to_padded_tensor()")
 
 
 @public
@@ -155,3 +166,8 @@ def _contiguous(op: Op, x: JaggedTensor, memory_format: Any = torch.contiguous_f
     data, layout = to_packed(x)
     data, layout = layout.with_major(min(layout.dims), data)
     return wrap(data.contiguous(memory_format=memory_format), layout)
+
+
+def packed(x: JaggedTensor) -> tuple[Tensor, Tensor]:
+    without_gaps: Any = standard_form(x)
+    return _as_values(*_exposed(without_gaps)), without_gaps.offsets()

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from njt.core.autograd import to_packed, wrap
-from njt.core.mutation import mutate_buffer
+from njt.core.mutation import mutate, mutate_buffer
 from njt.core.rules import Op, name_of, rule
 from njt.core.tensor import JaggedTensor
 from njt.ops.common.broadcasting import align, broadcast
@@ -105,3 +105,8 @@ def _equal(op: Op, x: Tensor, other: Tensor) -> bool:
     if not (isinstance(x, JaggedTensor) and isinstance(other, JaggedTensor)):
         raise RuntimeError("both tensors must be jagged; see njt.as_nested_tensor")
     return x.shape == other.shape and op(*broadcast((x, other))[0])
+
+
+@rule("apply_")
+def _apply(op: Op, x: JaggedTensor, callable: Any) -> Tensor:
+    return mutate(x, lambda data: data.apply_(callable))

@@ -13,7 +13,7 @@ from njt.core.rules import Op, name_of, rule
 from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import wrap_dim
 from njt.core.tensor import JaggedTensor
-from njt.kernels.dtypes import upcast_to_float32
+from njt.kernels.dtypes import autocast_to_float32, upcast_to_float32
 from njt.kernels.indices import as_column
 from njt.kernels.segments import segment_argreduce, segment_broadcast, segment_reduce
 from njt.ops.common.dims import AlongRaggedDim, take_positions, with_spare_rows
@@ -57,6 +57,9 @@ def _sum_or_mean(
 def _prod(
     op: Op, x: JaggedTensor, dim: Any = None, keepdim: bool = False, dtype: Any = None
 ) -> Any:
+    if dtype is None:
+        x = autocast_to_float32("prod", x)
+
     def dense(data: Tensor, dims: list[int]) -> Tensor:
         if len(dims) == data.ndim:
             return data.prod(dtype=dtype).view([1] * data.ndim)
@@ -217,8 +220,10 @@ def _spread(
         mean = segment_reduce(wide, segments.offsets, "mean")
         squares = segment_sum(squared_magnitude(wide - _repeat(mean, segments)), segments)
         degrees = (segments.lengths.to(squares.dtype) - correction).clamp(min=0)
-        spread = squares / as_column(degrees, squares)
-        spread = (root(spread) if name.startswith("std") else spread).to(rows.dtype.to_real())
+        empty = as_column(segments.lengths == 0, squares)  # whose NaN must stay out of backward
+        spread = squares / as_column(degrees, squares).masked_fill(empty, 1)
+        spread = (root(spread) if name.startswith("std") else spread).masked_fill(empty, math.nan)
+        spread = spread.to(rows.dtype.to_real())
         return (spread, mean.to(rows.dtype)) if name.endswith("mean") else spread
 
     def dense(data: Tensor, dims: list[int]) -> Any:

@@ -23,6 +23,7 @@ from tests.support import (
     packed,
     random_lengths,
     sequences,
+    weighted_sum,
 )
 
 from_jagged = njt.nested_tensor_from_jagged
@@ -350,3 +351,38 @@ def test_a_graph_from_the_disk_cache_keeps_its_checks():
     command = [sys.executable, "-c", CACHED_GRAPH]
     hits = [subprocess.check_output(command, cwd=ROOT).strip() for _ in range(2)]
     assert hits[1] == b"1"
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("kind", ["parameter", "buffer", "attribute"])
+def test_a_module_that_holds_a_batch(backend, kind):
+    class Weighted(nn.Module):
+        def __init__(self, weight):
+            super().__init__()
+            self.weight = {"parameter": nn.Parameter, "buffer": nn.Buffer}.get(kind, torch.clone)(
+                weight
+            )
+
+        def forward(self, x):
+            return (x.sin() * self.weight).softmax(1)
+
+    module, weights = Weighted(njt.nested_tensor(sequences(seed=1))), sequences(seed=1)
+    result = compiled(module, backend, fullgraph=False)(packed(sequences()))
+    expected = [(x.sin() * w.requires_grad_()).softmax(0) for x, w in zip(sequences(), weights)]
+    assert_sequences(result, expected)
+    if kind == "parameter":
+        for parts in result.unbind(), expected:
+            weighted_sum(parts).backward()
+        assert_sequences(module.weight.grad, [w.grad for w in weights])
+
+
+def test_a_parameter_compiles_whole_if_its_shape_may_be_dynamic():
+    module = nn.Module()
+    module.weight = nn.Parameter(njt.nested_tensor(sequences(seed=1)))
+    graph, x = compiled(lambda x: x * module.weight), packed(sequences())
+    with pytest.raises(Exception, match="turn off force_parameter_static_shapes"):
+        graph(x)
+    with torch._dynamo.config.patch(
+        force_parameter_static_shapes=False, force_nn_module_property_static_shapes=False
+    ):
+        assert_sequences(graph(x), [a * b for a, b in zip(sequences(), sequences(seed=1))])

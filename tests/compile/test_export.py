@@ -52,7 +52,7 @@ def test_values_and_offsets(strict):
     model = Pooled()
     program = torch.export.export(model, inputs(EXAMPLE), dynamic_shapes=DYNAMIC, strict=strict)
     module = saved_and_loaded(program).module()
-    for lengths in (EXAMPLE, OTHER):
+    for lengths in (EXAMPLE, OTHER, (7,), (1,)):
         assert_close(module(*inputs(lengths)), expected(model, lengths))
     with pytest.raises((RuntimeError, ValueError), match="offsets"):
         module(inputs(EXAMPLE)[0], torch.tensor([0, 7, 2, 10]))
@@ -75,6 +75,7 @@ def test_decomposed_to_core_aten_it_runs_without_njt(strict, tmp_path):
     } == set()
     results = core.module()(*inputs(OTHER))
     assert_close(results, expected(model, OTHER))
+    assert_close(core.module()(*inputs((7,))), expected(model, (7,)))
     assert [t.stride() for t in results] == [t.stride() for t in model(*inputs(OTHER))]
 
     torch.export.save(core, tmp_path / "program.pt2")
@@ -94,5 +95,5 @@ def test_jagged_inputs_and_results_are_refused_with_the_recipe(strict):
             return njt.nested_tensor_from_jagged(values, offsets).sin()
 
     for module, args in ((Block(), (packed(sequences(EXAMPLE)),)), (Returns(), inputs(EXAMPLE))):
-        with pytest.raises(Exception, match=r"takes x\.values\(\) and x\.offsets\(\)"):
+        with pytest.raises(Exception, match=r"the two tensors of x\.packed\(\)"):
             torch.export.export(module, args, strict=strict)

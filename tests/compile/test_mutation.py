@@ -17,6 +17,7 @@ from tests.support import (
     Square,
     assert_like_dense,
     assert_sequences,
+    on_each,
     packed,
     sequences,
     strided,
@@ -237,16 +238,20 @@ def test_an_untracked_change_to_one_of_them(backend):
     assert_sequences(view, [4 * part[:, 2:] for part in sequences()])
 
 
-def test_inputs_that_share_memory_can_be_read_but_not_changed():
+def test_inputs_that_share_memory():
     def fn(y, view):
         y.mul_(2)
         return view.sin()
 
+    for pair in (lambda x: (x, x.mT), lambda x: (x, x.values()), lambda x: (x.values(), x)):
+        x = packed(sequences())
+        assert_close(compiled(fn)(*pair(x)).sum(), (2 * torch.cat(sequences())).sin().sum())
+        assert_sequences(x, [2 * part for part in sequences()])
+    for pair in (lambda x, y: (x, y.mT), lambda x, y: (x, y.values())):
+        x, graph = packed(sequences()), compiled(fn)
+        graph(*pair(x.clone(), x.clone()))  # traced on separate ones
+        assert_close(graph(*pair(x, x)).sum(), (2 * torch.cat(sequences())).sin().sum())
     x = packed(sequences())
-    for inputs in ((x, x.mT), (x, x.values()), (x.values(), x)):
-        with pytest.raises(RuntimeError, match="alias of a jagged input"):
-            compiled(fn)(*inputs)
-    assert_sequences(x, sequences())
     read_only = compiled(lambda x, view, values: x * view.mT + values.sum() * 0)
     assert_sequences(read_only(x, x.mT, x.values()), [part * part for part in sequences()])
 
@@ -277,3 +282,69 @@ def test_autocast():
     assert_sequences(result, [fn(part) for part in parts])
     result.sum().backward()
     assert_sequences(x.grad, [torch.func.grad(lambda t: fn(t).sum())(part) for part in parts])
+
+
+def add_the_previous(x):
+    y = x * 3
+    y[:, 1:] += x[:, :-1]
+    return y
+
+
+def scale_a_flattened_slice(x):
+    y = x * 3
+    y[:, 1:].flatten(1).mul_(2)
+    return y
+
+
+def scale_it_after_a_break(x):
+    y = x * 3
+    flat = y[:, 1:].flatten(1)
+    torch._dynamo.graph_break()
+    flat.mul_(2)
+    torch._dynamo.graph_break()
+    return y * 1
+
+
+@pytest.mark.parametrize("fn", [add_the_previous, scale_a_flattened_slice, scale_it_after_a_break])
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("captures", [False, True])
+def test_a_change_to_a_slice_of_an_intermediate(fn, backend, captures):
+    graph = torch.compile(fn, backend=backend)
+    with torch._dynamo.config.patch(capture_scalar_outputs=captures):
+        assert_like_dense(graph, fn)
+        assert_sequences(graph(packed(sequences())), on_each(fn, sequences()))
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_an_untracked_change_in_a_graph_is_noticed(backend):
+    double = compiled(lambda x: x.mul_(2).sum(), backend)
+    x, weight = packed(sequences()), torch.ones(8, dtype=torch.float64, requires_grad=True)
+    product = x * weight
+    double(x)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        product.sum().backward()
+
+
+@pytest.mark.filterwarnings("ignore:.*so it runs eagerly")
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_backward_does_not_repeat_a_change_to_an_untracked_input(backend):
+    x, weight = packed(sequences()), torch.ones(8, dtype=torch.float64, requires_grad=True)
+    compiled(lambda x: (x.mul_(2) * weight).sum(), backend)(x).backward()
+    assert_close(weight.grad, 2 * torch.cat(sequences()).sum(0))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_copy_that_stands_for_a_view_follows_a_graph(mode):
+    def fn(x, double):
+        y = x * 1
+        flat = y[:, 1:].flatten(1)
+        double(flat)
+        double(y)
+        return torch.cat([flat, y.flatten(1)], 1)
+
+    def double(x):
+        x.mul_(2)
+
+    with mode():
+        expected = on_each(lambda x: fn(x, double), sequences())
+        assert_sequences(fn(packed(sequences()), compiled(double, "inductor")), expected)

@@ -354,9 +354,9 @@ def test_torch_func_over_values():
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
 def test_torch_func_over_the_batch_itself_is_right_or_refused():
     x = packed(sequences())
-    with pytest.raises(NotImplementedError, match="pass values"):
+    with pytest.raises(NotImplementedError, match="pass packed"):
         torch.func.grad(torch.mean)(x)
-    with pytest.raises(NotImplementedError, match="pass values"):
+    with pytest.raises(NotImplementedError, match="pass packed"):
         torch.func.vjp(torch.mean, x)
     with pytest.raises(RuntimeError):
         torch.func.jvp(torch.mean, (x,), (x,))

@@ -20,14 +20,15 @@ FORMS = [
 ]
 
 
-def through_a_file(value):
+def through_a_file(value, map_location=None, **options):
     file = io.BytesIO()
-    torch.save(value, file)
+    torch.save(value, file, **options)
     file.seek(0)
-    return torch.load(file)
+    return torch.load(file, map_location)
 
 
 COPIERS = [through_a_file, lambda x: pickle.loads(pickle.dumps(x)), copy.deepcopy, copy.copy]
+COPIERS.append(lambda x: through_a_file(x, _use_new_zipfile_serialization=False))
 
 
 @pytest.mark.parametrize("duplicate", COPIERS)
@@ -49,6 +50,24 @@ def test_a_parameter_stays_one_and_gets_its_own_memory(duplicate):
     assert_sequences(original, sequences())
 
 
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("build", [packed, gapped])
+def test_loading_to_the_meta_device_keeps_the_lengths(form, build):
+    x = form(build(sequences()))
+    result = through_a_file(x, "meta")
+    assert result.is_meta and result.shape == x.shape
+
+
+@pytest.mark.parametrize("duplicate", [*COPIERS[:2], *COPIERS[3:]])
+@pytest.mark.parametrize("kind", [nn.Parameter, torch.clone])
+def test_attributes_are_kept(duplicate, kind):
+    x = kind(packed(sequences()))
+    x.no_decay, x._group = True, "embeddings"
+    (x * 2).mT.sum()
+    result = duplicate(x)
+    assert (result.no_decay, result._group) == (True, "embeddings")
+
+
 def test_the_stored_form_names_one_public_function():
     stream = pickle.dumps(packed(sequences()), protocol=2)
     names = {name for op, name, _ in pickletools.genops(stream) if op.name == "GLOBAL"}
@@ -60,6 +79,8 @@ def test_the_stored_form_names_one_public_function():
     [
         (0, {"offsets": torch.tensor([0, 2, 99])}, r"offsets\[2\] is 99"),
         (0, {"lengths": torch.tensor([3, 5, 0, 3])}, "sequence 0 starts at 0 with length 3"),
+        (0, {"offsets": b"short"}, "cut short"),
+        (0, {"attributes": {"_layout": None}}, "a name that njt uses"),
         (0, {"dims": (7,)}, "out of range"),
         (0, {"values": None}, "field 'values'"),
         (4, {"minor_offsets": torch.tensor([0, 9, 9, 9, 9])}, "lengths do not fit"),
@@ -74,5 +95,5 @@ def test_a_damaged_file_is_refused(form, damage, message):
 
 
 def test_a_newer_file_asks_for_an_upgrade():
-    with pytest.raises(RuntimeError, match="format 2 by a newer njt"):
-        njt.rebuild(2, {})
+    with pytest.raises(RuntimeError, match="format 3 by a newer njt"):
+        njt.rebuild(3, {})

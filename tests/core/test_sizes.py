@@ -1,4 +1,5 @@
 import re
+import threading
 
 import pytest
 import torch
@@ -75,6 +76,82 @@ def test_the_ragged_size_works_in_shapes(fn):
 def test_the_ragged_size_is_no_number(use):
     with pytest.raises((TypeError, RuntimeError), match=r"lengths\(\)"):
         use(packed(sequences()).size(1))
+
+
+@pytest.mark.parametrize(
+    ("lengths", "equal_to"),
+    [((3, 3), 3), ((2, 4), None), ((0, 0), 0), ((1,), 1), ((1, 0, 2), None)],
+)
+def test_a_size_equals_an_int_if_every_length_does(lengths, equal_to):
+    size = packed(sequences(lengths)).size(1)
+    for n in range(5):
+        assert (size == n) is (n == size) is (2 * size == 2 * n) is (n == equal_to)
+        assert (size != n) is (size not in {n}) is (n != equal_to)
+
+
+def test_multiples_compare_by_their_lengths():
+    x = packed(sequences())
+    size, doubled = x.size(1), x.repeat(1, 2, 1).size(1)
+    assert doubled == 2 * size and 3 * doubled == 6 * size and len({doubled, 2 * size}) == 1
+    assert doubled != size and 2 * size != packed(sequences((10, 4, 0, 6))).size(1)
+
+
+@pytest.mark.parametrize("build", [packed, gapped])
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: x[:, -1 * x.size(1) :],
+        lambda x: x[:, -2 * x.size(1) :],
+        lambda x: x[:, : -1 * x[:, 1:].size(1)],
+        lambda x: x.repeat(1, 3, 1)[:, -1 * x.size(1) :],
+        lambda x: x[:, : 0 * x.size(1)],
+    ],
+)
+def test_a_negative_multiple_counts_from_the_end(fn, build):
+    assert_like_dense(fn, build=build)
+
+
+def test_a_negative_multiple_is_no_size():
+    size = -1 * packed(sequences()).size(1)
+    with pytest.raises(RuntimeError, match="cannot be negative"):
+        torch.ones(4, size)
+    with pytest.raises(TypeError, match="not a number"):
+        assert size >= 0
+
+
+def test_lengths_of_one_stay_ragged():
+    def fn(x):
+        normal = torch.distributions.Normal(x, torch.ones(1, 1, 8, dtype=x.dtype))
+        return normal.log_prob(x.sum(1, True).expand(x.shape) * 2) + torch.ones(x.shape)
+
+    assert_like_dense(fn, lengths=(1, 1, 1))
+
+
+def test_a_table_along_the_size_is_refused_with_the_cure():
+    with pytest.raises(RuntimeError, match=r"must start with 4, not 1.*x\.positions\(\)"):
+        torch.ones(1, packed(sequences()).size(1), 8)
+
+
+def test_another_thread_s_compile_changes_nothing():
+    inside, done = threading.Event(), threading.Event()
+
+    def backend(graph, inputs):
+        inside.set()
+        assert done.wait(60)
+        return graph
+
+    thread = threading.Thread(
+        target=torch.compile(torch.sin, backend=backend), args=[torch.ones(2)]
+    )
+    thread.start()
+    try:
+        assert inside.wait(120)
+        assert_like_dense(lambda x: x.view(-1, 8).view(x.shape) * x.stride(1))
+        with pytest.raises(TypeError, match="not a number"):
+            assert packed(sequences()).size(1) > 1
+    finally:
+        done.set()
+        thread.join()
 
 
 def test_a_foreign_size_is_refused():

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode, sdpa_backward_flop_count, sdpa_flop_count
 
+import njt
 from njt.kernels.attention import attention, attention_qkvpacked
 from tests.kernels.segment_cases import PRODUCT_CASES, is_inexact, offsets_of, small_inputs
 
@@ -59,3 +60,16 @@ def test_packed_attention_counts_one_long_sequence_if_lengths_are_unknown(device
 def test_importing_njt_leaves_no_import_hook():
     script = "import sys, torch; was = [*sys.meta_path]; import njt; assert sys.meta_path == was"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize(
+    ("where", "max_seqlen", "pairs"), [("cpu", None, 53), ("meta", 7, 63), ("meta", None, 81)]
+)
+def test_attention_on_the_meta_device_counts_what_the_host_knows(where, max_seqlen, pairs):
+    def attend(values):
+        offsets = offsets_of([2, 7]).to(where)
+        x = njt.nested_tensor_from_jagged(values, offsets, max_seqlen=max_seqlen).transpose(1, 2)
+        return njt.varlen_attention(x, x, x).values()
+
+    expected = dense_attention_flops([1], [pairs], 4, 8, 8)
+    assert flops(attend, torch.randn(9, 4, 8, device="meta")) == expected

@@ -1,12 +1,17 @@
 """Work and memory follow the real elements, whatever the lengths."""
 
+import gc
+
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.testing import assert_close
 
 from tests.support import (
     LONG,
     Cost,
+    assert_like_dense,
+    assert_per_sequence,
     every_storage,
     from_values,
     largest_tensor,
@@ -63,3 +68,110 @@ def test_memory_follows_the_elements_and_a_nan_stays_in_its_sequence(call):
     x[1].fill_(torch.nan)
     assert largest_tensor(lambda: call(x)) < 4 * 2 * 6503
     assert call(x).isnan().any((1, 2)).nonzero().tolist() == [[1]]
+
+
+def skewed():
+    return random_batch((2, None), (10,) * 400 + (3000,), torch.float32)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: F.avg_pool1d(x, 500, ceil_mode=True),
+        lambda x: F.max_pool1d(x, 500, ceil_mode=True),
+        lambda x: F.conv1d(x, torch.ones(2, 2, 3), padding=256, dilation=256),
+        lambda x: F.conv_transpose1d(x, torch.ones(2, 2, 3), padding=256, dilation=256),
+        lambda x: F.local_response_norm(x.mT, 401),
+    ],
+)
+def test_a_wide_window_costs_no_more_than_the_elements(call):
+    x = skewed()
+    assert largest_tensor(lambda: call(x).sum().backward()) < 4 * x.numel()
+    assert_per_sequence(call, x[-3:], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("form", [lambda x: x, lambda x: x.mT, lambda x: x[:, 1:, ::2]])
+@pytest.mark.parametrize("name", ["gather", "scatter_", "scatter_add_"])
+def test_touching_a_few_elements_copies_no_batch(form, name):
+    def call(x):
+        index = torch.tensor([[[1, 0], [2, 1]]]).expand(len(x), 2, 2)
+        source = () if name == "gather" else (index * 1.5 + x.new_zeros(()),)
+        return getattr(form(x), name)(1, index, *(t.to(x.dtype) for t in source))
+
+    x = random_batch((None, 8), (300, 200), grad=False)
+    form(x)
+    with Cost() as seen:
+        call(x)
+    assert seen.largest < 100
+    assert_per_sequence(lambda x: call(x * 1), x.requires_grad_())
+
+
+class Written(Cost):
+    """Counts all the elements that ops write."""
+
+    total = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.largest = 0
+        result = super().__torch_dispatch__(op, types, args, kwargs)
+        self.total += self.largest
+        return result
+
+
+SPLITS = {
+    "ragged dim": lambda x: x.split(2, 1),
+    "transposed": lambda x: [piece.mT for piece in x.chunk(40, 1)],
+    "by sizes": lambda x: x.split([2] * 40, 1),
+    "by indices": lambda x: x.tensor_split(list(range(2, 80, 2)), 1),
+    "batch with gaps": lambda x: x[:, 1:].split(1),
+}
+
+
+@pytest.mark.parametrize("split", SPLITS.values(), ids=SPLITS)
+def test_backward_of_a_split_is_linear(split):
+    values = torch.randn(40 * 80, 4, dtype=torch.float64, requires_grad=True)
+    x = from_values(values, [80] * 40)
+
+    def loss(x):
+        return sum(at * piece.square().sum() for at, piece in enumerate(split(x)))
+
+    total = loss(x)
+    with Written() as seen:
+        (gradient,) = torch.autograd.grad(total, values)
+    assert seen.total < 15 * values.numel()
+    assert_close(gradient, torch.autograd.grad(loss(values.view(40, 80, 4)), values)[0])
+
+
+def test_the_pieces_of_a_split_have_plain_gradients():
+    def fn(x):
+        y = x * 2
+        first, second = y.tensor_split(2, 1)
+        first.register_hook(lambda gradient: gradient * 3)
+        second.retain_grad()
+        return (first.sum(1) * second.sum(1) + y.sum(1)).square(), second
+
+    assert_like_dense(lambda x: fn(x)[0])
+    x = random_batch((None, 3), (4, 5))
+    result, second = fn(x)
+    (gradient,) = torch.autograd.grad(result.sum(), second)
+    assert type(gradient.packed()[0]) is torch.Tensor and gradient.shape == second.shape
+    values = torch.randn(9, 2, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradgradcheck(
+        lambda v: sum(p.sum(1) ** 2 for p in from_values(v, (4, 5)).chunk(2, 1)), values
+    )
+
+
+def test_two_ragged_dims_keep_few_indices():
+    def live_indices():
+        gc.collect()
+        tensors = (t for t in gc.get_objects() if type(t) is torch.Tensor and not t.is_meta)
+        return sum(
+            t.nbytes for t in tensors if t.dtype is torch.int64 and t.layout is torch.strided
+        )
+
+    x, before = random_batch((None, 2), (100, 200), grad=False), live_indices()
+    scores = x @ x.mT
+    for form in scores, scores.mT.contiguous():
+        (form + form.mT).tril().flip(1).softmax(1).sum((1, 2))
+        form * x[..., :1] * x[..., :1].mT
+    assert live_indices() - before < 17 * scores.numel()

@@ -8,9 +8,10 @@ import torch
 import torch._dynamo
 from torch._dynamo.backends.distributed import DDPOptimizer
 from torch._dynamo.functional_export import dynamo_graph_capture_for_export
+from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensorMode
-from torch.fx.experimental.symbolic_shapes import ShapeEnv, statically_known_true
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, statically_known_true
 
 import njt
 from njt._torch import autograd, dynamo, symbolic
@@ -204,6 +205,43 @@ def test_aot_autograd_is_seen_cloning_an_input(monkeypatch):
         pytest.skip("this change breaks the graph")
     torch.compile(lambda x: x.mul_(2).sum(), backend="aot_eager")(x)
     assert any(seen) and not dynamo.aot_is_cloning_an_input()
+
+
+def test_the_state_of_the_frame_can_be_read():
+    def state():
+        return dynamo.is_building_a_graph(), dynamo.current_node().op, dynamo.may_break_graph()
+
+    for fullgraph in (False, True):
+        seen = seen_while_tracing(state, backend="eager", fullgraph=fullgraph)
+        assert seen == [(True, "call_function", not fullgraph)]
+    assert not dynamo.is_building_a_graph() and dynamo.current_node() is None
+
+
+def test_user_code_is_told_from_pytorch_s():
+    assert dynamo.caller_is_user_code()
+    assert not torch.no_grad()(dynamo.caller_is_user_code)()
+
+
+def test_dynamo_is_seen_answering_for_the_user(monkeypatch):
+    for_hasattr = record(monkeypatch, "is_answering_hasattr")
+    x = njt.nested_tensor([torch.ones(3, 5), torch.ones(2, 5)])
+    torch.compile(lambda x: x.lengths(), backend="eager")(x)
+    assert not any(for_hasattr)
+    ask = torch.compile(lambda x: (x * hasattr(x, "lengths"), (x * 2).stride(1)), backend="eager")
+    assert ask(x)[1] == 5 and any(for_hasattr)
+    assert not dynamo.is_answering_hasattr() and not dynamo.is_answering_stride()
+
+
+def test_a_static_size_is_seen_and_can_be_refused():
+    class Size:
+        def __int__(self):
+            if dynamo.is_making_a_size_static():
+                dynamo.refuse_input("it is no number")
+            return 3
+
+    assert int(Size()) == 3
+    with pytest.raises(RuntimeError, match="it is no number"):
+        ShapeEnv().create_symbol(Size(), ConstantSource("size"), DimDynamic.STATIC, positive=None)
 
 
 def record(monkeypatch, name):

@@ -1,5 +1,7 @@
 """What njt counts on each private name to do. A failure here explains many elsewhere."""
 
+import io
+
 import pytest
 import torch
 import torch._dynamo
@@ -94,7 +96,6 @@ def test_other_tensor_classes():
     assert tensors.torch_nested_values(nested).shape == (3, 3)
     assert tensors.is_parameter(torch.nn.Parameter(nested)) and not tensors.is_parameter(nested)
     assert tensors.format_elements(torch.tensor([1, 2])) == "[1, 2]"
-    assert isinstance(nested.shape[1].node, symbolic.NestedIntNode)
 
 
 def test_the_priority_order_follows_sdpa_kernel():
@@ -180,3 +181,45 @@ def test_contiguity_that_depends_on_data_is_unknown():
 def test_a_nested_tensor_can_be_built_without_its_public_constructor():
     nested = tensors.torch_nested_in_a_graph(torch.arange(3.0), torch.tensor([0, 2, 3]), None, 1)
     assert [part.tolist() for part in nested.unbind()] == [[0, 1], [2]]
+
+
+def test_autocast_s_lists_can_be_read():
+    assert dispatch.has_autocast_kernel("prod", "cpu") and dispatch.has_autocast_kernel(
+        "sum", "cuda"
+    )
+    assert not dispatch.has_autocast_kernel("sum", "cpu")
+
+
+def test_a_counter_follows_changes_without_holding_memory():
+    tensor = torch.ones(9)
+    counter = autograd.change_counter(tensor)
+    tensor.add_(1)
+    assert autograd.version_of(counter) == 1 and counter.untyped_storage().nbytes() == 0
+
+
+class Spy(torch.Tensor):
+    seen = ()
+
+    @classmethod
+    def __torch_function__(cls, op, types, args=(), kwargs=None):
+        if op == torch.Tensor.grad_fn.__get__:
+            cls.seen += (autograd.is_registering_a_multi_grad_hook(),)
+        return super().__torch_function__(op, types, args, kwargs)
+
+
+def test_a_multi_grad_hook_is_seen_asking_for_a_node():
+    tensor = (torch.ones(1, requires_grad=True) * 2).as_subclass(Spy)
+    assert tensor.grad_fn is not None
+    torch.autograd.graph.register_multi_grad_hook([tensor], print)
+    assert not Spy.seen[0] and Spy.seen[1]
+
+
+@pytest.mark.parametrize("is_older", [False, True])
+def test_the_older_container_is_recognised(is_older):
+    class Probe:
+        def __reduce__(self):
+            return tensors.is_reading_the_older_container, ()
+
+    file = io.BytesIO()
+    torch.save(Probe(), file, _use_new_zipfile_serialization=not is_older)
+    assert torch.load(io.BytesIO(file.getvalue()), weights_only=False) is is_older

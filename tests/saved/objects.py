@@ -91,6 +91,8 @@ def write(folder):
     x = njt.nested_tensor(sequences())
     batches = {name: form(x) for name, form in FORMS.items()} | {"parameter": nn.Parameter(x)}
     torch.save(batches, folder / "batches.pt")
+    torch.save(batches, folder / "older_container.pt", _use_new_zipfile_serialization=False)
+    torch.save(x, folder / "packed.pt")
 
     sampler = njt.data.TokenBatchSampler(SAMPLER_LENGTHS, 12, seed=3, rank=1, world_size=2)
     sampler.set_epoch(2)

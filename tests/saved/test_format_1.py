@@ -4,6 +4,7 @@ import pickle
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -39,6 +40,22 @@ def test_batches(pickled, name):
     for batches in (torch.load(FOLDER / "batches.pt"), pickled["batches"]):
         assert_sequences(batches[name], [FORMS[name](part[None])[0] for part in sequences()])
         assert isinstance(batches["parameter"], nn.Parameter)
+
+
+def test_loading_to_the_meta_device():
+    with pytest.raises(NotImplementedError, match=r"Load it to the CPU, and use to\('meta'\)"):
+        torch.load(FOLDER / "batches.pt", "meta")
+    x = torch.load(FOLDER / "packed.pt", "meta")
+    assert x.is_meta and x.sum(1).shape == (4, 8)
+
+
+def test_the_older_container_opens_by_the_recipe_in_its_error():
+    with pytest.raises(RuntimeError, match="_use_new_zipfile_serialization=False"):
+        torch.load(FOLDER / "older_container.pt")
+    with mock.patch("njt.rebuild", lambda *args: args):
+        saved = torch.load(FOLDER / "older_container.pt", weights_only=False)
+    for name, form in FORMS.items():
+        assert_sequences(njt.rebuild(*saved[name]), [form(part[None])[0] for part in sequences()])
 
 
 def test_shapes(pickled):

@@ -16,8 +16,14 @@ class Cost(TorchDispatchMode):
             if type(tensor) is torch.Tensor:
                 size = tensor.untyped_storage().nbytes() // tensor.itemsize
                 self.largest_storage = max(self.largest_storage, size)
-                self.largest = max(self.largest, 0 if op.is_view else tensor.numel())
+                self.largest = max(self.largest, 0 if op.is_view else written(op, args, tensor))
         return result
+
+
+def written(op, args, result):
+    if op.overloadpacket.__name__ in ("scatter_", "scatter_add_"):
+        return args[2].numel()
+    return args[3].numel() if op is torch.ops.aten.index_add_.default else result.numel()
 
 
 def largest_tensor(call):

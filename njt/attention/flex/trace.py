@@ -80,8 +80,8 @@ class _Recorder(TorchFunctionMode):
         kwargs = kwargs or {}
         if any(issubclass(kind, JaggedTensor) for kind in types):
             raise NotImplementedError(
-                f"{self.name} cannot use a jagged tensor t. Outside it, take values = t.values() "
-                "and starts = t.offsets(), and inside use values[starts[b] + i]"
+                f"{self.name} cannot use a jagged tensor t. Outside it, take values, starts = "
+                "t.packed(), and inside use values[starts[b] + i]"
             )
         if func is Tensor.__getitem__:
             func = _select

@@ -11,15 +11,29 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from njt._torch import dynamo
-from njt._torch.autograd import saved_by_running_node, storage_id, version_of
+from njt._torch.autograd import change_counter, saved_by_running_node, storage_id, version_of
 from njt._torch.dispatch import with_torch_function
-from njt.core.compile.guards import refuse_tracked_changes_through_dense_views
-from njt.core.compile.returned_views import ReturnedViews
+from njt.core.compile.guards import (
+    changes_a_shared_input,
+    refuse_tracked_changes_through_dense_views,
+)
+from njt.core.compile.returned_sizes import read_sizes, return_size_carriers
+from njt.core.compile.returned_views import ReturnedViews, viewed_data
+from njt.core.errors import warn_once
+from njt.core.mutation import changed_unseen
 from njt.core.tensor import JaggedTensor
 
 _STORED_GRAPH = (
     "a function that is compiled ahead of time cannot return a view that shares memory with a "
     "jagged input or result. Return a clone(), or take the view outside"
+)
+_SHARED_INPUT = (
+    "a function that is compiled ahead of time cannot modify an input that is an alias of a jagged "
+    "input: pass one of them and take the view inside, or pass a clone()"
+)
+_RUNS_EAGERLY = (
+    "a compiled function that has a backward changes a jagged input in place, so it runs eagerly. "
+    "Use the out-of-place op, or make the change before the call"
 )
 _CHANGED_SINCE_SAVED = (
     "a compiled function needs one of its inputs or results for its gradient, and that tensor has "
@@ -37,30 +51,65 @@ def enter_graph() -> None:
 
 
 def _compile(backend: Callable[..., Any], module: GraphModule, *args: Any, **kwargs: Any) -> Any:
+    if changes_a_shared_input():
+        if dynamo.graph_is_stored():
+            raise RuntimeError(_SHARED_INPUT)
+        return module.forward  # eagerly, where the change reaches both
     refuse_tracked_changes_through_dense_views()
     views = ReturnedViews(module.graph)
     if dynamo.graph_is_stored():  # and will be run without what is added here
         if views:
             raise RuntimeError(_STORED_GRAPH)
         return backend(module, *args, **kwargs)
+    placeholders = module.graph.find_nodes(op="placeholder")
+    values = [dynamo.example_value(node) for node in placeholders]
+    jagged = [at for at, value in enumerate(values) if isinstance(value, JaggedTensor)]
+    tensors = [at for at, value in enumerate(values) if isinstance(value, Tensor)]
+    changed = [at for at in tensors if views.was_changed(placeholders[at])]
+    if _may_save_a_changed_input(module, [values[at] for at in changed if at in jagged]):
+        warn_once(_RUNS_EAGERLY)
+        return module.forward
     take_views = views.move_out() if views else None
+    carried = return_size_carriers(module.graph)
     module.recompile()
     compiled = backend(module, *args, **kwargs)
-    placeholders = enumerate(module.graph.find_nodes(op="placeholder"))
-    jagged = [
-        at for at, node in placeholders if isinstance(dynamo.example_value(node), JaggedTensor)
-    ]
 
     def run(*inputs: Any) -> Any:
         grad_mode = torch.is_grad_enabled()  # the graph may leave another one behind
-        results = compiled(*inputs)
-        _watch_for_changes([inputs[at] for at in jagged], results)
+        batches = [inputs[at] for at in jagged]
+        if not changed:
+            results = compiled(*inputs)
+        elif _share_memory(batches, inputs):  # no guard tells these from the traced inputs
+            results = module.forward(*inputs)
+        else:
+            with changed_unseen([inputs[at] for at in changed if at in jagged]):
+                results = compiled(*inputs)
+        _watch_for_changes(batches, results)
+        if carried:
+            results = read_sizes(results, carried)
         if take_views is None:
             return results
         with torch.set_grad_enabled(grad_mode), with_torch_function():
             return take_views(*inputs, *results)
 
     return run
+
+
+def _may_save_a_changed_input(module: GraphModule, changed: list[Any]) -> bool:
+    """A graph changes an untracked input itself, and may then save it as if it had not.
+
+    Backward would repeat the change on the new values, and no version check would tell.
+    """
+    if all(x.requires_grad for x in changed):
+        return False
+    results = module.graph.find_nodes(op="output")[0].all_input_nodes
+    return any(getattr(dynamo.example_value(node), "requires_grad", False) for node in results)
+
+
+def _share_memory(batches: list[JaggedTensor], inputs: Sequence[Any]) -> bool:
+    data = (viewed_data(t) for t in inputs if isinstance(t, Tensor))
+    memories = [storage_id(t) for t in data if _is_plain(t)]
+    return any(memories.count(storage_id(viewed_data(x))) > 1 for x in batches)
 
 
 def _watch_for_changes(inputs: list[Tensor], results: Sequence[Any]) -> None:
@@ -81,8 +130,7 @@ def _counters(tensors: list[Tensor]) -> Iterable[tuple[int, Tensor, int]]:
     for tensor in tensors:
         data = tensor._data if isinstance(tensor, JaggedTensor) else tensor
         if _is_plain(data) and not data.is_inference():
-            counter = data.detach()
-            counter.data = counter.new_empty(0)  # or it would keep the memory alive
+            counter = change_counter(data)
             yield storage_id(data), counter, version_of(counter)
 
 

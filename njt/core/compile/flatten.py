@@ -12,7 +12,6 @@ from njt._torch import dynamo
 from njt._torch.autograd import any_requires_grad
 from njt._torch.functorch import outside_transforms
 from njt._torch.symbolic import apply_pending_changes, check_symbolic, is_traced
-from njt.core.compile.guards import refuse_changes_to_shared_inputs
 from njt.core.compile.source import source_hash
 from njt.core.structure.grid import Grid
 from njt.core.structure.layout import Gaps, Layout
@@ -119,7 +118,8 @@ class Traceable(Tensor):
         elif type(layout.ragged.count) is int and layout.ragged.count == 1:
             # Torch 2.14 compares the shape with the data's, and cannot guard on a size made inside.
             dynamo.assume(layout.ragged.size != self._data.shape[layout.dim])
-        return names, (layout.dim, layout.minor_dim, layout.sequence_first, len(names))
+        from_slice = layout.gaps is not None and layout.gaps.from_slice
+        return names, (layout.dim, layout.minor_dim, layout.sequence_first, from_slice, len(names))
 
     @staticmethod
     def __tensor_unflatten__(
@@ -128,7 +128,7 @@ class Traceable(Tensor):
         from njt.core.compile.backend import enter_graph
         from njt.core.tensor import make_wrapper
 
-        dim, minor_dim, sequence_first, _ = metadata
+        dim, minor_dim, sequence_first, from_slice, _ = metadata
         data, rows = inner["_inner_data"], inner.get("_inner_rows")
         if sequence_first:
             sizes = (sizes[1], sizes[0], *sizes[2:])
@@ -143,12 +143,13 @@ class Traceable(Tensor):
         else:
             ragged = _ragged(inner["_inner_offsets"], total, sizes[0], sizes[dim])
         if rows is not None:
-            gaps = Gaps(ragged, offsets=inner.get("_inner_gap_offsets"), rows=rows)
+            gaps = Gaps(
+                ragged, offsets=inner.get("_inner_gap_offsets"), rows=rows, from_slice=from_slice
+            )
         layout = Layout(ragged, dim, gaps, grid, minor_dim, sequence_first)
         x = make_wrapper(data, layout)
         if ragged.traced:
             enter_graph()
-            refuse_changes_to_shared_inputs()
             for axis in range(1, data.ndim):
                 if axis not in layout.dims:
                     check_symbolic(sizes[axis] == data.shape[axis])

@@ -8,6 +8,7 @@ import torch
 from njt._torch import dynamo
 from njt.core.compile.backend import enter_graph
 from njt.core.compile.source import source_hash
+from njt.core.own_results import own_results
 from njt.core.rules import RULES
 
 _library = torch.library.Library("njt", "FRAGMENT")
@@ -27,7 +28,7 @@ def graph_op(schema: str, function: Callable[..., Any]) -> Callable[..., Any]:
     def run(*args: Any) -> Any:
         if dynamo.is_compiling():
             enter_graph()
-        return function(*args)
+        return own_results(function(*args), args)
 
     _library.impl(name, lambda *args: run(*args[:-1]), "CompositeImplicitAutograd")
     _graph_functions[name] = run

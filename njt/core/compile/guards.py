@@ -40,19 +40,13 @@ def refuse_tracked_changes_through_dense_views() -> None:
         )
 
 
-def refuse_changes_to_shared_inputs() -> None:
+def changes_a_shared_input() -> bool:
     """AOTAutograd would not carry a change from one input to another that shares its memory."""
-    cache = dynamo.trace_cache()
-    if cache.get("checked inputs"):
-        return
-    cache["checked inputs"] = True
     inputs = dynamo.frame_inputs()
     for x in _jagged_inputs():
         sharing = [t for t in inputs if is_traced(t) and _is_same_memory(t, x._inner_data)]
         if len(sharing) > 1 and any(
             version_of(t) > dynamo.first_version(t, t is sharing[0]) for t in sharing
         ):
-            raise RuntimeError(
-                "a compiled function cannot modify an input that is an alias of a jagged input: "
-                "pass one of them and take the view inside, or pass a clone()"
-            )
+            return True
+    return False

@@ -96,11 +96,11 @@ class ReturnedViews:
         """Whether the epilogue can have `argument` of a view as it was, as offsets must be."""
         value = dynamo.example_value(argument)
         if isinstance(value, Tensor):
-            return _memory(argument) == viewed or not self._was_changed(argument)
+            return _memory(argument) == viewed or not self.was_changed(argument)
         return not isinstance(value, (tuple, list)) or self.can_repeat(argument)
 
-    def _was_changed(self, node: Node) -> bool:
-        data = _data(dynamo.example_value(node))
+    def was_changed(self, node: Node) -> bool:
+        data = viewed_data(dynamo.example_value(node))
         sharing = [other for other in self.inputs if _memory(other) == _memory(node)]
         untouched = dynamo.first_version(data, len(sharing) == 1) if sharing else 0
         return version_of(data) > untouched
@@ -154,7 +154,7 @@ class ReturnedViews:
                 continue
             base = next(n for n in (*self.inputs, *fetched) if _memory(n) == _memory(view))
             if base is not view and (_is_jagged(base) or _is_jagged(view)):
-                if base in self.inputs and self._was_changed(base):
+                if base in self.inputs and self.was_changed(base):
                     raise RuntimeError(_CHANGED_INPUT)  # the graph would return a copy
                 pairs.append((view, base))
         return pairs
@@ -176,9 +176,11 @@ def _is_jagged(node: Node) -> bool:
     return isinstance(dynamo.example_value(node), JaggedTensor)
 
 
-def _data(tensor: Tensor) -> Tensor:
-    if isinstance(tensor, JaggedTensor):
-        return tensor._data
+def viewed_data(tensor: Tensor) -> Tensor:
+    if isinstance(tensor, JaggedTensor):  # a copy that stands for a view counts as that view
+        return (
+            tensor._data if tensor._copied_view is None else viewed_data(tensor._copied_view.base)
+        )
     return torch_nested_values(tensor) if tensor.layout is torch.jagged else tensor
 
 
@@ -186,7 +188,7 @@ def _memory(node: Node) -> int | None:
     """Names the memory of the node's tensor, or of all the pieces that a split gives."""
     value = dynamo.example_value(node)
     found = {
-        storage_id(_data(piece))
+        storage_id(viewed_data(piece))
         if isinstance(piece, Tensor) and piece.layout in (torch.strided, torch.jagged)
         else None
         for piece in (value if isinstance(value, (tuple, list)) else [value])

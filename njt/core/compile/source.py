@@ -3,12 +3,14 @@
 import functools
 import hashlib
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from types import FunctionType
-from typing import Any
+from typing import Any, TypeVar
 
 from njt._torch import dynamo
 
+_F = TypeVar("_F", bound=Callable[..., Any])
 _PACKAGE = Path(sys.modules["njt"].__file__ or "").parent
 
 
@@ -33,6 +35,7 @@ def hide_from_dynamo(*packages: str) -> None:
         if isinstance(member, type) and member.__module__ == space["__name__"]
     ]
     members = [member for space in spaces for member in space.values()]
+    members += [member.function for member in members if type(member) is _OwnMethod]
     members += [member.fget for member in members if type(member) is property]
     members += [
         member.__func__ for member in members if type(member) in (classmethod, staticmethod)
@@ -41,3 +44,20 @@ def hide_from_dynamo(*packages: str) -> None:
     functions += [function.__wrapped__ for function in functions if "__wrapped__" in vars(function)]
     codes = {function.__code__ for function in functions if type(function) is FunctionType}
     dynamo.skip_frames(code for code in codes if code.co_filename.startswith(str(_PACKAGE)))
+
+
+class _OwnMethod:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+
+    def __get__(self, x: Any, owner: type | None = None) -> Any:
+        if x is not None and dynamo.is_compiling() and dynamo.is_answering_hasattr():
+            # Dynamo takes a bound method for missing. For an input it guards on the attribute, and
+            # for an object such as this one only on its type.
+            return True if x._layout.ragged.traced else self
+        return self.function.__get__(x, owner)
+
+
+def own_method(function: _F) -> _F:
+    """For a method that `Tensor` lacks, so that `hasattr` finds it in compiled code too."""
+    return _OwnMethod(function)  # type: ignore[return-value]

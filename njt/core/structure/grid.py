@@ -2,11 +2,22 @@
 
 from __future__ import annotations
 
+import weakref
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
-from njt.core.structure.ragged import Ragged, derived
+from njt.core.structure.ragged import Ragged, derived, derived_while_used
 from njt.core.structure.sizes import Size, read_size, require
+from njt.kernels.segments import segment_broadcast
+
+
+class _Cells(Ragged):
+    """A structure with a row for each cell. Its indices would outweigh the values."""
+
+    ids = derived_while_used(Ragged.ids.compute)  # type: ignore[attr-defined]
+    positions = derived_while_used(Ragged.positions.compute)  # type: ignore[attr-defined]
 
 
 class Grid:
@@ -24,6 +35,7 @@ class Grid:
             lambda: f"the batches hold {major.count} and {minor.count} sequences",
         )
         self.major, self.minor, self.traced = major, minor, major.traced
+        self._transpose_of: Callable[[], Grid | None] = lambda: None
         if total is None:
             total = read_size((major.host_lengths * minor.host_lengths).sum())
         self.total = total
@@ -38,14 +50,14 @@ class Grid:
     @derived
     def cells(self) -> Ragged:
         """How the cells divide into sequences."""
-        return Ragged.from_lengths(self.major.lengths * self.minor.lengths, self.total)
+        return _Cells.from_lengths(self.major.lengths * self.minor.lengths, self.total)
 
     @derived
     def lines(self) -> Ragged:
         """How the cells divide into the rows of their blocks: one per packed row of `major`."""
-        return Ragged.from_lengths(self.minor.lengths.index_select(0, self.major.ids), self.total)
+        return _Cells.from_lengths(self.minor.lengths.index_select(0, self.major.ids), self.total)
 
-    @derived
+    @property
     def major_rows(self) -> Tensor:
         """For each cell, its packed row in `major`."""
         return self.lines.ids
@@ -53,18 +65,30 @@ class Grid:
     @derived
     def minor_rows(self) -> Tensor:
         """For each cell, its packed row in `minor`."""
-        return self.lines.rows_from(self.minor.offsets.index_select(0, self.major.ids))
+        lines = self.lines
+        shifts = self.minor.offsets.index_select(0, self.major.ids) - lines.starts
+        cells = torch.arange(self.total, device=shifts.device)
+        return cells + segment_broadcast(shifts, lines.offsets, self.total)
 
-    @derived
+    @property
     def transposed(self) -> Grid:
-        return Grid(self.minor, self.major, self.total)
+        """Transposing twice leads back here, so that no third copy of the indices is made."""
+        return self._transpose_of() or self._transpose
 
     @derived
+    def _transpose(self) -> Grid:
+        transpose = Grid(self.minor, self.major, self.total)
+        if not self.traced:
+            transpose._transpose_of = weakref.ref(self)
+        return transpose
+
+    @derived_while_used
     def transposing_order(self) -> Tensor:
         """For each cell of `transposed`, the cell here that it comes from."""
-        swapped = self.transposed
-        line_starts = self.lines.offsets.index_select(0, swapped.minor_rows)
-        return line_starts + self.minor.positions.index_select(0, swapped.major_rows)
+        swapped, minor = self.transposed, self.minor
+        return self.lines.offsets.index_select(0, swapped.minor_rows) + segment_broadcast(
+            minor.positions, swapped.lines.offsets, self.total
+        )
 
     def to(self, device: torch.device) -> Grid:
         return Grid(self.major.to(device), self.minor.to(device), self.total)

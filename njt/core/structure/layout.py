@@ -23,11 +23,19 @@ class Gaps:
     They rise, and within a sequence they are evenly spaced along each ragged dim.
     """
 
+    is_piece = False  # of a split; see njt.core.piece_gradients
+
     def __init__(
-        self, ragged: Ragged, *, offsets: Tensor | None = None, rows: Tensor | None = None
+        self,
+        ragged: Ragged,
+        *,
+        offsets: Tensor | None = None,
+        rows: Tensor | None = None,
+        from_slice: bool = False,
     ) -> None:
         """Give `offsets` (each start, then an end) if each sequence is one run, else `rows`."""
         self.ragged, self.traced = ragged, ragged.traced
+        self.from_slice = from_slice  # so the gaps hold tokens that the user has dropped
         self.offsets = None if offsets is None else make_cacheable(offsets)
         # The compiler asks a result for its rows when it is too late to trace anything.
         if rows is not None or self.traced:

@@ -1,17 +1,20 @@
-"""The size of a ragged dim: a SymInt that stands for all the lengths at once, shown as `j1`."""
+"""The size of a ragged dim: a SymInt that stands for all the lengths at once, shown as `j1`.
+
+This is its eager form. The compiler's is in njt.core.structure.traced_size.
+"""
 
 from __future__ import annotations
 
 import builtins
-import weakref
+import operator
+from collections.abc import Callable
 from functools import partialmethod
 from typing import TYPE_CHECKING, Any, NoReturn
 
-import torch
 from torch import SymInt
 
 from njt._torch import dynamo
-from njt._torch.symbolic import NestedIntNode, constant_bool_node
+from njt._torch.symbolic import constant_bool_node, constant_int_node
 from njt.core import rules
 from njt.core.errors import explain
 
@@ -24,48 +27,18 @@ _NOT_A_NUMBER = (
     "Use x.lengths(), x.max_length(), or table[x.positions()] to look up by position"
 )
 EXPORT_RECIPE = (
-    "torch.export cannot take or return a jagged tensor. Export a module that takes x.values() and "
-    "x.offsets(), calls njt.nested_tensor_from_jagged on them, and returns dense tensors"
+    "torch.export cannot take or return a jagged tensor. Export a module that takes the two "
+    "tensors of x.packed(), calls njt.nested_tensor_from_jagged on them, and returns dense tensors"
 )
-_by_symbol: weakref.WeakValueDictionary[tuple[int, Any], Ragged] = weakref.WeakValueDictionary()
+_STATIC_SHAPE = (
+    "Dynamo wants a static shape for this jagged tensor, as for any parameter or buffer. Leave out "
+    "fullgraph=True, or turn off force_parameter_static_shapes and "
+    "force_nn_module_property_static_shapes in torch._dynamo.config"
+)
 
 
 def is_ragged_size(size: Any) -> bool:
     return isinstance(size, SymInt) and size.node.is_nested_int()
-
-
-def register_symbol(symbol: SymInt, ragged: Ragged) -> None:
-    """Record the structure behind a symbol. It must not be a gradient's, which forward cannot use.
-
-    An input comes before its gradient, so the first wins. But lengths that the graph makes come
-    after the gradient of a result that has them.
-    """
-    cache = dynamo.trace_cache()
-    first = cache.setdefault(symbol.node.expr, ragged)
-    if first.from_outside and not ragged.from_outside and first.offsets is not ragged.offsets:
-        cache[symbol.node.expr] = ragged
-    _by_symbol.setdefault((id(symbol.node.shape_env), symbol.node.expr), ragged)
-
-
-def ragged_of(size: SymInt) -> tuple[Ragged, Any]:
-    """The structure behind a ragged size, and the factor by which the size multiplies it."""
-    node = size.node
-    if isinstance(node, _Node):
-        return node.ragged, node.coeff
-    for symbol in node.expr.free_symbols if hasattr(node, "expr") else ():
-        # AOTAutograd replays Dynamo's sizes, and each of its passes has structures of its own.
-        ragged = (
-            dynamo.trace_cache().get(symbol)
-            or getattr(size, "ragged", None)
-            or _by_symbol.get((id(node.shape_env), symbol))
-        )
-        if ragged is not None:
-            factor, count = node.expr / symbol, ragged.count
-            if factor.is_Integer:
-                return ragged, int(factor)
-            if isinstance(count, SymInt) and (factor / count.node.expr).is_Integer:
-                return ragged, count * int(factor / count.node.expr)
-    raise RuntimeError(f"{size} is not the size of a ragged dim of an njt batch")
 
 
 def eager_size(ragged: Ragged) -> SymInt:
@@ -73,17 +46,26 @@ def eager_size(ragged: Ragged) -> SymInt:
     return (SymInt if dynamo.is_compiling() else NestedInt)(_Node(ragged, 1))
 
 
-def traced_size(ragged: Ragged, symbol: SymInt) -> SymInt:
-    size: Any = SymInt(symbol.node)
-    size.ragged = ragged
-    size.__torch_function__ = NestedInt.__torch_function__
-    return size
+def eager_parts(size: Any) -> tuple[Ragged, int] | None:
+    """The structure behind an eager ragged size, and the factor by which the size multiplies it."""
+    node = getattr(size, "node", None)
+    return (node.ragged, node.coeff) if isinstance(node, _Node) else None
 
 
-def _not_a_number(size: object, *_: object) -> NoReturn:
-    if torch.compiler.is_exporting():  # only an input has a size that is not a symbol
-        raise RuntimeError(EXPORT_RECIPE)
+def not_a_number(size: object, *_: object) -> NoReturn:
+    if dynamo.is_making_a_size_static():
+        dynamo.refuse_input(_STATIC_SHAPE if dynamo.is_building_a_graph() else EXPORT_RECIPE)
     raise TypeError(f"{size} {_NOT_A_NUMBER}")
+
+
+def holds_for_any_length(
+    compare: Callable[[Any, Any], Any], factor: Any, bound: Any
+) -> bool | None:
+    """`compare(factor * length, bound)`, for <, <=, > or >=. None if the length matters."""
+    if type(bound) is not int or type(factor) is not int:
+        return None
+    at_zero, far_out = compare(0, bound), compare(factor * (abs(bound) + 1), bound)
+    return at_zero if at_zero == far_out else None
 
 
 class _Unknown:
@@ -97,36 +79,36 @@ class _Unknown:
 
 
 class NestedInt(SymInt):
-    """Equal to another when their lengths are. Multiples of it can be given to `view`."""
+    """Equal to an int or another ragged size if every length is. Multiples of it work in shapes."""
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, SymInt) and self.node.equals(other.node)
+        if isinstance(other, SymInt):
+            return self.node.equals(other.node)
+        return isinstance(other, (int, float)) and self.node.is_always(other)
 
     def __ne__(self, other: object) -> bool:
         return not self == other
 
     def __hash__(self) -> int:
-        return hash((self.node.ragged.count, self.node.ragged.total))
+        count, total = self.node.ragged.count, self.node.ragged.total * self.node.coeff
+        return hash(total / count) if count else 0  # the mean, so that it matches an equal int's
 
     def __mul__(self, factor: Any) -> Any:
         if type(factor) is not int:
-            _not_a_number(self)
+            not_a_number(self)
         return NestedInt(_Node(self.node.ragged, self.node.coeff * factor))
 
     __rmul__ = __mul__
 
-    # PyTorch asks whether sizes are negative. No other comparison holds for every length.
-    def __lt__(self, bound: Any) -> bool:
-        return False if type(bound) is int and bound <= 0 else _not_a_number(self)
+    def _order(self, compare: Callable[[Any, Any], Any], bound: Any) -> bool:
+        """PyTorch asks whether sizes are negative."""
+        answer = holds_for_any_length(compare, self.node.coeff, bound)
+        return not_a_number(self) if answer is None else answer
 
-    def __ge__(self, bound: Any) -> bool:
-        return not self < bound
-
-    def __le__(self, bound: Any) -> bool:
-        return False if type(bound) is int and bound < 0 else _not_a_number(self)
-
-    def __gt__(self, bound: Any) -> bool:
-        return not self <= bound
+    __lt__: Any = partialmethod(_order, operator.lt)
+    __le__: Any = partialmethod(_order, operator.le)
+    __gt__: Any = partialmethod(_order, operator.gt)
+    __ge__: Any = partialmethod(_order, operator.ge)
 
     def __rdivmod__(self, flat_index: Any) -> tuple[_Unknown, _Unknown]:
         """`torch.testing.assert_close` does this to say where two tensors differ."""
@@ -137,8 +119,6 @@ class NestedInt(SymInt):
         cls, called: Any, types: tuple, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
         """PyTorch looks for this inside lists of ints, which makes `torch.zeros(x.shape)` work."""
-        if torch.compiler.is_dynamo_compiling():
-            dynamo.break_graph()  # this size crossed a graph break
         if any(hasattr(kind, "_layout_for_rules") for kind in types):
             return NotImplemented
         entry = rules.RULES.get(called) or rules.find(called)
@@ -156,25 +136,29 @@ for _name in """
     bool int float index neg abs round trunc floor ceil add radd sub rsub truediv rtruediv floordiv
     rfloordiv mod rmod divmod pow rpow lshift rshift
 """.split():
-    setattr(NestedInt, f"__{_name}__", _not_a_number)
+    setattr(NestedInt, f"__{_name}__", not_a_number)
 
 
-class _Node(NestedIntNode):
-    """What a SymInt asks of its node. Dynamo needs the base class when a size crosses a break."""
+class _Node:
+    """What PyTorch asks of the node of a nested int, in Python and in C++."""
 
     def __init__(self, ragged: Ragged, coeff: int) -> None:
         self.ragged, self.coeff = ragged, coeff
 
-    @property
-    def t_id(self) -> int:  # type: ignore[override]
-        return _FIRST_ID + self.ragged.number
-
     def equals(self, other: object) -> bool:
-        return (
-            isinstance(other, _Node)
-            and self.coeff == other.coeff
-            and self.ragged.equals(other.ragged)
-        )
+        if not isinstance(other, _Node):
+            return False
+        if self.coeff == other.coeff != 0:
+            return self.ragged.equals(other.ragged)
+        return self.ragged.multiples_are_equal(self.coeff, other.ragged, other.coeff)
+
+    def is_always(self, number: float) -> bool:
+        ragged = self.ragged
+        if not ragged.count or ragged.total * self.coeff != number * ragged.count:
+            return False
+        return number == 0 or ragged.max_length * self.coeff == number
+
+    # Inside PyTorch it never equals a number, or a batch's form would depend on its lengths.
 
     def eq(self, other: Any) -> Any:
         return constant_bool_node(self.equals(other))
@@ -184,26 +168,68 @@ class _Node(NestedIntNode):
 
     def mul(self, other: Any) -> _Node:
         if not other.is_constant():
-            _not_a_number(self)
+            not_a_number(self)
         return _Node(self.ragged, self.coeff * other.constant_int())
 
-    def _compare(self, name: builtins.str, other: Any) -> Any:
+    def _order(self, compare: Callable[[Any, Any], Any], other: Any) -> Any:
+        if isinstance(other, _Node):
+            if not (dynamo.is_compiling() and self.ragged.equals(other.ragged)):
+                not_a_number(self)
+            return constant_bool_node(compare(self.coeff, other.coeff))
         # The compiler counts on a ragged size being at least 2. Eagerly that would make
         # `table[:j]` take the whole of a short table.
-        if not (dynamo.is_compiling() or (other.is_constant() and other.constant_int() <= 0)):
-            _not_a_number(self)
-        try:
-            return getattr(super(), name)(other)
-        except ValueError:
-            _not_a_number(self)
+        is_compiling = dynamo.is_compiling()
+        if not other.is_constant() or self.coeff < 1:
+            not_a_number(self)
+        bound = other.constant_int()
+        if bound > 0 and not is_compiling:
+            not_a_number(self)
+        answer = holds_for_any_length(compare, 1, bound - 2)
+        return not_a_number(self) if answer is None else constant_bool_node(answer)
 
-    ge, gt, le, lt = map(partialmethod, [_compare] * 4, ("ge", "gt", "le", "lt"))
+    lt = partialmethod(_order, operator.lt)
+    le = partialmethod(_order, operator.le)
+    gt = partialmethod(_order, operator.gt)
+    ge = partialmethod(_order, operator.ge)
 
-    def _str(self) -> builtins.str:
+    def has_hint(self) -> bool:
+        """Dynamo then breaks the graph where a frame uses a size that was made outside it.
+
+        It would otherwise take the size for an opaque object, unequal to every other.
+        """
+        return False
+
+    def nested_int(self) -> int:
+        return _FIRST_ID + self.ragged.number
+
+    def nested_int_coeff(self) -> int:
+        return self.coeff
+
+    def is_int(self) -> bool:
+        return True
+
+    def is_float(self) -> bool:
+        return False
+
+    is_nested_int = is_int
+    is_bool = is_symbolic = is_constant = is_float
+
+    def maybe_as_int(self) -> None:
+        return None
+
+    def wrap_int(self, number: int) -> Any:
+        return constant_int_node(number)
+
+    def clone(self) -> _Node:
+        return self
+
+    def __repr__(self) -> builtins.str:
         return f"{'' if self.coeff == 1 else f'{self.coeff}*'}j{self.ragged.number}"
+
+    str = _graph_repr = __repr__
 
 
 for _name in """
     int_ guard_int sym_float add sub neg mod int_truediv int_floordiv pow_by_natural sym_max sym_min
 """.split():
-    setattr(_Node, _name, _not_a_number)
+    setattr(_Node, _name, not_a_number)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import weakref
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
@@ -16,6 +17,8 @@ from njt._torch.symbolic import assert_on_device, is_traced
 from njt.core.structure import nested_int
 from njt.core.structure.checks import first_failure
 from njt.core.structure.sizes import Size, guard_or_false, read_size, require
+from njt.core.structure.traced_size import TracedSize, register_symbol
+from njt.kernels.host_lengths import attach_host_lengths
 from njt.kernels.indices import segment_ids
 
 _T = TypeVar("_T")
@@ -40,6 +43,21 @@ class derived(Generic[_T]):
         with outside_transforms():
             value = vars(structure)[self.compute.__name__] = self.compute(structure)
         return value
+
+
+class derived_while_used(derived[Tensor]):
+    """As `derived`, for a tensor too large to keep: it is shared only while something holds it."""
+
+    def __get__(self, structure: Any, owner: type | None = None) -> Tensor:
+        if structure is None or structure.traced:
+            return super().__get__(structure, owner)
+        key = f"_weak_{self.compute.__name__}"
+        tensor = vars(structure).get(key, lambda: None)()
+        if tensor is None:
+            with outside_transforms():
+                tensor = self.compute(structure)
+            vars(structure)[key] = weakref.ref(tensor)
+        return tensor
 
 
 def make_cacheable(indices: Tensor) -> Tensor:
@@ -93,9 +111,11 @@ class Ragged:
         self._host_offsets = self.offsets if offsets.is_cpu else host_offsets
         self._max_length_bound = max_length_bound
         self._on_devices: dict[torch.device, Ragged] = {}
+        if offsets.is_meta or (self.traced and max_length_bound is not None):
+            attach_host_lengths(self.offsets, self)  # for counting FLOPs
         if self.traced:
             self._symbol = dynamo.symbolic_nested_int(self.offsets)
-            nested_int.register_symbol(self._symbol, self)
+            register_symbol(self._symbol, self)
 
     @classmethod
     def from_lengths(cls, lengths: Tensor, total: Size | None = None) -> Ragged:
@@ -211,7 +231,7 @@ class Ragged:
     def size(self) -> SymInt:
         """What `shape` shows for this dim."""
         if self.traced:
-            return nested_int.traced_size(self, self._symbol)
+            return TracedSize(self._symbol, self)
         return nested_int.eager_size(self)
 
     @property
@@ -256,6 +276,13 @@ class Ragged:
         else:
             mine.merged_into = theirs
         return True
+
+    def multiples_are_equal(self, factor: int, other: Ragged, other_factor: int) -> bool:
+        """Whether `factor` times these lengths are `other_factor` times the other's."""
+        if self.count != other.count or self.total * factor != other.total * other_factor:
+            return False
+        with outside_transforms():
+            return torch.equal(self.host_offsets * factor, other.host_offsets * other_factor)
 
     def require_same(self, other: Ragged) -> None:
         """Raise unless the lengths are equal. Never reads back from a device."""

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from njt._torch import dynamo
 from njt._torch.autograd import version_of
 from njt._torch.functorch import outside_transforms
 from njt._torch.symbolic import assert_on_device, is_traced
@@ -109,6 +110,8 @@ def _validate(
     else:
         # A copy, because the caller may change theirs.
         offsets = prepared("offsets", offsets).clone(memory_format=torch.contiguous_format)
+    if is_traced(offsets) and torch.compiler.is_exporting():
+        _leave_the_count_open(offsets.shape[0] - 1)
     if lengths is None and _plainly_spans(offsets, buffer_rows):
         return Ragged(offsets, buffer_rows), None
     _check_offsets(offsets, buffer_rows)
@@ -129,6 +132,16 @@ def _validate(
         return Ragged(offsets, buffer_rows), None
     ragged = Ragged.from_lengths(lengths, total)
     return ragged, Gaps(ragged, offsets=offsets)
+
+
+def _leave_the_count_open(count: Size) -> None:
+    """Export takes a dynamic size for 2 or more while it traces, and then lets it be 0 or 1.
+
+    It does not do so for the count, which is one less than a size, and would refuse a batch of one.
+    """
+    if isinstance(count, torch.SymInt) and (count.node.hint or 0) >= 2:
+        for fact in (count != 0, count != 1, count >= 1, count > 1, count >= 2):
+            dynamo.assume(fact)
 
 
 def _plainly_spans(offsets: Tensor, buffer_rows: Size) -> bool:

@@ -1,7 +1,11 @@
 """The FLOPs of attention, as PyTorch counts them: no discount for a causal mask or a window."""
 
+import torch
+
+from njt._torch.functorch import outside_transforms
 from njt._torch.symbolic import is_traced
 from njt.kernels.attention.inputs import Inputs
+from njt.kernels.host_lengths import host_lengths_of
 
 
 def forward(inputs: Inputs) -> int:
@@ -18,9 +22,18 @@ def _per_feature(inputs: Inputs) -> int:
 
 
 def _pairs(inputs: Inputs) -> int:
-    """How many queries and keys share a sequence. All may, if the lengths cannot be read."""
-    q_offsets, k_offsets = inputs.q_offsets, inputs.k_offsets
-    if any(offsets.is_meta or is_traced(offsets) for offsets in (q_offsets, k_offsets)):
-        return inputs.q.shape[0] * inputs.k.shape[0]
-    k_lengths = k_offsets.diff() if inputs.k_lengths is None else inputs.k_lengths
-    return int((q_offsets.diff().long() * k_lengths).sum())
+    """How many queries and keys share a sequence. Without the lengths, the most that can."""
+    q_offsets, k_offsets, k_lengths = inputs.q_offsets, inputs.k_offsets, inputs.k_lengths
+    if not any(offsets.is_meta or is_traced(offsets) for offsets in (q_offsets, k_offsets)):
+        k_lengths = k_offsets.diff() if k_lengths is None else k_lengths
+        return int((q_offsets.diff().long() * k_lengths).sum())
+    queries, keys = host_lengths_of(q_offsets), host_lengths_of(k_offsets)
+    if queries is not None and keys is not None and queries.is_on_host and keys.is_on_host:
+        with outside_transforms():
+            return int((queries.host_lengths * keys.host_lengths).sum())
+    q_rows, k_rows = inputs.q.shape[0], inputs.k.shape[0]
+    most = q_rows * k_rows
+    for rows, other_side in (q_rows, keys), (k_rows, queries):
+        if other_side is not None:
+            most = torch.sym_min(most, rows * other_side.max_length_bound)
+    return most

@@ -76,6 +76,8 @@ def _sum(values: Tensor, ids: Tensor, count: int) -> Tensor:
         total = ids.shape[0]
         blocks = ids + torch.arange(total, device=ids.device) // _BLOCK
         block_count = count + total // _BLOCK
+        if isinstance(count, torch.SymInt):  # a traced program guards that this is not 1
+            block_count += count
         wide = _scatter(wide, blocks, block_count, "sum", 0)
         ids = ids.new_zeros(block_count).scatter(0, blocks, ids)
     return _scatter(wide, ids, count, "sum", 0)

@@ -9,15 +9,18 @@ from njt._torch.symbolic import is_traced
 from njt.core.autograd import to_packed
 from njt.core.structure.grid import Grid
 from njt.core.structure.layout import Layout
-from njt.core.structure.nested_int import is_ragged_size, ragged_of
+from njt.core.structure.nested_int import is_ragged_size
 from njt.core.structure.ragged import Ragged
-from njt.core.structure.sizes import Size, guard_or_false, require
+from njt.core.structure.sizes import Size, guard_or_false, is_negative, require
+from njt.core.structure.traced_size import ragged_of
 from njt.core.tensor import JaggedTensor
 
 
 def structure_of(size: Size) -> Ragged:
     """The lengths that a ragged size stands for."""
     ragged, factor = ragged_of(size)
+    if is_negative(factor):
+        raise RuntimeError(f"a size cannot be negative, got {size}")
     return ragged if factor == 1 else Ragged(ragged.offsets * factor, ragged.total * factor)
 
 
@@ -31,8 +34,9 @@ def layout_for(sizes: list[Size]) -> tuple[Layout, list[Size]]:
     require(
         sizes[0] == count,
         lambda: (
-            f"{sizes[dims[0]]} holds {count} lengths, but the batch size is {sizes[0]}. Was a "
-            "recurrent layer built without batch_first=True?"
+            f"{sizes[dims[0]]} holds {count} lengths, so a shape with it must start with {count}, "
+            f"not {sizes[0]}. One table cannot serve sequences of different lengths: use the batch "
+            "size, or index a table with x.positions(). A recurrent layer needs batch_first=True"
         ),
     )
     layout = Layout(raggeds[0], dims[0])

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch.nn.functional as F
@@ -12,7 +13,7 @@ from njt.core.rules import Op, name_of
 from njt.core.structure.ragged import Ragged
 from njt.core.tensor import JaggedTensor
 from njt.kernels.indices import as_column
-from njt.ops.common.windows import Window
+from njt.ops.common.windows import Window, by_length_class
 
 
 def in_each_rank(*patterns: str) -> list[str]:
@@ -68,7 +69,23 @@ def as_rows(pooled: Tensor, wanted: Tensor, like: Tensor) -> Tensor:
     return pooled.squeeze(0).T.index_select(0, wanted).view(wanted.shape[0], *like.shape[1:])
 
 
+def pooled_by_length_class(
+    rows: Tensor, source: Ragged, target: Ragged, fill: Any, pool: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """`pool` takes `(B, C, L)`, and `rows` and the result are `(T, ...)`."""
+    pooled = by_length_class(as_channels(rows), 2, source, target, fill, pool)
+    return pooled.squeeze(0).T.reshape(target.total, *rows.shape[1:])
+
+
 def window_means(rows: Tensor, source: Ragged, target: Ragged, window: Window) -> Tensor:
     """The mean of each window, with its padding counted as zeros."""
+    if window.is_too_wide(source, target):
+
+        def means(batch: Tensor) -> Tensor:
+            span, stride, padding = (1, window.span), (1, window.stride), (0, window.before)
+            options = span, stride, padding, window.ceil_mode, True, window.span
+            return F.avg_pool2d(batch.unsqueeze(2), *options).squeeze(2)
+
+        return pooled_by_length_class(rows, source, target, 0, means)
     apart, wanted = window.set_apart(rows, 0, source, target, 0)
     return as_rows(F.avg_pool1d(as_channels(apart), window.span, window.stride), wanted, rows)

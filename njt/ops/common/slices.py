@@ -12,11 +12,12 @@ from njt.core.structure.layout import Gaps, Layout
 from njt.core.structure.nested_int import is_ragged_size
 from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import Size, guard_or_false, is_negative, read_size, require
+from njt.core.structure.traced_size import ragged_of
 from njt.core.tensor import JaggedTensor
 from njt.ops.common.advanced_index import AdvancedIndex
 from njt.ops.common.coordinates import coordinates_of, flat_index, look_up
 from njt.ops.common.indices import as_int
-from njt.ops.common.layouts import Batch, layout_of, structure_of, with_lengths
+from njt.ops.common.layouts import Batch, layout_of, with_lengths
 from njt.ops.common.sequences import narrowed
 
 
@@ -56,10 +57,11 @@ def _is(bound: Any, *constants: int | None) -> bool:
 
 def _clamped(bound: Size, lengths: Tensor) -> Tensor:
     if is_ragged_size(bound):
-        other = structure_of(bound)
+        other, factor = ragged_of(bound)
         require(other.count == lengths.shape[0], lambda: "the batch sizes differ")
-        return (other.host_lengths if lengths.is_cpu else other.lengths).minimum(lengths)
-    bounds = torch.full_like(lengths, bound)
+        bounds = (other.host_lengths if lengths.is_cpu else other.lengths) * factor
+    else:
+        bounds = torch.full_like(lengths, bound)
     return torch.where(bounds < 0, (lengths + bounds).clamp_min(0), bounds.minimum(lengths))
 
 
@@ -82,7 +84,7 @@ def window(layout: Layout, dim: int, ragged: Ragged, starts: Tensor, step: Size 
     result, runs = with_lengths(layout, dim, ragged), _run_offsets(layout)
     if runs is not None and guard_or_false(step == 1):
         offsets = runs + torch.nn.functional.pad(starts, (0, 1))
-        return result.with_gaps(Gaps(ragged, offsets=offsets))
+        return result.with_gaps(Gaps(ragged, offsets=offsets, from_slice=True))
     coords = coordinates_of(result)
     coords[dim] = look_up(starts, coords[0]) + coords[dim] * step
     return through_rows(result, flat_index(layout, coords))
@@ -116,7 +118,7 @@ def _batch_slice(data: Tensor, layout: Layout, piece: slice) -> Batch:
     count = layout.ragged.count
     if runs is not None:
         offsets = torch.cat([runs.narrow(0, 0, count)[piece], runs.narrow(0, count, 1)])
-        return data, result.with_gaps(Gaps(result.ragged, offsets=offsets))
+        return data, result.with_gaps(Gaps(result.ragged, offsets=offsets, from_slice=True))
     coords = coordinates_of(result)
     coords[0] = look_up(torch.arange(count, device=data.device)[piece], coords[0])
     return data, through_rows(result, flat_index(layout, coords))

@@ -1,17 +1,23 @@
 """Windows that slide along the ragged dim, for convolution and pooling.
 
 The sequences are set apart by just enough filler that no window of one reaches the next. One dense
-call then serves them all, and the windows that belong to no sequence are dropped.
+call then serves them all, and the windows that belong to no sequence are dropped. Where the filler
+would outweigh the sequences, each class of similar lengths gets a dense call of its own instead.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import Size
 from njt.kernels.indexing import copy_to_rows_
+from njt.kernels.length_classes import class_rows, length_classes
+
+# Filler rows that are not worth more calls.
+FREE_FILLER = 4096
 
 
 def per_dim(option: Any, count: int) -> list[Any]:
@@ -27,6 +33,41 @@ def placed(data: Tensor, dim: int, rows: Tensor, size: Size, fill: Any) -> Tenso
     shape = list(data.shape)
     shape[dim] = size
     return copy_to_rows_(data.new_full(shape, fill), dim, rows, data)
+
+
+def is_mostly_filler(source: Ragged, target: Ragged, gap: int) -> bool:
+    """Whether `gap` rows after each sequence would be too many. A graph cannot tell."""
+    return source.is_on_host and source.count * gap > source.total + target.total + FREE_FILLER
+
+
+def by_length_class(
+    data: Tensor,
+    dim: int,
+    source: Ragged,
+    target: Ragged,
+    fill: Any,
+    dense: Callable[[Tensor], Tensor],
+) -> Tensor:
+    """`dense` on batches that are padded with `fill` along `dim`, as packed values.
+
+    Of each sequence's result, the positions that `target` counts are kept. None is empty.
+    """
+    spare = [1 if d == dim else size for d, size in enumerate(data.shape)]
+    rows = torch.cat([data, data.new_full(spare, fill)], dim)
+    classes = [
+        (members.to(data.device), *class_rows(source.offsets, members.to(data.device), length))
+        for members, (length,) in length_classes(source.host_lengths)
+    ]
+    # One gather and one split: the gradient of each class's own gather would be as large as all.
+    index = torch.cat([own.where(real, source.total).flatten() for _, own, real in classes])
+    batches = rows.index_select(dim, index).split([own.numel() for _, own, _ in classes], dim)
+    results, starts, done = [], torch.empty_like(source.lengths), 0
+    for batch, (members, own, _) in zip(batches, classes):
+        result = dense(batch.unflatten(dim, own.shape).transpose(0, dim).squeeze(dim))
+        results.append(result.unsqueeze(dim).transpose(0, dim).flatten(dim, dim + 1))
+        starts[members] = done + result.shape[dim] * torch.arange(len(members), device=data.device)
+        done += results[-1].shape[dim]
+    return torch.cat(results, dim).index_select(dim, target.rows_from(starts))
 
 
 class Window(NamedTuple):
@@ -58,6 +99,10 @@ class Window(NamedTuple):
             return last + 1
 
         return source.map_lengths(counts)
+
+    def is_too_wide(self, source: Ragged, target: Ragged) -> bool:
+        """Whether `set_apart` would be mostly filler."""
+        return is_mostly_filler(source, target, max(self.before, self.reach) + self.stride - 1)
 
     def set_apart(
         self, data: Tensor, dim: int, source: Ragged, target: Ragged, fill: Any

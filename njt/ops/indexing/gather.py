@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from njt.core.autograd import wrap
+from njt._torch.functorch import functorch_is_active
+from njt.core.autograd import buffer_of, wrap
+from njt.core.mutation import mutate_buffer
 from njt.core.rules import Op, name_of, rule
 from njt.core.structure.checks import require_all
 from njt.core.structure.layout import Layout
@@ -19,12 +21,22 @@ from njt.ops.common.coordinates import Coordinates, element_coordinates, flat_in
 from njt.ops.common.indices import as_positions, in_range
 from njt.ops.common.layouts import parts_of
 
+_LITTLE = 8
+
 
 class _Operand:
-    """A tensor's packed data, and its layout or None."""
+    """A tensor's packed data, and its layout or None.
 
-    def __init__(self, tensor: Tensor) -> None:
-        self.data, self.layout = parts_of(tensor)
+    With `in_memory`, the data is its buffer, and it is flattened by its strides with no copy.
+    """
+
+    def __init__(self, tensor: Tensor, in_memory: bool = False) -> None:
+        self.in_memory = in_memory
+        self.layout: Layout | None
+        if in_memory and isinstance(tensor, JaggedTensor):
+            self.data, self.layout = buffer_of(tensor), tensor._layout
+        else:
+            self.data, self.layout = parts_of(tensor)
         self.ragged_dims = () if self.layout is None else self.layout.dims
         self.count = tensor.shape[0] if self.layout is None else self.layout.ragged.count
 
@@ -46,12 +58,27 @@ class _Operand:
             rows = flat_index(self.layout, coords)
             coords = {d: coord for d, coord in coords.items() if d and d not in self.ragged_dims}
             coords[self.layout.dim] = rows
+        if self.in_memory:
+            return sum(coord * self.data.stride(dim) for dim, coord in coords.items())  # type: ignore[return-value]
         terms: list[Tensor] = []
         stride = 1
         for dim in sorted(coords, reverse=True):
             terms.append(coords[dim] * stride if terms else coords[dim])
             stride = stride * self.data.shape[dim]
         return sum(terms[1:], terms[0])
+
+
+def _memory(data: Tensor) -> Tensor:
+    """A flat view of all the memory from the first element of `data` to the last."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(data.shape, data.stride()))
+    return data.as_strided((span,), (1,))
+
+
+def _touches_little(x: Tensor, index: Tensor) -> bool:
+    """Whether a copy of `x` would cost far more than the op. Not in a graph or a transform."""
+    if not isinstance(x, JaggedTensor) or x._layout.ragged.traced or functorch_is_active():
+        return False
+    return 0 < index.numel() * _LITTLE < x.numel()
 
 
 def _with_layout(data: Tensor, layout: Layout | None) -> Tensor:
@@ -98,7 +125,7 @@ def _flattened_index(
 
     In the `shared` dims, `x` has one element that serves every position of the index.
     """
-    leading = _leading_dims(x, index, dim)
+    leading = index.data.ndim if x.in_memory else _leading_dims(x, index, dim)
     trailing = index.data.shape[leading:]
     first: Any = (..., *[0] * len(trailing))
     positions = as_positions(index.data[first], x.data.device)
@@ -123,7 +150,8 @@ def _inner_dim(dim: Any, x: Tensor) -> int:
 
 
 def _gathered(x: Tensor, dim: int, indices: Tensor, broadcasts: bool) -> Tensor:
-    source, index = _Operand(x), _Operand(indices)
+    in_memory = _touches_little(x, indices) and not x.is_contiguous()
+    source, index = _Operand(x, in_memory), _Operand(indices)
     # A dense operand with one row serves every sequence, as it does in a pointwise op.
     shared = [
         d
@@ -133,7 +161,7 @@ def _gathered(x: Tensor, dim: int, indices: Tensor, broadcasts: bool) -> Tensor:
     ]
     _require_fit(index, source, [dim, *shared], exact=broadcasts)
     flat, last = _flattened_index(source, dim, index, broadcasts, shared)
-    found = source.data.flatten(0, last).gather(0, flat)
+    found = (_memory(source.data) if in_memory else source.data.flatten(0, last)).gather(0, flat)
     return _with_layout(found.view(index.data.shape), index.layout)
 
 
@@ -173,12 +201,18 @@ def _part_under(index: _Operand, src: Tensor) -> Tensor:
 def _scatter(op: Op, x: Tensor, dim: int, index: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     name, dim = name_of(op), _inner_dim(dim, x)
     src, *args = args or (kwargs.pop("src" if "src" in kwargs else "value"),)  # type: ignore[assignment]
-    # Backward may need x as it was.
-    target, indices = _Operand(x.clone() if name.endswith("_") else x), _Operand(index)
+    in_memory = name.endswith("_") and _touches_little(x, index) and 0 not in x.stride()[1:]
+    is_copied = name.endswith("_") and not in_memory  # backward may need x as it was
+    target, indices = _Operand(x.clone() if is_copied else x, in_memory), _Operand(index)
     _require_fit(indices, target, [dim])
     flat, last = _flattened_index(target, dim, indices)
     if isinstance(src, Tensor):
         src = _part_under(indices, src).flatten(0, last)
+    if in_memory:
+        scatter = getattr(Tensor, name)
+        if isinstance(src, Tensor):
+            src = src.clone()  # it may be a view of x
+        return mutate_buffer(x, lambda data: scatter(_memory(data), 0, flat, src, *args, **kwargs))  # type: ignore[arg-type]
     dense = getattr(torch, name.removesuffix("_"))
     data = dense(target.data.flatten(0, last), 0, flat, src, *args, **kwargs)
     result = _with_layout(data.view(target.data.shape), target.layout)

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from njt.core.autograd import buffer_of, to_packed, wrap
-from njt.core.mutation import mark_as_copied_view, mutate, view_of
+from njt.core.copied_views import copied_view
+from njt.core.mutation import mutate, view_of
 from njt.core.rules import Op, name_of, rule
 from njt.core.structure.layout import Layout
 from njt.core.structure.sizes import Size, wrap_dims
@@ -64,13 +65,14 @@ def _diagonal(
     rows = flat_index(layout, coords)
     if layout.grid is None:
         rows = rows * width + coords[other]
-    matrix = data.movedim((layout.dim, other), (-2, -1))
-    diagonal = view_of(x, matrix.flatten(-2), through_rows(result, rows))
-    # That is a copy only if the ragged dim and a regular one cannot merge.
+    order, result = (layout.dim, other), through_rows(result, rows)
+    matrix = data.movedim(order, (-2, -1))
     can_merge = layout.ragged.traced or matrix.stride(-2) == width * matrix.stride(-1)
-    if not (can_merge or min(matrix.shape[-2:]) <= 1):
-        mark_as_copied_view(diagonal)
-    return diagonal
+    if can_merge or min(matrix.shape[-2:]) <= 1:
+        return view_of(x, matrix.flatten(-2), result)
+    return copied_view(
+        x, lambda base: wrap(buffer_of(base).movedim(order, (-2, -1)).flatten(-2), result)
+    )
 
 
 @rule("linalg_diagonal")

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from njt.core.rules import Op, name_of, rule
 from njt.core.tensor import JaggedTensor
-from njt.kernels.dtypes import upcast_to_float32
+from njt.kernels.dtypes import autocast_to_float32, upcast_to_float32
 from njt.ops.common.per_sequence import run_per_sequence
 from njt.ops.common.pooling import (
     along_dense_dim,
@@ -27,9 +27,11 @@ from njt.ops.common.windows import per_dim
     "_adaptive_avg_pool2d _adaptive_avg_pool3d",
 )
 def _adaptive_pool(op: Op, x: JaggedTensor, output_size: Any, return_indices: bool = False) -> Any:
-    dims, layout, name = pooled_dims(op, x), x._layout, name_of(op)
+    dims, name = pooled_dims(op, x), name_of(op)
     is_max = "max" in name
     with_indices = is_max and (name.endswith("indices") or op is not getattr(F, name))
+    x = autocast_to_float32(name.lstrip("_").removesuffix("_with_indices"), x)
+    layout = x._layout
     if max(layout.dims) not in dims:
         return on_each_token(op, x, output_size)
     if layout.grid is not None:

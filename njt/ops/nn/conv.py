@@ -10,7 +10,7 @@ from njt.core.rules import Op, name_of, rule
 from njt.core.structure.layout import Layout
 from njt.core.tensor import JaggedTensor
 from njt.ops.common.per_sequence import run_per_sequence
-from njt.ops.common.windows import Window, per_dim, placed
+from njt.ops.common.windows import Window, by_length_class, is_mostly_filler, per_dim, placed
 
 _CONVOLUTIONS: dict[int, Op] = {1: torch.conv1d, 2: torch.conv2d, 3: torch.conv3d}
 _TRANSPOSED: dict[int, Op] = {
@@ -64,13 +64,20 @@ def _convolve(
     else:
         padding = per_dim(padding, count)
         before = after = padding[axis]
-        padding[axis] = unused = 0
+        unused = 0
     _require_valid(strides, dilations, before)
     window = Window(span, strides[axis], before, after)
     target = window.outputs(source)
+
+    def dense(batch: Tensor) -> Tensor:
+        return op(batch, weight, bias, strides, padding, dilations, groups)
+
+    if window.is_too_wide(source, target):
+        return wrap(by_length_class(data, dim, source, target, 0, dense), Layout(target, dim))
+    if not isinstance(padding, str):
+        padding[axis] = 0
     apart, wanted = window.set_apart(data, dim, source, target, 0)
-    result = op(apart, weight, bias, strides, padding, dilations, groups)
-    return wrap(result.index_select(dim, wanted + unused), Layout(target, dim))
+    return wrap(dense(apart).index_select(dim, wanted + unused), Layout(target, dim))
 
 
 @rule("conv_transpose1d conv_transpose2d conv_transpose3d")
@@ -102,14 +109,18 @@ def _convolve_transposed(
     source.require_at_least(shortest, f"the padding needs a length of at least {shortest}")
     target = source.affine(step, extra)
 
+    def dense(batch: Tensor) -> Tensor:
+        return op(batch, weight, bias, strides, paddings, additions, groups, dilations)
+
     gap = (span + max(0, added - trimmed) - 1) // step
+    if is_mostly_filler(source, target, gap * step):
+        return wrap(by_length_class(data, dim, source, target, 0, dense), Layout(target, dim))
     starts = source.starts + gap * torch.arange(source.count, device=data.device)
     size = source.total + source.count * gap + 2
     paddings[axis] = 0
     apart = placed(data, dim, source.rows_from(starts), size, 0)
-    result = op(apart, weight, bias, strides, paddings, additions, groups, dilations)
     wanted = target.rows_from(starts * step + trimmed)
-    return wrap(result.index_select(dim, wanted), Layout(target, dim))
+    return wrap(dense(apart).index_select(dim, wanted), Layout(target, dim))
 
 
 @rule("convolution")

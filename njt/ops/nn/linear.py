@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from njt.core.autograd import to_packed, wrap
+from njt.core.autograd import as_view, to_packed, wrap
 from njt.core.rules import Op, rule
 from njt.core.tensor import JaggedTensor
 from njt.ops.common.broadcasting import broadcast
@@ -19,7 +19,7 @@ def _linear(op: Op, x: JaggedTensor, weight: Tensor, bias: Tensor | None = None)
         raise RuntimeError("the last dim holds the features, so it cannot be ragged")
     if bias is not None and bias.ndim > 1:
         return wrap(op(data, weight), layout) + bias
-    return wrap(op(data, weight, bias), layout)
+    return as_view(wrap(op(data, weight, bias), layout))  # the dense result is one too
 
 
 @rule("bilinear")

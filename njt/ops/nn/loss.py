@@ -13,7 +13,7 @@ from njt._torch.symbolic import assert_on_device, is_traced
 from njt.core.autograd import packed_values, to_packed, wrap
 from njt.core.rules import Op, name_of, rule
 from njt.core.tensor import JaggedTensor
-from njt.kernels.dtypes import is_autocast
+from njt.kernels.dtypes import autocast_to_float32, upcast_to_widest
 from njt.ops.common.broadcasting import align, broadcast, common_layout
 from njt.ops.common.losses import reduced, reduction_name
 from njt.ops.common.pointwise import floor_with_gradient
@@ -133,9 +133,7 @@ def _triplet(
     reduction = _default_reduction(op) if reduction is None else reduction
     return _triplet_by_distance(
         op,
-        anchor,
-        positive,
-        negative,
+        *(autocast_to_float32("triplet_margin_loss", x) for x in (anchor, positive, negative)),
         distance_function=lambda a, b: F.pairwise_distance(a, b, p, eps),
         margin=margin,
         swap=swap,
@@ -176,7 +174,7 @@ def _cosine_embedding(
     **legacy: Any,
 ) -> Tensor:
     reduction = _default_reduction(op) if reduction is None else reduction
-    a, b = _require_rows(a), _require_rows(b)
+    a, b = (autocast_to_float32("cosine_embedding_loss", _require_rows(x)) for x in (a, b))
     if target.ndim != 1:
         raise RuntimeError("expected one target for each sequence")
     cosine = (a * b).sum(1) / (((a * a).sum(1) + 1e-12) * ((b * b).sum(1) + 1e-12)).sqrt()
@@ -229,8 +227,7 @@ def _among_positions(
         )
     if not 0 <= label_smoothing <= 1:
         raise RuntimeError(f"label_smoothing must be between 0 and 1, got {label_smoothing}")
-    if is_autocast(x):
-        x = x.to(torch.promote_types(x.dtype, torch.float32))  # type: ignore[assignment]
+    x = autocast_to_float32("nll_loss", x)
     log_probs = x.log_softmax(1) if takes_logits else x
     if is_soft:
         losses = -(log_probs * target).sum(1)
@@ -271,7 +268,7 @@ def _multi_margin(
     reduction: Any = "mean",
     **legacy: Any,
 ) -> Tensor:
-    x = _require_rows(x)
+    x = autocast_to_float32("multi_margin_loss", _require_rows(x))
     if p not in (1, 2) or weight is not None:
         raise ValueError("p must be 1 or 2, and a ragged number of classes cannot have weights")
     is_target = _is_target(x, target)
@@ -283,7 +280,8 @@ def _multi_margin(
 def _multilabel_margin(
     op: Op, x: Tensor, target: Tensor, reduction: Any = "mean", **legacy: Any
 ) -> Tensor:
-    x, target = _require_rows(x), _require_rows(target)
+    x = autocast_to_float32("multilabel_margin_loss", _require_rows(x))
+    target = _require_rows(target)
     ragged = x._layout.ragged
     ragged.require_same(target._layout.ragged)
     ragged.require_at_least(1, "this loss needs at least one class")
@@ -297,7 +295,12 @@ def _multilabel_margin(
     times_listed = torch.zeros_like(rows).index_add(0, rows, packed_values(is_listed)[0].long())  # type: ignore[arg-type]
     layout = x._layout.packed
     is_other = wrap(times_listed[None] == 0, layout)
-    listed = wrap(packed_values(x).index_select(1, rows), layout)
-    shortfalls = (1 - listed.unsqueeze(2) + x.unsqueeze(1)).relu()
-    losses = shortfalls.where(is_listed.unsqueeze(2) & is_other.unsqueeze(1), 0).sum((1, 2))
-    return reduced(losses / ragged.lengths, reduction, **legacy)
+    scores = upcast_to_widest(x)
+    listed = wrap(packed_values(scores).index_select(1, rows), layout)  # type: ignore[arg-type]
+    # The other classes within the margin of a listed one are a tail of their sorted scores.
+    others = scores.masked_fill(~is_other, -math.inf).sort(1).values
+    first = torch.searchsorted(others.detach(), listed.detach() - 1, right=True)
+    tails = F.pad(others.masked_fill(others == -math.inf, 0).flip(1).cumsum(1).flip(1), (0, 1))
+    shortfalls = tails.gather(1, first) + (ragged.lengths.unsqueeze(1) - first) * (1 - listed)
+    losses = shortfalls.where(is_listed, 0).sum(1) / ragged.lengths
+    return reduced(losses.to(x.dtype), reduction, **legacy)

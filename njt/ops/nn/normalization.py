@@ -13,6 +13,7 @@ from njt.core.structure.nested_int import is_ragged_size
 from njt.core.structure.sizes import guard_or_false, require
 from njt.core.tensor import JaggedTensor
 from njt.kernels.dtypes import upcast_to_float32
+from njt.kernels.indices import as_column
 from njt.ops.common.dims import AlongRaggedDim, with_spare_rows
 from njt.ops.common.layouts import structure_of
 from njt.ops.common.pooling import window_means
@@ -44,7 +45,13 @@ def _standardised(x: Tensor, first_dim: int, eps: float) -> tuple[Tensor, Tensor
     mean = x.mean(dims, keepdim=True)
     centred = x - mean
     variance = centred.square().mean(dims, keepdim=True)
-    return centred * (variance + eps).rsqrt(), mean, variance
+    return centred * _inverse_root(variance + eps, x), mean, variance
+
+
+def _inverse_root(statistic: Tensor, x: Any) -> Tensor:
+    """That of an empty sequence is NaN, which would stop backward in anomaly mode."""
+    is_empty = as_column(x._layout.blocks.lengths == 0, statistic)
+    return statistic.masked_fill(is_empty, 1).rsqrt()
 
 
 def _per_channel(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
@@ -95,7 +102,8 @@ def _ragged_norm(name: str, x: JaggedTensor, shape: Any, args: tuple, kwargs: di
     if is_rms:
         wide, eps = upcast_to_float32(x), options.get("eps")
         eps = torch.finfo(wide.dtype).eps if eps is None else eps
-        scale = ((wide * wide).mean(list(range(first_dim, x.ndim)), keepdim=True) + eps).rsqrt()
+        squares = (wide * wide).mean(list(range(first_dim, x.ndim)), keepdim=True)
+        scale = _inverse_root(squares + eps, x)
         result = (wide * scale).to(dtype)
         return result if name == "rms_norm" else (result, scale)
     eps = options.get("eps", 1e-5)

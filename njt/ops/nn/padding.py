@@ -11,6 +11,7 @@ from njt.core.autograd import to_packed, wrap
 from njt.core.rules import RULES, Op, rule
 from njt.core.structure.sizes import Size, guard_or_false, is_negative, require
 from njt.core.tensor import JaggedTensor
+from njt.kernels.dtypes import autocast_to_float32
 from njt.kernels.indexing import copy_to_rows_
 from njt.ops.common.coordinates import coordinates_of, flat_index
 from njt.ops.common.dims import is_feature, on_features
@@ -121,6 +122,9 @@ def _pad(
     widths = _widths(x, pad)
     if len(pad) not in (2, 4, 6) or x.ndim - len(pad) // 2 not in (1, 2):
         raise NotImplementedError(f"the mode {mode!r} pads all dims but the first one or two")
+    if mode != "circular":
+        kind = "reflection" if mode == "reflect" else "replication"
+        x = autocast_to_float32(f"{kind}_pad{len(pad) // 2}d", x)
     for dim, (before, after) in widths.items():
         x = _MODES[mode](x, dim, before, after)
     return x if widths else x.clone()

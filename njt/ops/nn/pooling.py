@@ -1,6 +1,7 @@
 """Pooling. Over several dims it pools one at a time, from the last, which breaks ties as dense."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from njt.core.autograd import wrap
 from njt.core.rules import Op, name_of, rule
 from njt.core.structure.layout import Layout
 from njt.core.tensor import JaggedTensor
-from njt.kernels.dtypes import upcast_to_float32
+from njt.kernels.dtypes import autocast_to_float32, upcast_to_float32
 from njt.kernels.indices import as_column
 from njt.ops.common.dims import AlongRaggedDim, rows_to_packed
 from njt.ops.common.per_sequence import run_per_sequence
@@ -21,6 +22,7 @@ from njt.ops.common.pooling import (
     as_rows,
     in_each_rank,
     on_each_token,
+    pooled_by_length_class,
     pooled_dims,
     pooling_indices,
     window_means,
@@ -54,6 +56,7 @@ def _avg_pool(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Tensor:
+    x = autocast_to_float32(name_of(op), x)
     dims, layout = pooled_dims(op, x), x._layout
     options = [kernel_size, stride or [], padding, ceil_mode, count_include_pad]
     options += [divisor_override] * (divisor_override is not None)
@@ -121,6 +124,7 @@ def _max_pool(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Any:
+    x = autocast_to_float32(name_of(op), x)
     dims, layout = pooled_dims(op, x), x._layout
     options = kernel_size, stride or [], padding, dilation, ceil_mode
     with_indices = name_of(op).endswith("indices")
@@ -147,10 +151,18 @@ def _ragged_max_pool(
     along = AlongRaggedDim(x, dim)
     rows, source, target = along.rows, along.segments, window.outputs(along.segments)
     lowest = -math.inf if rows.is_floating_point() else torch.iinfo(rows.dtype).min
-    apart, wanted = window.set_apart(rows.detach(), 0, source, target, lowest)
-    found = torch.max_pool1d_with_indices(as_channels(apart), size, window.stride, 0, dilation)[1]
-    origins = (wanted - target.positions) * window.stride + window.before
-    positions = as_rows(found, wanted, rows) - as_column(origins, rows)
+
+    def find(batch: Tensor, padding: int = 0, ceil_mode: bool = False) -> Tensor:
+        options = size, window.stride, padding, dilation, ceil_mode
+        return torch.max_pool1d_with_indices(batch, *options)[1]
+
+    if window.is_too_wide(source, target):
+        padded = partial(find, padding=window.before, ceil_mode=window.ceil_mode)
+        positions = pooled_by_length_class(rows.detach(), source, target, lowest, padded)
+    else:
+        apart, wanted = window.set_apart(rows.detach(), 0, source, target, lowest)
+        origins = (wanted - target.positions) * window.stride + window.before
+        positions = as_rows(find(as_channels(apart)), wanted, rows) - as_column(origins, rows)
     if window.before:  # where all are lowest, the filler comes first: take the first real tap
         positions = positions.maximum(positions % dilation)
     sources = positions + as_column(source.offsets.index_select(0, target.ids), rows)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from njt.core.autograd import buffer_of, wrap
+from njt.core.autograd import as_view, buffer_of, wrap
 from njt.core.mutation import view_of
 from njt.core.rules import Op, rule
 from njt.core.structure.layout import Layout
@@ -35,7 +35,7 @@ def _expand(op: Op, x: Tensor, *args: Any, size: Any = None, implicit: bool = Fa
         sizes[0] = x.shape[0]
     layout, shape = layout_for(sizes)
     layout = layout.to(x.device)
-    return wrap(align(x, layout, len(sizes)).expand(shape), layout)
+    return as_view(wrap(align(x, layout, len(sizes)).expand(shape), layout))
 
 
 def _expand_features(x: JaggedTensor, sizes: list[Any], kept: list[int]) -> Tensor:

@@ -4,19 +4,22 @@ A shape may keep the ragged size, or scale it (`2 * j`, or -1). One that starts 
 and has no other ragged size merges the batch dim away, and gives the dense concatenation.
 """
 
+from itertools import pairwise
 from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from njt.core.autograd import buffer_of, to_packed, wrap
-from njt.core.mutation import mark_as_copied_view, view_of
+from njt.core.autograd import as_view, buffer_of, to_packed, wrap
+from njt.core.copied_views import copied_view
+from njt.core.mutation import view_of
 from njt.core.rules import Op, name_of, rule
 from njt.core.structure.layout import Layout
-from njt.core.structure.nested_int import is_ragged_size, ragged_of
+from njt.core.structure.nested_int import is_ragged_size
 from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import Size, as_sizes, guard_or_false, require, wrap_dim
+from njt.core.structure.traced_size import ragged_of
 from njt.core.tensor import JaggedTensor
 from njt.kernels.indexing import copy_to_rows_
 from njt.ops.common.indices import as_int
@@ -67,6 +70,10 @@ def _view_as_dtype(x: JaggedTensor, dtype: torch.dtype) -> Tensor:
 def _reshape(x: Tensor, sizes: list[Size], may_copy: bool) -> Tensor:
     if not isinstance(x, JaggedTensor):
         return _split_dense(x, sizes)
+    if len(sizes) > 1 and _is_free(sizes[0]) and x._layout.grid is None:
+        dim = x._layout.dim  # as in torch.nested, a -1 at both keeps the batch and ragged dims
+        if dim < len(sizes) and _is_free(sizes[dim]):
+            sizes = [x.size(0), *sizes[1:dim], x.size(dim), *sizes[dim + 1 :]]
     ragged_dims = [dim for dim, size in enumerate(sizes) if is_ragged_size(size)]
     free_dims = [dim for dim, size in enumerate(sizes) if _is_free(size)]
     if len(free_dims) > 1:
@@ -116,17 +123,56 @@ def _reshape_sequences(x: JaggedTensor, sizes: list[Size], dim: int, may_copy: b
 
     ragged = layout.ragged if same_lengths else _rescaled(layout.blocks, width, new_width)
     sizes[dim] = ragged.total
-    in_place = layout.is_plain and new_leading == leading
-    if not (may_copy or in_place or (new_leading == 1 and _is_in_order(x))):
+    result = Layout(ragged, dim)
+    if (layout.is_plain and new_leading == leading) or (new_leading == 1 and _is_in_order(x)):
+        data = buffer_of(x) if new_leading == leading else _in_sequence_order(x)
+        return view_of(x, data.reshape(sizes) if may_copy else data.view(sizes), result)
+    if not may_copy:
         raise RuntimeError(_NEEDS_A_COPY)
-    if in_place or new_leading == 1:
-        data = buffer_of(x) if in_place else _in_sequence_order(x)
-        return view_of(
-            x, data.reshape(sizes) if may_copy else data.view(sizes), Layout(ragged, dim)
-        )
-    rows = _in_sequence_order(x).reshape(new_leading * ragged.total, prod(sizes[dim + 1 :]))
-    data = rows.index_select(0, _sequence_order(ragged, new_leading)).view(sizes)
-    return wrap(data, Layout(ragged, dim))
+
+    def take(base: JaggedTensor) -> JaggedTensor:
+        if new_leading == 1:
+            return wrap(_in_sequence_order(base).reshape(sizes), result)
+        rows = _in_sequence_order(base).reshape(new_leading * ragged.total, prod(sizes[dim + 1 :]))
+        return wrap(rows.index_select(0, _sequence_order(ragged, new_leading)).view(sizes), result)
+
+    if not _is_a_view_when_dense(x, sizes, dim):
+        return take(x)
+    return copied_view(x, take, lambda base, copy: base.copy_(_in_the_shape_of(base, copy)))
+
+
+def _is_a_view_when_dense(x: JaggedTensor, sizes: list[Size], dim: int) -> bool:
+    """Whether the dims that the new shape regroups follow one another in memory."""
+    layout, data = x._layout, x._data
+    if layout.grid is not None:
+        return False
+    start, end = 1, data.ndim
+    while start < min(dim, layout.dim) and guard_or_false(data.shape[start] == sizes[start]):
+        start += 1
+    shift = len(sizes) - data.ndim
+    while end - 1 > max(layout.dim, dim - shift) and guard_or_false(
+        data.shape[end - 1] == sizes[end - 1 + shift]
+    ):
+        end -= 1
+    dims = [
+        d for d in range(start, end) if d == layout.dim or not guard_or_false(data.shape[d] == 1)
+    ]
+    gaps = layout.gaps
+    if len(dims) > 1 and gaps is not None and (gaps.offsets is None or dims[0] != layout.dim):
+        return False
+    return all(
+        guard_or_false(data.stride(outer) == data.stride(inner) * data.shape[inner])
+        for outer, inner in pairwise(dims)
+    )
+
+
+def _in_the_shape_of(x: JaggedTensor, reshaped: JaggedTensor) -> JaggedTensor:
+    """The inverse of a reshape of `x`, which has one ragged dim."""
+    layout, shape = x._layout.packed, list(x._data.shape)
+    shape[layout.dim] = layout.total
+    leading, data = prod(shape[: layout.dim]), _in_sequence_order(reshaped)
+    rows = data.reshape(leading * layout.total, prod(shape[layout.dim + 1 :]))
+    return wrap(rows.index_select(0, _sequence_order(layout.ragged, leading)).view(shape), layout)
 
 
 def _rescaled(ragged: Ragged, width: Size, new_width: Size) -> Ragged:
@@ -227,7 +273,7 @@ def _split_dense(dense: Tensor, sizes: Any) -> Tensor:
     rest = list(sizes[2:])
     if dense.ndim and guard_or_false(dense.shape[0] == ragged.total) and any(map(_is_free, rest)):
         rest = list(dense.new_empty(dense.shape[1:], device="meta").view(rest).shape)
-    return wrap(dense.reshape(1, ragged.total, *rest), Layout(ragged, 1))
+    return as_view(wrap(dense.reshape(1, ragged.total, *rest), Layout(ragged, 1)))
 
 
 @rule("flatten ravel")
@@ -258,14 +304,25 @@ def _flatten_into_batch(x: JaggedTensor, end: int) -> Tensor:
         raise RuntimeError("with two ragged dims, only both can merge into the batch dim")
     x = x.flatten(1, end)  # type: ignore[assignment]
     layout, shape = x._layout, x._data.shape
-    parts = shape[1]
+    parts, dim = shape[1], layout.dim
     ragged = Ragged.from_lengths(
         layout.ragged.lengths.repeat_interleave(parts), parts * layout.total
     )
-    rows = _in_sequence_order(x.movedim(layout.dim, 2))  # type: ignore[arg-type]
-    features = [size for dim, size in enumerate(shape) if dim > 1 and dim != layout.dim]
-    data = rows.reshape(1, ragged.total, *features).movedim(1, layout.dim - 1)
-    return wrap(data, Layout(ragged, layout.dim - 1))
+    features = [size for d, size in enumerate(shape) if d > 1 and d != dim]
+
+    def take(base: JaggedTensor) -> JaggedTensor:
+        rows = _in_sequence_order(base.movedim(dim, 2))  # type: ignore[arg-type]
+        data = rows.reshape(1, ragged.total, *features).movedim(1, dim - 1)
+        return wrap(data, Layout(ragged, dim - 1))
+
+    def put(base: JaggedTensor, copy: JaggedTensor) -> None:
+        target: Any = base.movedim(dim, 2)
+        target.copy_(_in_the_shape_of(target, copy.movedim(dim - 1, 1)))  # type: ignore[arg-type]
+
+    if guard_or_false(parts == 1) and layout.gaps is None:
+        return view_of(x, buffer_of(x).squeeze(1), Layout(layout.ragged, dim - 1))
+    is_outermost = guard_or_false(x._data.stride(1) >= x._data.stride(dim))
+    return copied_view(x, take, put) if is_outermost or guard_or_false(parts == 1) else take(x)
 
 
 @rule("unflatten")
@@ -279,12 +336,7 @@ def _unflatten(op: Op, x: JaggedTensor, dim: int, sizes: Any) -> Tensor:
             raise RuntimeError("one of two ragged dims cannot be split")
         shape = x._data.shape
         sizes = [layout.ragged.count, *shape[1:dim], *sizes, *shape[dim + 1 :]]
-        try:
-            return _reshape(x, sizes, may_copy=False)
-        except RuntimeError as error:
-            if error.args != (_NEEDS_A_COPY,):
-                raise
-        return mark_as_copied_view(_reshape(x, sizes, may_copy=True))
+        return _reshape(x, sizes, may_copy=True)
     moved = (
         layout
         if max(layout.dims) < dim

@@ -9,13 +9,15 @@ from torch import Tensor
 
 from njt.core.autograd import buffer_of
 from njt.core.mutation import view_of
+from njt.core.piece_gradients import source_of_pieces
 from njt.core.rules import Op, name_of, rule
+from njt.core.structure.layout import Layout
 from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import Size, guard_or_false, require, wrap_dim
 from njt.core.tensor import JaggedTensor
 from njt.ops.common.indices import as_int
 from njt.ops.common.sequences import sequences
-from njt.ops.common.slices import sequences_in, slice_view, window
+from njt.ops.common.slices import sequences_in, slice_view, sliced, window
 
 Pieces = tuple[Tensor, ...]
 _SAME_COUNT = "every sequence must give the same number of pieces"
@@ -32,7 +34,7 @@ def _split(
     counts = [piece.shape[0] for piece in dense(data.new_empty(layout.ragged.count, 0), 0)]
     pieces = [slice(*ends) for ends in pairwise(accumulate(counts, initial=0))]
     if layout.gaps is not None:
-        return tuple(slice_view(x, 0, piece) for piece in pieces)
+        return _pieces(x, [sliced(data, layout, 0, piece)[1] for piece in pieces])
     # One split, not a slice each: the gradient of each slice would be as large as the batch.
     layouts = [sequences_in(layout, piece) for piece in pieces]
     totals = [part.total for part in layouts]
@@ -41,15 +43,24 @@ def _split(
     return tuple(view_of(x, part, own) for part, own in zip(parts, layouts))
 
 
+def _pieces(x: JaggedTensor, layouts: list[Layout]) -> Pieces:
+    """Views of the whole of `x`'s buffer, each with gaps where the others lie."""
+    source = source_of_pieces(buffer_of(x))
+    for layout in layouts:
+        if layout.gaps is not None and layout.gaps is not x._layout.gaps:
+            layout.gaps.is_piece = True
+    return tuple(view_of(x, source.view_as(source), layout) for layout in layouts)
+
+
 def _between(x: JaggedTensor, dim: int, count: int, edge: Callable[[int, Tensor], Any]) -> Pieces:
     """Piece k of a sequence reaches from `edge(k, length)` to `edge(k + 1, length)`."""
     layout, whole = x._layout, x._layout.ragged_at(dim)
 
-    def piece(k: int) -> Tensor:
+    def piece(k: int) -> Layout:
         ragged = whole.map_lengths(lambda lengths: edge(k + 1, lengths) - edge(k, lengths))
-        return view_of(x, buffer_of(x), window(layout, dim, ragged, edge(k, whole.lengths)))
+        return window(layout, dim, ragged, edge(k, whole.lengths))
 
-    return tuple(map(piece, range(count)))
+    return _pieces(x, [*map(piece, range(count))])
 
 
 def _common_count(ragged: Ragged, count_of: Callable[[Tensor], Tensor], guess: Any) -> int:
@@ -93,8 +104,8 @@ def _split_by_size(op: Op, x: JaggedTensor, *args: Any, dim: int = 0, **sizes: A
         whole = x._layout.ragged_at(dim)
         if isinstance(size, (list, tuple)):
             whole.require(lambda n: n == sum(size), "the sizes must add up to each length")
-            starts = accumulate(size, initial=0)
-            return tuple(x.narrow(dim, start, n) for start, n in zip(starts, size))
+            pieces = x.narrow(dim, 0, sum(size)).split(size, dim)
+            return tuple(piece.clone(memory_format=torch.contiguous_format) for piece in pieces)
         require(size > 0, lambda: f"the size must be positive, got {size}")
         count = _common_count(
             whole,
@@ -113,7 +124,10 @@ def _tensor_split(op: Op | None, x: JaggedTensor, *args: Any, dim: int = 0, **cu
         cut = [as_int(at) for at in cut.unbind()] if cut.ndim else as_int(cut)
     if isinstance(cut, (list, tuple)):
         dim = wrap_dim(dim, x.ndim)
-        return tuple(slice_view(x, dim, slice(*ends)) for ends in pairwise([None, *cut, None]))
+        slices = [slice(*ends) for ends in pairwise([None, *cut, None])]
+        if dim in x._layout.dims or (dim == 0 and x._layout.gaps is not None):
+            return _pieces(x, [sliced(x._data, x._layout, dim, piece)[1] for piece in slices])
+        return tuple(slice_view(x, dim, piece) for piece in slices)
     require(cut > 0, lambda: f"the number of sections must be positive, got {cut}")
 
     def ragged(dim: int) -> Pieces:

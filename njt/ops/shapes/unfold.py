@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from njt.core.autograd import buffer_of, wrap
-from njt.core.mutation import mark_as_copied_view, view_of
+from njt.core.copied_views import copied_view
+from njt.core.mutation import view_of
 from njt.core.rules import Op, rule
 from njt.core.structure.layout import Layout
 from njt.core.structure.sizes import Size, guard_or_false, require, wrap_dim
@@ -31,10 +32,15 @@ def _unfold(op: Op, x: JaggedTensor, dimension: int, size: Size, step: Size) -> 
         if guard_or_false(step == 1)
         else with_lengths(layout, dim, whole.map_lengths(lambda n: (n - size) // step + 1))
     )
+    return copied_view(x, lambda base: _windows(base, dim, size, step, result))
+
+
+def _windows(x: JaggedTensor, dim: int, size: Size, step: Size, result: Layout) -> JaggedTensor:
+    layout = x._layout
     coords = {d: coord.unsqueeze(1) for d, coord in coordinates_of(result).items()}
     coords[dim] = coords[dim] * step + torch.arange(size, device=x.device)
     rows = flat_index(layout, coords)
     windows = (
         buffer_of(x).index_select(layout.dim, rows.flatten()).unflatten(layout.dim, rows.shape)
     )
-    return mark_as_copied_view(wrap(windows.movedim(layout.dim + 1, -1), result))
+    return wrap(windows.movedim(layout.dim + 1, -1), result)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from tests.support import assert_per_sequence_or_refused, random_dense
 from tests.support.windows import TRIALS, random_sizes, signals
 
-pytestmark = pytest.mark.usefixtures("strict_and_seeded")
+pytestmark = pytest.mark.usefixtures("strict_and_seeded", "both_window_routes")
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
