@@ -38,6 +38,7 @@ SOME_EMPTY = Layout("some empty", (B, J, 6), lengths=(2, 0, 0, 4, 0))
 ALL_EMPTY = Layout("all empty", (B, J, 6), Storage(gaps=True), (0, 0))
 NO_SEQUENCES = Layout("no sequences", (B, J, 6), lengths=())
 TWO_RAGGED = Layout("two ragged", (B, 2, J, K))
+SKEWED_LENGTHS = (*(6, 5) * 18, 560, *(5, 6) * 18)
 
 NONEMPTY = (
     PACKED, FLAT, TRANSPOSED, RAGGED_LAST, GAPPED, GAPPED_TRANSPOSED, MARGINS, SQUARE_LEAF,

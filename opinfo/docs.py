@@ -54,6 +54,18 @@ COMMANDS = """\
 | `python -m opinfo.run --family nn.conv` | the entries of one file, or with `nn` of one folder |
 | `pytest tests/compile/test_database.py` | a seeded subset under `torch.compile` |
 | `pytest tests/compile/test_database.py --compile-all` | every sample on `aot_eager` |
+| `make test-inductor` | a seeded tenth of the samples on Inductor |
+
+Six eager modes put an op into the surroundings of a real program:
+
+| Mode | What it checks against dense |
+|---|---|
+| `autocast` | dtypes and values under CPU autocast |
+| `hook` | a hook on the result, followed by a change in place |
+| `write` | that a write to a result that is a view reaches the input, or raises |
+| `forward_mode` | tangents under `no_grad` |
+| `anomaly` | that an empty sequence puts no NaN into backward |
+| `memory` | the largest tensor on skewed lengths, against the dense op on the packed values |
 
 A new rule needs an entry, usually one line. A test fails until it has one. The files have the same
 names throughout: the rules in `njt/ops/nn/conv.py` have their entries in

@@ -129,17 +129,24 @@ class Op:
 
     def samples(self, dtype: torch.dtype | None = None) -> list[Sample]:
         """Every layout in the first dtype, and one or two layouts in each of the others."""
-        return _generate(self, dtype or self.dtypes[0])
+        dtype, layouts = dtype or self.dtypes[0], list(self.layouts)
+        if position := (*self.dtypes, dtype).index(dtype):
+            # One layout from each half: the first half holds the ones with most data.
+            half = (len(layouts) + 1) // 2
+            layouts = layouts[(self.seed + position) % half :: half]
+        return _generate(self, dtype, tuple(layouts))
+
+    def samples_in_every_layout(self, dtype: torch.dtype) -> list[Sample]:
+        return _generate(self, dtype, tuple(self.layouts))
+
+    def samples_with_lengths(self, lengths: tuple[int, ...]) -> list[Sample]:
+        """In the first two layouts."""
+        layouts = [replace(layout, lengths=lengths) for layout in self.layouts[:2]]
+        return _generate(self, self.dtypes[0], tuple(layouts))
 
 
 @lru_cache(maxsize=16)
-def _generate(op: Op, dtype: torch.dtype) -> list[Sample]:
-    layouts = list(op.layouts)
-    position = list(op.dtypes).index(dtype)
-    if position:
-        # One layout from each half: the first half holds the ones with most data.
-        half = (len(layouts) + 1) // 2
-        layouts = layouts[(op.seed + position) % half :: half]
+def _generate(op: Op, dtype: torch.dtype, layouts: tuple[Layout, ...]) -> list[Sample]:
     samples, seen = [], Counter[str]()
     with torch.random.fork_rng(devices=[]):
         for layout in layouts:

@@ -11,18 +11,21 @@ from typing import Any
 
 import torch
 
+from . import surroundings
+from .batches import SKEWED_LENGTHS
 from .compare import Wrong
 from .entry import ExpectedFailure, Op, Skip
 from .sample import Sample
-from .trial import NotApplicable, Trial
+from .trial import NotApplicable, Refused, Trial
 from .variants import Variant
 
-EAGER_MODES = ("forward", "backward", "double_backward", "dispatch", "errors")
+EAGER_MODES = ("forward", "backward", "double_backward", "dispatch", "errors", *surroundings.MODES)
 COMPILE_MODES = ("compile", "inductor")
 FAILURES = ("wrong", "raised", "bad sample", "unexpected pass")
 # Every sample runs on the op's first form. Each other form takes this many, drawn by seed.
 SAMPLES_PER_VARIANT = {"forward": 4, "backward": 2, "dispatch": 8}
 MOST_DRAWS = 60
+SAMPLES_ON_SKEWED_LENGTHS = 4
 
 
 @dataclass
@@ -46,9 +49,11 @@ def devices() -> list[str]:
 
 def modes_of(op: Op) -> list[str]:
     """The eager modes that mean something for this op."""
-    modes = ["forward", "errors"]
+    modes = ["forward", "errors", "write", "memory"]
+    if op.dtypes[0].is_floating_point:
+        modes.append("autocast")
     if op.differentiable and not op.holds:
-        modes += ["backward", "double_backward"]
+        modes += ["backward", "double_backward", "hook", "forward_mode", "anomaly"]
     if any(variant.kind == "aten" for variant in op.variants):
         modes.append("dispatch")
     return modes
@@ -63,6 +68,8 @@ def _first_line(error: BaseException) -> str:
 def _judge(trial: Trial, check: Callable[[], Any]) -> Outcome:
     try:
         check()
+    except Refused as error:
+        return Outcome(trial, "skipped", str(error))
     except Wrong as error:
         return Outcome(trial, "wrong", _first_line(error), error)
     except Exception as error:
@@ -87,7 +94,7 @@ def attempt(trial: Trial, required: bool = False, dense_only: bool = False) -> O
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # deprecated aliases, statistics of nothing
         try:
-            check = trial.prepare()
+            check = surroundings.MODES.get(trial.mode, Trial.prepare)(trial)
         except NotApplicable:
             return None
         except Exception as error:
@@ -126,6 +133,16 @@ def run_op(
     if mode == "errors":
         for variant in op.variants if op.is_refused else [first]:
             yield from run(variant, (s for s in op.samples() if s.error is not None), True)
+        return
+    if mode == "memory":
+        skewed = [s for s in op.samples_with_lengths(SKEWED_LENGTHS) if s.error is None]
+        yield from islice(run(first, _drawn(op, first, skewed), False), SAMPLES_ON_SKEWED_LENGTHS)
+        return
+    if mode == "autocast":
+        samples = [s for s in op.samples_in_every_layout(torch.bfloat16) if s.error is None]
+        samples += valid_samples(op, torch.float32)
+    if mode in surroundings.MODES:
+        yield from run(first, samples, False)
         return
     if mode == "dispatch":
         others = [variant for variant in op.variants if variant.kind == "aten"]

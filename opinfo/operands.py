@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 
 import njt
 
@@ -55,10 +56,14 @@ class Binding:
     device: str = "cpu"
     grad: bool = False
     mutable: bool = False  # the op may write to its operands, so they cannot be leaves
+    dual: bool = False  # they have tangents, for forward-mode AD
 
     def leaf(self, data: Tensor, differentiable: bool = True) -> Tensor:
         floating = data.is_floating_point() or data.is_complex()
         fresh = data.to(self.device, copy=True)
+        if self.dual and differentiable and floating:
+            tangent = torch.arange(fresh.numel(), device=self.device).view(fresh.shape).cos()
+            return forward_ad.make_dual(fresh, tangent.to(fresh.dtype))
         return fresh.requires_grad_() if self.grad and differentiable and floating else fresh
 
     def operand(self, leaf: Tensor) -> Tensor:

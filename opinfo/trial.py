@@ -29,6 +29,10 @@ class NotApplicable(Exception):
     """Dense PyTorch gives this trial no meaning."""
 
 
+class Refused(Exception):
+    """njt raised where the mode allows that."""
+
+
 def _weights(tensors: list[Tensor], requires_grad: bool) -> list[Tensor]:
     """Upstream gradients: they weigh every element differently, and alike on both sides."""
     generator = torch.Generator().manual_seed(len(tensors))

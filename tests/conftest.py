@@ -4,3 +4,8 @@ def pytest_addoption(parser):
         action="store_true",
         help="compile every sample of the op database, not a seeded subset",
     )
+    parser.addoption(
+        "--inductor-tenth",
+        action="store_true",
+        help="compile a seeded tenth of the op database's samples on Inductor",
+    )

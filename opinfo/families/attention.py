@@ -20,6 +20,11 @@ from opinfo.variants import as_given
 
 TOKENS = (B, J, 8)
 FUNCTION: dict[str, Any] = {"dtypes": WIDE_FLOATS, "layouts": STORAGES}
+FAST_PATH = Skip(
+    "the dense layer's fused path overlooks CPU autocast, so its dtype is not its usual one",
+    r"Encoder\w*\(\)\.eval.*float32",
+    ("autocast",),
+)
 MODULE: dict[str, Any] = {"call": as_given, "dtypes": WIDE_FLOATS, "layouts": NONEMPTY_STORAGES}
 FUSED: dict[str, Any] = {
     "dtypes": WIDE_FLOATS[:1],
@@ -172,7 +177,8 @@ OPS = [
     Op("_native_multi_head_attention", fused_attention, **FUSED),
     Op("_transformer_encoder_layer_fwd", fused_encoder_layer, **FUSED),
     Op("_nested_tensor_from_mask_left_aligned", left_aligned, **FUSED),
-    Op("", encoder, title="nn.TransformerEncoder", **MODULE),
-    Op("", inference, title="stock attention in inference", differentiable=False, **MODULE),
+    Op("", encoder, title="nn.TransformerEncoder", marks=[FAST_PATH], **MODULE),
+    Op("", inference, title="stock attention in inference", differentiable=False, marks=[FAST_PATH],
+       **MODULE),
     Op("", decoder, title="nn.TransformerDecoder", **MODULE),
 ]  # fmt: skip

@@ -50,6 +50,11 @@ def to_padded(b: Batch) -> Iterator[Sample]:
     yield call(b.jagged(), 0, size).gives(widened)
 
 
+def cut_from_packed(x: Any, dim: int) -> list[torch.Tensor]:
+    values, offsets = x.packed()
+    return list(values.clone().split(offsets.diff().tolist(), dim - 1))
+
+
 def only_element(b: Batch) -> Iterator[Sample]:
     yield call(b.jagged((B, J), lengths=(0, 1))).using(real_elements)
     yield call(b.jagged((B, J), lengths=(1,)))
@@ -74,6 +79,8 @@ OPS = [
     query_op("item __bool__ __int__ __float__ __complex__ is_nonzero _local_scalar_dense",
              only_element, layouts=NONEMPTY[:5], note="of a batch with one element"),
     Op("values", with_ragged_dim, title="values", call=cut_from_values, dtypes=WIDE_FLOATS,
+       marks=[SEVERAL_VIEWS]),
+    Op("", with_ragged_dim, title="packed", call=cut_from_packed, dtypes=WIDE_FLOATS,
        marks=[SEVERAL_VIEWS]),
     Op("to_torch", giving(lambda x: x.parts), call=lambda x: x.to_torch().unbind(),
        dtypes=WIDE_FLOATS, layouts=NONEMPTY, differentiable=False,

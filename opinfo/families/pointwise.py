@@ -10,7 +10,7 @@ import torch
 from opinfo.batches import MISMATCH, NONEMPTY, STANDARD, WITH_PAIRS, Batch
 from opinfo.common.calls import given
 from opinfo.common.pointwise import binary, derivative, options, pointwise_op, pointwise_ops
-from opinfo.entry import COMPLEX, EVERY_DTYPE, FLOATS, INTEGERS, WIDE_FLOATS, Generator, Op
+from opinfo.entry import COMPLEX, EVERY_DTYPE, FLOATS, INTEGERS, WIDE_FLOATS, Generator, Op, Skip
 from opinfo.operands import B, J, Ragged
 from opinfo.references import real_elements
 from opinfo.sample import Sample, call
@@ -160,6 +160,8 @@ def copy(b: Batch) -> Iterator[Sample]:
         yield call(b.jagged(), b.mismatched()).raises(MISMATCH)
 
 
+PYTHON_CALLBACK = Skip("it calls Python on each element", modes=("compile", "inductor"))
+
 OPS = [
     # Unary
     *pointwise_ops(
@@ -303,6 +305,7 @@ OPS = [
     *(derivative(name, lambda b: (b.jagged(), b.other())) for name in ("logit", "sigmoid", "tanh")),
     # Fills and copies
     Op("fill", fill, layouts=WITH_PAIRS),
+    Op("apply_", given(abs), layouts=WITH_PAIRS, differentiable=False, marks=[PYTHON_CALLBACK]),
     Op("zero_", given(), layouts=WITH_PAIRS),
     Op("copy_ copy", copy, layouts=WITH_PAIRS),
 ]

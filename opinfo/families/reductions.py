@@ -39,7 +39,7 @@ def reduce_with_default(b: Batch) -> Iterator[Sample]:
         def one(part: torch.Tensor) -> torch.Tensor:
             if part.size(dim) or empty is None:
                 return getattr(torch, how)(part, dim)
-            return torch.full_like(part.sum(dim), empty)
+            return torch.full_like((part.prod if how == "prod" else part.sum)(dim), empty)
 
         return Sequences([one(part) for part in x.parts], probe=one(x.first))
 

@@ -1,6 +1,7 @@
 """The op database under `torch.compile(fullgraph=True)`, forward and backward.
 
-By default a seeded subset runs. `--compile-all` runs every sample on aot_eager.
+By default a seeded subset runs. `--compile-all` runs every sample on aot_eager, and
+`--inductor-tenth` a seeded tenth of them on Inductor.
 """
 
 import random
@@ -8,7 +9,7 @@ import random
 import pytest
 
 from opinfo import OPS, ops_by_section
-from opinfo.modes import devices, failure_report, run_op, run_some
+from opinfo.modes import devices, failure_report, run_op, run_some, valid_samples
 
 OPS_PER_SECTION = 4
 ON_INDUCTOR = ("mul", "mean", "layer_norm")
@@ -23,7 +24,8 @@ def subset():
 
 def pytest_generate_tests(metafunc):
     if metafunc.function is test_inductor:
-        ops = [op for op in OPS if op.name in ON_INDUCTOR]
+        tenth = metafunc.config.getoption("--inductor-tenth")
+        ops = [op for op in OPS if tenth or op.name in ON_INDUCTOR]
     else:
         ops = OPS if metafunc.config.getoption("--compile-all") else list(subset())
     metafunc.parametrize("op", ops, ids=[f"{op.family}-{op.name}" for op in ops])
@@ -33,7 +35,7 @@ def pytest_generate_tests(metafunc):
 def check(outcomes):
     outcomes = list(outcomes)
     if not outcomes:
-        pytest.skip("njt refuses this op")
+        pytest.skip("no sample was drawn")
     if report := failure_report(outcomes):
         pytest.fail(report, pytrace=False)
     if all(outcome.status == "skipped" for outcome in outcomes):
@@ -45,5 +47,8 @@ def test_aot_eager(op, device, request):
     check(run_op(op, "compile", device) if everything else run_some(op, "compile", 1, device))
 
 
-def test_inductor(op, device):
-    check(run_some(op, "inductor", 1, device))
+def test_inductor(op, device, request):
+    count = 1
+    if request.config.getoption("--inductor-tenth"):  # rounded by lot, so that it adds up
+        count = int(len(valid_samples(op)) / 10 + random.Random(op.seed).random())
+    check(run_some(op, "inductor", count, device))

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import njt
+from njt.ops.common import windows
 
 
 @pytest.fixture
@@ -17,3 +18,9 @@ def strict_and_seeded():
 @pytest.fixture
 def rng():
     return random.Random(0)
+
+
+@pytest.fixture(params=["set apart", "by length class"])
+def both_window_routes(request, monkeypatch):
+    if request.param == "by length class":
+        monkeypatch.setattr(windows, "FREE_FILLER", -(2**40))

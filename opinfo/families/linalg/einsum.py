@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from opinfo.batches import MISMATCH, STORAGES, TWO_RAGGED, Batch
-from opinfo.entry import WIDE_FLOATS, Op
+from opinfo.entry import WIDE_FLOATS, Op, Skip
 from opinfo.operands import B, J, K
 from opinfo.sample import Sample, call
 
@@ -32,7 +32,13 @@ def einsum(b: Batch) -> Iterator[Sample]:
         yield call("bld->ld", b.jagged(x)).raises()
 
 
+LENGTH_ONE = Skip(
+    "dense einsum sums a dim of size 1 with no matrix product, so its dtype depends on the length",
+    "bld,ble->bde.*float32",
+    ("autocast",),
+)
+
 OPS = [
-    Op("einsum", einsum, dtypes=WIDE_FLOATS, layouts=STORAGES,
+    Op("einsum", einsum, dtypes=WIDE_FLOATS, layouts=STORAGES, marks=[LENGTH_ONE],
        aten={"einsum": lambda op, equation, *operands: op(equation, operands)}),
 ]  # fmt: skip

@@ -50,7 +50,9 @@ def matmul(b: Batch) -> Iterator[Sample]:
         yield call(b.jagged((B, J, 2, 6)), b.dense((6, 3)))
         yield call(b.jagged((B, J, 2, 6)), b.dense((B, 1, 6, 3)))
         yield call(b.jagged((B, 2, J, 6)), b.dense((B, 1, 6, 3)))
-        yield call(b.jagged((B, J, 37), lengths=(1, 70, 18, 33)), b.dense((B, 37, 19)))
+        yield call(
+            b.jagged((B, J, 37), lengths=(1, 70, 18, 33, *b.lengths[4:])), b.dense((B, 37, 19))
+        )
     if b.plain:
         yield call(b.jagged((B, J)), b.dense((sum(b.lengths), 3))).raises()
 

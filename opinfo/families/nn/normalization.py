@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from opinfo.batches import FEATURES_LAST, NONEMPTY_STORAGES, STORAGES, Batch
+from opinfo.batches import FEATURES_LAST, NONEMPTY_STORAGES, SOME_EMPTY, STORAGES, Batch
 from opinfo.common.dims import along
 from opinfo.common.layers import CHANNELS, ROOMY, layer_op
 from opinfo.entry import FLOATS, Generator, Op, Skip
@@ -95,7 +95,7 @@ OPS = [
                    "_native_batch_norm_legit_no_training": frozen_batch_norm}),
     layer_op("", batch_norm_module, title="nn.BatchNorm1d", call=as_given,
              layouts=NONEMPTY_STORAGES),
-    layer_op("group_norm", group_norm, layouts=ROOMY),
+    layer_op("group_norm", group_norm, layouts=(*ROOMY, SOME_EMPTY)),
     layer_op("instance_norm", instance_norm),
     layer_op("local_response_norm", lambda b: [call(b.jagged(CHANNELS), 2, 0.5)]),
     Op("normalize", along({"p": 1}, {"eps": 10.0}), dtypes=FLOATS),

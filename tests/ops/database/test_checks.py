@@ -1,5 +1,6 @@
 """The database is complete, and its checks fail when they should."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 import njt
 from njt.core.rules import rule_names
 from opinfo import OPS, docs
-from opinfo.batches import GAPPED, PACKED, Batch
+from opinfo.batches import GAPPED, PACKED, SOME_EMPTY, Batch
 from opinfo.entry import ExpectedFailure, Op, Skip
 from opinfo.modes import covered_names, run_op
 from opinfo.operands import Binding
@@ -23,12 +24,13 @@ MEMORY = """data_ptr storage_offset stride untyped_storage _typed_storage is_con
 PROTOCOLS = """__dir__ _cdata _has_compatible_shallow_copy_type _is_zerotensor _nested_tensor_size
     new_empty_strided"""
 NEED_AN_ACCELERATOR = "cuda xpu pin_memory _pin_memory record_stream"
+ON_LISTS = r"_foreach_|_fused_(?!rms)|_amp_"  # tests/ops/test_foreach.py has these
 NOT_OPS = set(f"{AUTOGRAD_STATE} {MEMORY} {PROTOCOLS} {NEED_AN_ACCELERATOR}".split())
 
 
 def test_every_rule_has_an_entry():
     assert rule_names() >= NOT_OPS
-    wanted = rule_names() - NOT_OPS
+    wanted = {name for name in rule_names() - NOT_OPS if not re.match(ON_LISTS, name)}
     for op in OPS:
         if any(variant.name in wanted for variant in op.variants):
             wanted -= covered_names(op)
@@ -144,3 +146,46 @@ def test_an_expected_failure_that_passes_fails():
 def test_a_mark_needs_a_reason():
     with pytest.raises(ValueError, match="needs a reason"):
         Skip("")
+
+
+def in_bfloat16(x):
+    return x.to(torch.bfloat16) if isinstance(x, njt.JaggedTensor) else x.float()
+
+
+def as_a_view(x):
+    return (x * 2)[..., :] if isinstance(x, njt.JaggedTensor) else x * 2
+
+
+def as_a_copy(x):
+    return x.clone() if isinstance(x, njt.JaggedTensor) else x[:]
+
+
+def without_tangent(x):
+    return x.detach() * 2 if isinstance(x, njt.JaggedTensor) else x * 2
+
+
+def through_nan(x):
+    if not isinstance(x, njt.JaggedTensor):
+        return x * 1
+    return x * (x.sum(1, True) * 0 + x.lengths()[:, None, None]).sqrt().clamp(max=1)
+
+
+def through_padding(x):
+    return njt.from_padded(x.to_padded_tensor(), x.lengths()) if hasattr(x, "lengths") else x * 1
+
+
+@pytest.mark.parametrize(
+    ("mode", "fault"),
+    [
+        ("autocast", in_bfloat16),
+        ("hook", as_a_view),
+        ("write", as_a_copy),
+        ("forward_mode", without_tangent),
+        ("anomaly", through_nan),
+        ("memory", through_padding),
+    ],
+)
+def test_each_mode_catches_its_kind_of_fault(mode, fault):
+    layouts = [PACKED, SOME_EMPTY]
+    op = Op("", lambda b: [call(b.jagged())], title="faulty", call=fault, layouts=layouts)
+    assert any(outcome.failed for outcome in run_op(op, mode))

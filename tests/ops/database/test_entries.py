@@ -2,7 +2,7 @@
 
 import pytest
 
-from opinfo import OPS
+from opinfo import FAMILIES, OPS, surroundings
 from opinfo.modes import devices, failure_report, modes_of, run_op
 
 
@@ -47,3 +47,13 @@ def test_double_backward(op, device):
 def test_dispatch(op, device):
     if not check(op, "dispatch", device):
         pytest.skip("no sample fits the aten signature")
+
+
+@pytest.mark.parametrize("mode", surroundings.MODES)
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("device", devices())
+def test_surroundings(family, mode, device):
+    ops = [op for op in OPS if op.family == family and mode in modes_of(op)]
+    outcomes = [outcome for op in ops for outcome in check(op, mode, device)]
+    if not any(outcome.status == "passed" for outcome in outcomes):
+        pytest.skip(outcomes[0].message if outcomes else "this mode means nothing for these ops")
