@@ -23,8 +23,19 @@ class Step:
 
 
 def _step(source, target):
-    names = {"torch": torch, "F": F, "Square": Square, "weights": weights}
+    names = {
+        "torch": torch,
+        "F": F,
+        "Square": Square,
+        "weights": weights,
+        "after_a_break": after_a_break,
+    }
     return Step(source, target, eval(f"lambda x, per_sequence: {source}", names))
+
+
+def after_a_break(value):
+    torch._dynamo.graph_break()
+    return value
 
 
 def weights(*shape):
@@ -85,6 +96,30 @@ def _computations(draw, shape, dim):
     ]
 
 
+def _comparisons(draw, shape, dim):
+    """Branches on sizes, of a kind that every sequence takes alike."""
+    pads = (0, 0) * (len(shape) - 1 - dim)
+    tests = [
+        "x.sin().shape == x.shape",
+        f"x.flip({dim}).size({dim}) != x.size({dim})",
+        f"F.pad(x, {(*pads, 1, 0)}).shape == x.shape",
+        f"F.pad(x, {(*pads, 1, 0)}).shape == F.pad(x, {(*pads, 0, 1)}).shape",
+        f"torch.cat([x, x], {dim}).size({dim}) == 2 * x.size({dim})",
+        f"x.size({dim}) == 999",
+    ]
+    return [f"x * (2 if {test} else 3)" for test in tests]
+
+
+def _breaks(draw, shape, dim):
+    longer = f"F.pad(x, {(0, 0) * (len(shape) - 1 - dim) + (1, 0)})"
+    return [
+        "after_a_break(x) * 1",
+        "x * (2 if after_a_break(x.shape) == x.cos().shape else 3)",
+        f"x * (2 if x.cos().size({dim}) == after_a_break(x.size({dim})) else 3)",
+        f"x * (2 if after_a_break({longer}.shape) == {longer}.shape else 3)",
+    ]
+
+
 def _depending_on_the_shape(shape, dim):
     """`shape` has None for each ragged size."""
     last, ragged = shape[-1], shape.count(None)
@@ -108,17 +143,23 @@ def _depending_on_the_shape(shape, dim):
     return sources
 
 
-def draw_step(draw, shapes):
+def draw_step(draw, shapes, with_breaks=False):
     target = draw(st.integers(max(0, len(shapes) - 4), len(shapes) - 1))
     shape = shapes[target]
     dim = draw(st.integers(1, len(shape) - 1))
-    kind = draw(st.sampled_from([_views, _changes, _computations, None]))
+    kind = draw(
+        st.sampled_from(
+            [_views, _changes, _computations, _comparisons, None] + [_breaks] * 2 * with_breaks
+        )
+    )
     sources = _depending_on_the_shape(shape, dim) if kind is None else kind(draw, shape, dim)
     return _step(draw(st.sampled_from(sources or ["x * 2"])), target)
 
 
-def run(program, x, per_sequence):
-    pool = [x * 1]
-    for step in program:
-        pool.append(step.fn(pool[step.target], per_sequence))
-    return pool
+def as_function(program):
+    """In straight lines, since a graph break inside a loop would leave all of it uncompiled."""
+    lines = [f"    t{at + 1} = steps[{at}](t{step.target}, s)" for at, step in enumerate(program)]
+    results = ", ".join(f"t{at}" for at in range(len(program) + 1))
+    names = {"steps": [step.fn for step in program]}
+    exec("\n".join(["def run(x, s):", "    t0 = x * 1", *lines, f"    return [{results}]"]), names)
+    return names["run"]

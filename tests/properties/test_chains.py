@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, Phase, given, note, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from tests.properties.programs import draw_step, run
+from tests.properties.programs import as_function, draw_step
 from tests.support import LAYOUTS, assert_sequences, sequences, weighted_sum
 
 MINUTES = float(os.environ.get("NJT_PROPERTY_MINUTES", 0))
@@ -44,16 +44,16 @@ def check_chain(data, most_steps, compile_program):
 
     program, trial = [], [build(parts).detach()[picked].clone()]
     for _ in range(draw(st.integers(1, most_steps))):
-        program.append(draw_step(draw, [shape_of(x) for x in trial]))
+        program.append(
+            draw_step(draw, [shape_of(x) for x in trial], compile_program is compile_in_parts)
+        )
         note(repr(program[-1]))
         trial.append(program[-1].fn(trial[program[-1].target], per_sequence.detach()[picked]))
 
-    def on_the_batch(x, per_sequence):
-        return run(program, x, per_sequence)
-
+    run = as_function(program)
     dense = zip(parts[picked], per_sequence[picked].split(1))
-    expected = [[t[0] for t in pool] for pool in zip(*(run(program, p[None], s) for p, s in dense))]
-    results = compile_program(on_the_batch)(build(parts)[picked], per_sequence[picked])
+    expected = [[t[0] for t in pool] for pool in zip(*(run(p[None], s) for p, s in dense))]
+    results = compile_program(run)(build(parts)[picked], per_sequence[picked])
     for result, wanted in zip(results, expected, strict=True):
         assert_sequences(result, wanted)
     inputs = [*parts, per_sequence]
@@ -67,11 +67,19 @@ def compile_afresh(fn):
     return torch.compile(fn, backend="aot_eager", fullgraph=True)
 
 
+def compile_in_parts(fn):
+    """As by default, where a size that depends on data breaks the graph too."""
+    torch.compiler.reset()
+    compiled = torch.compile(fn, backend="aot_eager")
+    return torch._dynamo.config.patch(capture_scalar_outputs=False)(compiled)
+
+
 @pytest.mark.parametrize(
     ("examples", "most_steps", "compile_program"),
     [
         pytest.param(300, 10, lambda fn: fn, id="eager"),
         pytest.param(12, 5, compile_afresh, id="compiled"),
+        pytest.param(12, 5, compile_in_parts, id="with graph breaks"),
     ],
 )
 def test_random_chains(examples, most_steps, compile_program):
@@ -92,7 +100,7 @@ def test_random_chains(examples, most_steps, compile_program):
         with torch._dynamo.config.patch(capture_scalar_outputs=True):
             check_chain(data, most_steps, compile_program)
 
-    end = time.monotonic() + MINUTES * 30
+    end = time.monotonic() + MINUTES * 20
     one_round()
     while time.monotonic() < end:
         one_round()
