@@ -291,6 +291,7 @@ def main():
     if not native.available():
         sys.exit("the C++ kernels are not built")
     print(f"fuzzing {native.C.__file__} on {', '.join(native.instruction_sets())}", flush=True)
+    torch.backends.mkldnn.enabled = False  # its bfloat16 products can turn an infinity into NaN
     counts, end = collections.Counter(), time.monotonic() + options.seconds
     failures = []
     for seed in range(options.seed, options.seed + options.rounds):
