@@ -84,7 +84,7 @@ NJT_FUNCTION(attention_forward) {
   if (results.lse.given) check_statistic("lse", results.lse, a);
   if (results.max_scores.given) check_statistic("max_scores", results.max_scores, a);
   without_gil([&] { run_attention_forward(a, results, threads); });
-  Py_RETURN_NONE;
+  return none();
 }
 
 NJT_FUNCTION(attention_backward) {
@@ -111,7 +111,7 @@ NJT_FUNCTION(attention_backward) {
     check("grad_bias", grads.key_bias, accumulator_of(a), {key_rows, a.heads});
   }
   without_gil([&] { run_attention_backward(a, results, grads, threads); });
-  Py_RETURN_NONE;
+  return none();
 }
 
 }  // namespace njt

@@ -4,7 +4,7 @@
 //     const Array x = args.array();
 //     args.finish();
 //     without_gil([&] { NJT_CURRENT_ISA(scale)(x); });
-//     Py_RETURN_NONE;
+//     return none();
 //   }
 //
 // std::invalid_argument reaches Python as ValueError, std::bad_alloc as MemoryError, and any other
@@ -18,7 +18,24 @@
 #include "array.h"
 #include "errors.h"
 
+// In the headers of Python 3.12 and 3.13.0 these take no reference, even for the limited API
+// of 3.10, where the object is not immortal and is soon freed. Return new_reference(Py_True) and so
+// on.
+#undef Py_RETURN_NONE
+#undef Py_RETURN_TRUE
+#undef Py_RETURN_FALSE
+#undef Py_RETURN_NOTIMPLEMENTED
+#undef Py_RETURN_RICHCOMPARE
+
 namespace njt {
+
+// The running interpreter does the counting, so it does not matter whose headers built the module.
+inline PyObject* new_reference(PyObject* object) {
+  Py_IncRef(object);
+  return object;
+}
+
+inline PyObject* none() { return new_reference(Py_None); }
 
 // Thrown when a CPython call has already set the error.
 struct PythonError {};

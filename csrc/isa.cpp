@@ -48,7 +48,7 @@ NJT_FUNCTION(select_instruction_set) {
   for (int isa = 0; isa <= static_cast<int>(widest_isa()); ++isa) {
     if (name == kNames[isa]) {
       selected = static_cast<Isa>(isa);
-      Py_RETURN_NONE;
+      return none();
     }
     runnable += message(isa ? ", " : "", kNames[isa]);
   }

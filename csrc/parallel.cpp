@@ -51,7 +51,7 @@ NJT_FUNCTION(set_parallel_for) {
   const int64_t address = args.integer();
   args.finish();
   torch_parallel_for = reinterpret_cast<TorchParallelFor>(address);
-  Py_RETURN_NONE;
+  return none();
 }
 
 }  // namespace njt

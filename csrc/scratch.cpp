@@ -34,7 +34,7 @@ NJT_FUNCTION(advise_huge_pages) {
   // Only advice: a system that declines it still gives working memory.
   if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
 #endif
-  Py_RETURN_NONE;
+  return none();
 }
 
 }  // namespace njt

@@ -60,11 +60,11 @@ class Blocks {
 PyObject* multiply(const char* name, const Products& products, const Array& out) {
   bool is_empty = false;
   for (int dim = 0; dim < out.dims; ++dim) is_empty |= out.size[dim] == 0;
-  if (is_empty) Py_RETURN_NONE;
+  if (is_empty) return none();
   require(out.size[out.dims - 1] == 1 || out.stride[out.dims - 1] == 1, name,
           ": the result's rows must be contiguous");
   without_gil([&] { NJT_CURRENT_ISA(multiply_sequences)(products); });
-  Py_RETURN_NONE;
+  return none();
 }
 
 }  // namespace

@@ -27,7 +27,7 @@ PyObject* call_unary(const char* name, Arguments& args, UnaryKernel kernel, Rows
   check_matrix(name, out, rows == Rows::kPacked ? sequences.total : sequences.count, values.size[1],
                elements == Elements::kValues ? values.dtype : DType::kInt64);
   without_gil([&] { kernel(Plan(sequences, values.size[1]), values, out, option); });
-  Py_RETURN_NONE;
+  return none();
 }
 
 int64_t read_item_bytes(Arguments& args) {
@@ -99,7 +99,7 @@ NJT_FUNCTION(segment_extremum_backward) {
   without_gil([&] {
     NJT_CURRENT_ISA(segment_extremum_backward)(Plan(sequences, width), grad, values, result, out);
   });
-  Py_RETURN_NONE;
+  return none();
 }
 
 NJT_FUNCTION(segment_softmax_backward) {
@@ -115,7 +115,7 @@ NJT_FUNCTION(segment_softmax_backward) {
   without_gil([&] {
     NJT_CURRENT_ISA(segment_softmax_backward)(Plan(sequences, width), grad, result, out, log);
   });
-  Py_RETURN_NONE;
+  return none();
 }
 
 NJT_FUNCTION(segment_broadcast) {
@@ -129,7 +129,7 @@ NJT_FUNCTION(segment_broadcast) {
   without_gil([&] {
     NJT_CURRENT_ISA(segment_broadcast)(Plan(sequences, out.size[1]), rows, out, item_bytes);
   });
-  Py_RETURN_NONE;
+  return none();
 }
 
 NJT_FUNCTION(from_padded) {
@@ -142,7 +142,7 @@ NJT_FUNCTION(from_padded) {
   check_no_gaps(name, out);
   without_gil(
       [&] { NJT_CURRENT_ISA(from_padded)(Plan(sequences, out.size[1]), padded, out, item_bytes); });
-  Py_RETURN_NONE;
+  return none();
 }
 
 NJT_FUNCTION(to_padded) {
@@ -157,7 +157,7 @@ NJT_FUNCTION(to_padded) {
   check_no_gaps(name, padded);
   without_gil(
       [&] { NJT_CURRENT_ISA(to_padded)(sequences, values, fill.data, padded, item_bytes); });
-  Py_RETURN_NONE;
+  return none();
 }
 
 }  // namespace njt
