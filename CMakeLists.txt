@@ -12,6 +12,17 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 # The hot loops are vectorised and unrolled by hand; -O3 only makes them slower to build.
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 add_compile_options(-Wall -Wextra -Wno-psabi)
+# One unit for each target: the intrinsics' headers are parsed, and shared templates compiled, once.
+set(CMAKE_UNITY_BUILD ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+
+set(kernel_options -ffp-contract=fast -fno-math-errno)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  # These passes take time to run and gain the kernels nothing. Measure before adding one: without
+  # gcse, schedule-insns2, thread-jumps, tree-pta or tree-vectorize, some kernels are slower.
+  list(APPEND kernel_options
+    -fno-tree-vrp -fno-tree-bit-ccp -fno-store-merging -fno-ipa-icf -fno-ipa-modref)
+endif()
 
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.SABIModule)
 
@@ -26,7 +37,7 @@ function(add_instruction_set name)
   if(kernel_sources)
     add_library(${name} OBJECT ${kernel_sources})
     target_compile_definitions(${name} PRIVATE NJT_ISA=${name})
-    target_compile_options(${name} PRIVATE -ffp-contract=fast -fno-math-errno ${ARGN})
+    target_compile_options(${name} PRIVATE ${kernel_options} ${ARGN})
     target_link_libraries(_C PRIVATE ${name})
   endif()
 endfunction()

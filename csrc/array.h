@@ -9,6 +9,18 @@
 #define NJT_NOINLINE __attribute__((noinline))
 #define NJT_INLINE_LAMBDA __attribute__((always_inline))
 
+// GCC optimises an NJT_INLINE function again in each caller, so a large body costs its time once
+// for each level of calls above it. Mark those levels NJT_OUTER instead, and the function that
+// holds them all NJT_FLATTEN, which inlines them in one go. Clang flattens only one level.
+#define NJT_FLATTEN __attribute__((flatten))
+#if defined(__clang__)
+#define NJT_OUTER NJT_INLINE
+#define NJT_OUTER_LAMBDA NJT_INLINE_LAMBDA
+#else
+#define NJT_OUTER inline
+#define NJT_OUTER_LAMBDA
+#endif
+
 namespace njt {
 
 // The order is that of _DTYPE_CODES in njt/kernels/native.py.
@@ -57,6 +69,21 @@ void with_floating_type(DType dtype, Function function) {
     default:
       throw std::invalid_argument("expected float32, float64, bfloat16 or float16");
   }
+}
+
+// The same for a `dtype` that is known to be computed as T.
+template <class T, class Function>
+NJT_INLINE void with_stored_type(DType dtype, Function function) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (dtype == DType::kBFloat16) return function(BFloat16{});
+    if (dtype == DType::kFloat16) return function(Float16{});
+  }
+  function(T{});
+}
+
+// The size of an element of a floating `dtype`.
+NJT_INLINE int64_t floating_bytes(DType dtype) {
+  return dtype == DType::kFloat32 ? 4 : dtype == DType::kFloat64 ? 8 : 2;
 }
 
 }  // namespace njt

@@ -14,9 +14,8 @@
 namespace njt::NJT_ISA {
 namespace {
 
-template <class Stored>
+template <class T>
 class Backward {
-  using T = Accumulator<Stored>;
   static constexpr int kRows = kBlockRows<T>;
 
  public:
@@ -61,8 +60,8 @@ class Backward {
   void tiled(const AttentionSequence& sequence, int64_t head, Range part,
              const AttentionTask& task) {
     const int64_t first_key = sequence.first_key + part.begin;
-    read_keys<Stored>(keys_, a_.k, first_key, part.size(), head);
-    read_keys<Stored>(values_, a_.v, first_key, part.size(), head);
+    read_keys(keys_, a_.k, first_key, part.size(), head);
+    read_keys(values_, a_.v, first_key, part.size(), head);
     grad_keys_.clear(part.size());
     grad_values_.clear(part.size());
 
@@ -76,7 +75,7 @@ class Backward {
     for (int64_t row = rows.end - kRows; row >= rows.begin; row -= kRows) {
       const Range own{row, smaller(row + kRows, sequence.rows)};
       prefetcher_.soon.clear();
-      prefetcher_.soon.add_queries<Stored>(grads_.q, unit, own, a_.group);
+      prefetcher_.soon.add_queries(grads_.q, unit, own, a_.group);
       if (row > rows.begin) prefetch_queries(prefetcher_.soon, unit, {row - kRows, row});
       start(sequence, {head, head + 1}, own);
       transpose_block(query_columns_, queries_, block_.count);
@@ -98,20 +97,20 @@ class Backward {
         add_partial_query_gradient();
       }
       if (row < later_parts_begin) {
-        write_queries<Stored>(grad_queries_, grads_.q, block_, scales_);
+        write_queries(grad_queries_, grads_.q, block_, scales_);
       } else {
-        write_queries<T>(grad_queries_, grads_.partial_q, block_, ones_);
+        write_queries(grad_queries_, grads_.partial_q, block_, ones_);
         report_passed(*task.progress, row);
       }
     }
-    write_keys<Stored>(grad_keys_, grads_.k, first_key, part.size(), head);
-    write_keys<Stored>(grad_values_, grads_.v, first_key, part.size(), head);
+    write_keys(grad_keys_, grads_.k, first_key, part.size(), head);
+    write_keys(grad_values_, grads_.v, first_key, part.size(), head);
   }
 
   void direct(const AttentionSequence& sequence, Range heads) {
     const int64_t rows = sequence.rows;
     const auto in = [&](const Array& array, Range keys) {
-      return DirectKeys<Stored>(array, sequence, keys, heads);
+      return KeyBlock{array, sequence, keys, heads};
     };
     // A sum over no rows writes zeros.
     const auto write_key_gradients = [&](Range keys, int64_t summed_rows) {
@@ -120,10 +119,10 @@ class Backward {
       sum_over_queries_direct(in(grads_.k, keys), grad_scores_, queries_, summed_rows);
     };
     start(sequence, heads, {0, rows});
-    prefetch_following<Stored>(a_.q, block_);
-    prefetch_following<Stored>(results_.out, block_);
-    prefetch_following<Stored>(grads_.out, block_);
-    prefetch_following<Stored>(grads_.q, block_);
+    prefetch_following(a_.q, block_);
+    prefetch_following(results_.out, block_);
+    prefetch_following(grads_.out, block_);
+    prefetch_following(grads_.q, block_);
     write_key_gradients({0, block_.keys().begin}, 0);
     for_each_key_block(block_.keys(), [&](Range keys) {
       pair_up_direct(weights_, in(a_.k, keys), queries_, rows);
@@ -133,7 +132,7 @@ class Backward {
       sum_over_keys_direct(grad_queries_, grad_scores_, in(a_.k, keys), rows);
     });
     write_key_gradients({block_.keys().end, sequence.keys}, 0);
-    write_queries<Stored>(grad_queries_, grads_.q, block_, scales_);
+    write_queries(grad_queries_, grads_.q, block_, scales_);
   }
 
   // The rows, in whole blocks, that see some keys. Those that see no key at all need a gradient
@@ -148,25 +147,25 @@ class Backward {
   void prefetch_for_later(const Unit& unit, Range part, const Unit& next) {
     PrefetchQueue& queue = prefetcher_.later;
     queue.clear();
-    queue.add_keys<Stored>(grads_.k, unit, part);
-    queue.add_keys<Stored>(grads_.v, unit, part);
+    queue.add_keys(grads_.k, unit, part);
+    queue.add_keys(grads_.v, unit, part);
     if (a_.is_direct(next.sequence)) return;
-    queue.add_keys<Stored>(a_.k, next, {0, next.sequence.keys});
-    queue.add_keys<Stored>(a_.v, next, {0, next.sequence.keys});
+    queue.add_keys(a_.k, next, {0, next.sequence.keys});
+    queue.add_keys(a_.v, next, {0, next.sequence.keys});
     prefetch_queries(queue, next, {(next.sequence.rows - 1) / kRows * kRows, next.sequence.rows});
   }
 
   void prefetch_queries(PrefetchQueue& queue, const Unit& unit, Range rows) {
-    queue.add_queries<Stored>(a_.q, unit, rows, a_.group);
-    queue.add_queries<Stored>(grads_.out, unit, rows, a_.group);
-    queue.add_queries<Stored>(results_.out, unit, rows, a_.group);
+    queue.add_queries(a_.q, unit, rows, a_.group);
+    queue.add_queries(grads_.out, unit, rows, a_.group);
+    queue.add_queries(results_.out, unit, rows, a_.group);
   }
 
   void start(const AttentionSequence& sequence, Range heads, Range rows) {
     block_.reset(a_, sequence, heads, rows);
-    read_queries<Stored>(queries_, a_.q, block_, T(a_.scale));
-    read_queries<Stored>(grad_outputs_, grads_.out, block_, T(1));
-    read_queries<Stored>(outputs_, results_.out, block_, T(1));
+    read_queries(queries_, a_.q, block_, T(a_.scale));
+    read_queries(grad_outputs_, grads_.out, block_, T(1));
+    read_queries(outputs_, results_.out, block_, T(1));
     grad_queries_.clear(block_.count);
     store(lse_ + (block_.vectors - 1) * kLanes<T>, Vec<T>{});  // Spare lanes.
     store(mean_ + (block_.vectors - 1) * kLanes<T>, Vec<T>{});
@@ -273,8 +272,11 @@ class Backward {
 
 void attention_backward(const Attention& a, const AttentionResults& results,
                         const AttentionGradients& grads, const AttentionTask& task) {
-  with_floating_type(a.q.dtype,
-                     [&](auto stored) { Backward<decltype(stored)>(a, results, grads).run(task); });
+  if (a.q.dtype == DType::kFloat64) {
+    Backward<double>(a, results, grads).run(task);
+  } else {
+    Backward<float>(a, results, grads).run(task);
+  }
 }
 
 }  // namespace njt::NJT_ISA

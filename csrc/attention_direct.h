@@ -9,29 +9,38 @@
 namespace njt::NJT_ISA {
 
 // Such sequences may also be tiny and countless. Then the next ones' queries are wanted soon.
-template <class Stored, class T>
+template <class T>
 NJT_INLINE void prefetch_following(const Array& array, const QueryBlock<T>& block) {
-  const auto row_of = block.template rows_in<Stored>(array);
-  for (int64_t lane = 0; lane < block.count; ++lane) {
-    for (int64_t feature = 0; feature < array.size[2]; feature += kCacheLine / sizeof(Stored)) {
-      prefetch_ahead(row_of(lane) + feature, array.stride[0]);
+  with_stored_type<T>(array.dtype, [&](auto stored) NJT_INLINE_LAMBDA {
+    const auto row_of = block.template rows_in<decltype(stored)>(array);
+    for (int64_t lane = 0; lane < block.count; ++lane) {
+      for (int64_t feature = 0; feature < array.size[2]; feature += kCacheLine / sizeof(stored)) {
+        prefetch_ahead(row_of(lane) + feature, array.stride[0]);
+      }
     }
-  }
+  });
 }
 
 // Some keys of a (Tk, Hkv, features) tensor, for the key heads of a block.
+struct KeyBlock {
+  const Array& array;
+  const AttentionSequence& sequence;
+  Range keys, key_heads;
+};
+
+// The same, with their type.
 template <class Stored>
 struct DirectKeys {
   Stored* data;
   int64_t count, heads, key_stride, head_stride;
 
-  NJT_INLINE DirectKeys(const Array& array, const AttentionSequence& sequence, Range keys,
-                        Range key_heads)
-      : data(array.at<Stored>(sequence.first_key + keys.begin, key_heads.begin)),
-        count(keys.size()),
-        heads(key_heads.size()),
-        key_stride(array.stride[0]),
-        head_stride(array.stride[1]) {}
+  NJT_INLINE explicit DirectKeys(const KeyBlock& block)
+      : data(block.array.at<Stored>(block.sequence.first_key + block.keys.begin,
+                                    block.key_heads.begin)),
+        count(block.keys.size()),
+        heads(block.key_heads.size()),
+        key_stride(block.array.stride[0]),
+        head_stride(block.array.stride[1]) {}
 
   NJT_INLINE Stored* at(int64_t key, int64_t head) const {
     return data + key * key_stride + head * head_stride;
@@ -39,9 +48,9 @@ struct DirectKeys {
 };
 
 template <class Stored, class T>
-NJT_NOINLINE void pair_up_direct(T* scores, DirectKeys<Stored> keys, Rows<T> queries,
-                                 int64_t rows) {
-  with_constant<Attention::kMostDirectRows>(rows, [&](auto constant) NJT_INLINE_LAMBDA {
+NJT_NOINLINE NJT_FLATTEN void pair_up_direct(T* scores, DirectKeys<Stored> keys, Rows<T> queries,
+                                             int64_t rows) {
+  with_constant<Attention::kMostDirectRows>(rows, [&](auto constant) NJT_OUTER_LAMBDA {
     constexpr int kRows = decltype(constant)::value;
     for (int64_t key = 0; key < keys.count; ++key, scores += kBlockRows<T>) {
       store(scores + (keys.heads * kRows - 1) / kLanes<T> * kLanes<T>, Vec<T>{});  // Spare lanes.
@@ -65,10 +74,10 @@ NJT_NOINLINE void pair_up_direct(T* scores, DirectKeys<Stored> keys, Rows<T> que
 }
 
 template <class Stored, class T>
-NJT_NOINLINE void sum_over_keys_direct(Rows<T> sums, const T* weights, DirectKeys<Stored> keys,
-                                       int64_t rows) {
+NJT_NOINLINE NJT_FLATTEN void sum_over_keys_direct(Rows<T> sums, const T* weights,
+                                                   DirectKeys<Stored> keys, int64_t rows) {
   constexpr int64_t kKeysAtOnce = 4;  // Few enough for the processor to follow each as a stream.
-  with_constant<Attention::kMostDirectRows>(rows, [&](auto constant) NJT_INLINE_LAMBDA {
+  with_constant<Attention::kMostDirectRows>(rows, [&](auto constant) NJT_OUTER_LAMBDA {
     constexpr int kRows = decltype(constant)::value;
     for (int64_t first = 0; first < keys.count; first += kKeysAtOnce) {
       const int64_t end = smaller(first + kKeysAtOnce, keys.count);
@@ -106,6 +115,31 @@ NJT_NOINLINE void sum_over_queries_direct(DirectKeys<Stored> sums, const T* weig
       });
     }
   }
+}
+
+// The three, for keys of any dtype.
+
+template <class T>
+NJT_INLINE void pair_up_direct(T* scores, const KeyBlock& keys, Rows<T> queries, int64_t rows) {
+  with_stored_type<T>(keys.array.dtype, [&](auto stored) NJT_INLINE_LAMBDA {
+    pair_up_direct(scores, DirectKeys<decltype(stored)>(keys), queries, rows);
+  });
+}
+
+template <class T>
+NJT_INLINE void sum_over_keys_direct(Rows<T> sums, const T* weights, const KeyBlock& keys,
+                                     int64_t rows) {
+  with_stored_type<T>(keys.array.dtype, [&](auto stored) NJT_INLINE_LAMBDA {
+    sum_over_keys_direct(sums, weights, DirectKeys<decltype(stored)>(keys), rows);
+  });
+}
+
+template <class T>
+NJT_INLINE void sum_over_queries_direct(const KeyBlock& sums, const T* weights, Rows<T> queries,
+                                        int64_t rows) {
+  with_stored_type<T>(sums.array.dtype, [&](auto stored) NJT_INLINE_LAMBDA {
+    sum_over_queries_direct(DirectKeys<decltype(stored)>(sums), weights, queries, rows);
+  });
 }
 
 }  // namespace njt::NJT_ISA

@@ -9,9 +9,8 @@
 namespace njt::NJT_ISA {
 namespace {
 
-template <class Stored>
+template <class T>
 class Forward {
-  using T = Accumulator<Stored>;
   static constexpr int kRows = kBlockRows<T>;
 
  public:
@@ -60,8 +59,8 @@ class Forward {
     for_each_key_block(seen, [&](Range keys) {
       prefetcher_.soon.clear();
       prefetch_keys(prefetcher_.soon, unit, {keys.end, seen.end});
-      read_keys<Stored>(keys_, a_.k, sequence.first_key + keys.begin, keys.size(), head);
-      read_keys<Stored>(values_, a_.v, sequence.first_key + keys.begin, keys.size(), head);
+      read_keys(keys_, a_.k, sequence.first_key + keys.begin, keys.size(), head);
+      read_keys(values_, a_.v, sequence.first_key + keys.begin, keys.size(), head);
       for (int64_t index = 0; index < count; ++index) {
         const QueryBlock<T>& block = blocks_[index];
         const Tile tile(block, keys);
@@ -79,19 +78,17 @@ class Forward {
     start(0, sequence, heads, {0, sequence.rows});
     const QueryBlock<T>& block = blocks_[0];
     RunningSoftmax<T>& softmax = softmaxes_[0];
-    prefetch_following<Stored>(a_.q, block);
-    prefetch_following<Stored>(results_.out, block);
+    prefetch_following(a_.q, block);
+    prefetch_following(results_.out, block);
     for_each_key_block(block.keys(), [&](Range keys) {
-      pair_up_direct(scores_, DirectKeys<Stored>(a_.k, sequence, keys, heads), queries_,
-                     sequence.rows);
+      pair_up_direct(scores_, KeyBlock{a_.k, sequence, keys, heads}, queries_, sequence.rows);
       softmax.absorb(scores_, a_, sequence, block, Tile(block, keys));
       if (keys.begin > block.keys().begin) {
         write_rows(
             sums_, block.count, [&](int64_t lane) { return sums_[lane]; },
             [&](int64_t lane) { return softmax.rescale[lane]; });
       }
-      sum_over_keys_direct(sums_, scores_, DirectKeys<Stored>(a_.v, sequence, keys, heads),
-                           sequence.rows);
+      sum_over_keys_direct(sums_, scores_, KeyBlock{a_.v, sequence, keys, heads}, sequence.rows);
     });
     finish(0);
   }
@@ -99,16 +96,16 @@ class Forward {
   void prefetch_for_later(const Unit& unit, Range rows, const Unit& next) {
     PrefetchQueue& queue = prefetcher_.later;
     queue.clear();
-    queue.add_queries<Stored>(results_.out, unit, rows, a_.group);
-    queue.add_queries<Stored>(a_.q, next, {0, next.sequence.rows}, a_.group);
+    queue.add_queries(results_.out, unit, rows, a_.group);
+    queue.add_queries(a_.q, next, {0, next.sequence.rows}, a_.group);
     prefetch_keys(queue, next, next.sequence.keys_seen_by({0, next.sequence.queries}));
   }
 
   // Only the first block of them.
   void prefetch_keys(PrefetchQueue& queue, const Unit& unit, Range keys) {
     keys.end = smaller(keys.end, keys.begin + kBlockKeys);
-    queue.add_keys<Stored>(a_.k, unit, keys);
-    queue.add_keys<Stored>(a_.v, unit, keys);
+    queue.add_keys(a_.k, unit, keys);
+    queue.add_keys(a_.v, unit, keys);
   }
 
   void start(int64_t index, const AttentionSequence& sequence, Range heads, Range rows) {
@@ -116,7 +113,7 @@ class Forward {
     block.reset(a_, sequence, heads, rows);
     softmaxes_[index].reset();
     sums(index).clear(block.count);
-    read_queries<Stored>(queries_, a_.q, block, T(a_.scale));
+    read_queries(queries_, a_.q, block, T(a_.scale));
   }
 
   void finish(int64_t index) {
@@ -127,7 +124,7 @@ class Forward {
       const Vec<T> total = load(softmax.total + lane);
       store(inverse + lane, total == 0 ? Vec<T>{} : 1 / total);
     }
-    write_queries<Stored>(sums(index), results_.out, block, inverse);
+    write_queries(sums(index), results_.out, block, inverse);
 
     // A score of +inf also makes the total NaN, but is the true maximum and log-sum-exp.
     if (results_.lse.given) {
@@ -172,8 +169,11 @@ class Forward {
 
 void attention_forward(const Attention& a, const AttentionResults& results,
                        const AttentionTask& task) {
-  with_floating_type(a.q.dtype,
-                     [&](auto stored) { Forward<decltype(stored)>(a, results).run(task); });
+  if (a.q.dtype == DType::kFloat64) {
+    Forward<double>(a, results).run(task);
+  } else {
+    Forward<float>(a, results).run(task);
+  }
 }
 
 }  // namespace njt::NJT_ISA

@@ -30,17 +30,15 @@ class PrefetchQueue {
   NJT_INLINE void clear() { next_ = end_ = 0; }
   NJT_INLINE bool empty() const { return next_ == end_; }
 
-  template <class Stored>
   NJT_INLINE void add_keys(const Array& array, const Unit& unit, Range keys) {
-    add<Stored>(array, unit.sequence.first_key + keys.begin, keys.size(), unit.head, 1);
+    add(array, unit.sequence.first_key + keys.begin, keys.size(), unit.head, 1);
   }
 
-  template <class Stored>
   NJT_INLINE void add_queries(const Array& array, const Unit& unit, Range rows, int64_t group) {
     if (group > 1) rows = {rows.begin / group, divide_up(rows.end, group)};
     const int64_t adjacent_heads = array.stride[1] == array.size[2] ? group : 1;
-    add<Stored>(array, unit.sequence.first_query + rows.begin, rows.size(), unit.head * group,
-                adjacent_heads);
+    add(array, unit.sequence.first_query + rows.begin, rows.size(), unit.head * group,
+        adjacent_heads);
   }
 
   NJT_INLINE void fetch(int64_t bytes) {
@@ -63,12 +61,12 @@ class PrefetchQueue {
   };
   static constexpr int kCapacity = 8;
 
-  template <class Stored>
   NJT_INLINE void add(const Array& array, int64_t row, int64_t rows, int64_t head, int64_t heads) {
     if (rows <= 0 || array.stride[2] != 1 || end_ == kCapacity) return;
-    constexpr int64_t kBytes = sizeof(Stored);
-    requests_[end_++] = {reinterpret_cast<const char*>(array.at<Stored>(row, head)), rows,
-                         array.stride[0] * kBytes, heads * array.size[2] * kBytes};
+    const int64_t bytes = floating_bytes(array.dtype);
+    const int64_t first = row * array.stride[0] + head * array.stride[1];
+    requests_[end_++] = {static_cast<const char*>(array.data) + first * bytes, rows,
+                         array.stride[0] * bytes, heads * array.size[2] * bytes};
   }
 
   Request requests_[kCapacity];

@@ -1,9 +1,12 @@
 // Copies between tensors, which have any dtype and strides, and scratch memory, where rows have
-// the accumulator's type, lie side by side and are padded with zeros to whole vectors.
+// the accumulator's type, lie side by side and are padded with zeros to whole vectors. Only
+// these copies and attention_direct.h know a dtype, so the rest is compiled just for float and
+// double.
 #pragma once
 
 #include "attention_tile.h"
 #include "scratch.h"
+#include "simd_partial.h"
 
 namespace njt::NJT_ISA {
 
@@ -81,12 +84,12 @@ NJT_INLINE void for_each_row(int64_t count, int64_t size, Visit visit) {
 
 template <class Stored, class T = Accumulator<Stored>>
 NJT_INLINE Vec<T> load_some(const Stored* from, int64_t count) {
-  return count == kLanes<T> ? load(from) : load_partial(from, count);
+  return count == kLanes<T> ? load(from) : load_first(from, count);
 }
 
 template <class Stored, class T = Accumulator<Stored>>
 NJT_INLINE void store_some(Stored* to, Vec<Accumulator<Stored>> vector, int64_t count) {
-  count == kLanes<T> ? store(to, vector) : store_partial(to, vector, count);
+  count == kLanes<T> ? store(to, vector) : store_first(to, vector, count);
 }
 
 // to[row] = factor * source(row), whose features lie `stride` apart.
@@ -121,36 +124,46 @@ NJT_INLINE void write_rows(Rows<T> from, int64_t count, Target target, Factor fa
 }
 
 // Reads a block's rows of a (Tq, H, features) array.
-template <class Stored, class T>
-NJT_NOINLINE void read_queries(Rows<T> to, const Array& array, const QueryBlock<T>& block,
-                               T factor) {
-  read_rows(to, block.count, block.template rows_in<Stored>(array), array.stride[2], factor);
+template <class T>
+NJT_NOINLINE NJT_FLATTEN void read_queries(Rows<T> to, const Array& array,
+                                           const QueryBlock<T>& block, T factor) {
+  with_stored_type<T>(array.dtype, [&](auto stored) NJT_OUTER_LAMBDA {
+    read_rows(to, block.count, block.template rows_in<decltype(stored)>(array), array.stride[2],
+              factor);
+  });
 }
 
 // Writes them, each times its own factor.
-template <class Stored, class T>
-NJT_NOINLINE void write_queries(Rows<T> from, const Array& array, const QueryBlock<T>& block,
-                                const T* factors) {
-  write_rows(from, block.count, block.template rows_in<Stored>(array),
-             [=](int64_t lane) { return factors[lane]; });
+template <class T>
+NJT_NOINLINE NJT_FLATTEN void write_queries(Rows<T> from, const Array& array,
+                                            const QueryBlock<T>& block, const T* factors) {
+  with_stored_type<T>(array.dtype, [&](auto stored) NJT_OUTER_LAMBDA {
+    write_rows(from, block.count, block.template rows_in<decltype(stored)>(array),
+               [=](int64_t lane) { return factors[lane]; });
+  });
 }
 
 // Reads `count` rows of one head of a (Tk, Hkv, features) array.
-template <class Stored, class T>
-NJT_NOINLINE void read_keys(Rows<T> to, const Array& array, int64_t first, int64_t count,
-                            int64_t head) {
-  const Stored* start = array.at<Stored>(first, head);
-  const int64_t stride = array.stride[0];
-  read_rows(to, count, [&](int64_t row) { return start + row * stride; }, array.stride[2], T(1));
+template <class T>
+NJT_NOINLINE NJT_FLATTEN void read_keys(Rows<T> to, const Array& array, int64_t first,
+                                        int64_t count, int64_t head) {
+  with_stored_type<T>(array.dtype, [&](auto stored) NJT_OUTER_LAMBDA {
+    const auto* start = array.at<decltype(stored)>(first, head);
+    const int64_t stride = array.stride[0];
+    read_rows(to, count, [&](int64_t row) { return start + row * stride; }, array.stride[2], T(1));
+  });
 }
 
-template <class Stored, class T>
-NJT_NOINLINE void write_keys(Rows<T> from, const Array& array, int64_t first, int64_t count,
-                             int64_t head) {
-  Stored* start = array.at<Stored>(first, head);
-  const int64_t stride = array.stride[0];
-  write_rows(
-      from, count, [&](int64_t row) { return start + row * stride; }, [](int64_t) { return T(1); });
+template <class T>
+NJT_NOINLINE NJT_FLATTEN void write_keys(Rows<T> from, const Array& array, int64_t first,
+                                         int64_t count, int64_t head) {
+  with_stored_type<T>(array.dtype, [&](auto stored) NJT_OUTER_LAMBDA {
+    auto* start = array.at<decltype(stored)>(first, head);
+    const int64_t stride = array.stride[0];
+    write_rows(
+        from, count, [&](int64_t row) { return start + row * stride; },
+        [](int64_t) { return T(1); });
+  });
 }
 
 // columns[feature][lane] = rows[lane][feature]. Spare lanes repeat the last row.

@@ -121,7 +121,7 @@ struct Tile {
 
   // Covers the staircase with calls of visit(keys, vectors), no two of which share a key.
   template <class Visit>
-  NJT_INLINE void split_by_keys(Visit visit) const {
+  NJT_OUTER void split_by_keys(Visit visit) const {
     Range active;
     for (int64_t key = keys[0].begin; key < keys[vectors - 1].end;) {
       while (keys[active.begin].end <= key) ++active.begin;
@@ -135,7 +135,7 @@ struct Tile {
 
   // The same, but no two calls share a vector.
   template <class Visit>
-  NJT_INLINE void split_by_vectors(Visit visit) const {
+  NJT_OUTER void split_by_vectors(Visit visit) const {
     for (Range alike; alike.begin < vectors; alike.begin = alike.end) {
       while (alike.end < vectors && keys[alike.end] == keys[alike.begin]) ++alike.end;
       if (!keys[alike.begin].empty()) visit(keys[alike.begin], alike);

@@ -5,6 +5,9 @@
 //   NAME_kernels.cpp  defines it in `namespace njt::NJT_ISA`, and is compiled once per set
 //   NAME.cpp          checks Python's arguments (binding.h) and calls NJT_CURRENT_ISA(scale)(x)
 //
+// All *_kernels.cpp files are compiled as one unit, and so are all the others, so even their
+// private names must differ.
+//
 // In a *_kernels.cpp file, keep all code inside that namespace, define no global that needs a
 // constructor, and leave standard containers and algorithms alone: the linker keeps one copy of
 // a template, and an AVX copy would crash an older processor.

@@ -7,7 +7,7 @@ namespace njt::NJT_ISA {
 namespace {
 
 constexpr int64_t kLeastTaskBytes = 1 << 17;
-constexpr int64_t kWantedTasks = 64;
+constexpr int64_t kWantedCopyTasks = 64;
 
 // Inline, because a call to memcpy costs more than the copy of a short row.
 NJT_INLINE void copy(char* to, const char* from, int64_t bytes) {
@@ -104,7 +104,8 @@ void to_padded(const Sequences& sequences, const Array& values, const void* fill
   if (length == 0 || width == 0) return;
   // Every padded row costs about the same, so tasks are equal ranges of them.
   const int64_t rows = sequences.count * length;
-  const int64_t share = larger(divide_up(kLeastTaskBytes, bytes), divide_up(rows, kWantedTasks));
+  const int64_t share =
+      larger(divide_up(kLeastTaskBytes, bytes), divide_up(rows, kWantedCopyTasks));
   parallel_for(divide_up(rows, share), [&](int64_t task) {
     const int64_t end = smaller(rows, (task + 1) * share);
     for (int64_t row = task * share, sequence = row / length; row < end; ++sequence) {

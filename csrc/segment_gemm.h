@@ -3,7 +3,7 @@
 
 #include "matmul_tile.h"
 #include "scratch.h"
-#include "segment_lanes.h"
+#include "simd_partial.h"
 
 namespace njt::NJT_ISA {
 
@@ -28,7 +28,7 @@ struct Sizes {
 // A panel of the right operand fits the first-level cache, and a block of the left the second.
 template <class T>
 constexpr int64_t kPanelColumns = kTileVectors * kLanes<T>;
-constexpr int64_t kBlockDepth = 128, kBlockRows = 384, kBlockColumns = 512;
+constexpr int64_t kMostDepth = 128, kMostRows = 384, kMostColumns = 512;
 
 // Copies a matrix into rows that are `stride` apart and filled with zeros up to a whole vector.
 template <class Stored, class T>
@@ -65,39 +65,44 @@ void pack(View<Stored> from, int64_t rows, int64_t columns, T* to, int64_t strid
   }
 }
 
-// Stores a @ b in `out`, or adds it. Each block's sums begin at zero, which keeps long ones
-// accurate.
+// Stores a @ b, which is at most a panel wide, in `out`, or adds it. Each block's sums begin at
+// zero, which keeps long ones accurate.
 template <class T>
-__attribute__((noinline)) void multiply_into(LeftOperand<T> a, RightOperand<T> b, Sizes sizes,
-                                             T* out, int64_t stride, bool adds) {
-  const int64_t columns = sizes.columns;
+NJT_NOINLINE NJT_FLATTEN void multiply_into(LeftOperand<T> a, RightOperand<T> b, Sizes sizes,
+                                            T* out, int64_t stride, bool adds) {
+  const int64_t last_lanes = (sizes.columns - 1) % kLanes<T> + 1;
   multiply(
-      a, b, sizes.rows, columns, sizes.depth,
-      [](int64_t, int64_t) NJT_INLINE_LAMBDA { return Vec<T>{}; },
-      [=](int64_t row, int64_t column, Vec<T> sums) NJT_INLINE_LAMBDA {
-        T* to = out + row * stride + column;
-        if (column + kLanes<T> <= columns) return store(to, adds ? sums + load(to) : sums);
-        const int64_t count = columns - column;
-        store_first(to, adds ? sums + load_first(to, count) : sums, count);
+      a, b, Output<T>{out, stride}, sizes.rows, sizes.columns, sizes.depth,
+      [](const T*, int64_t) NJT_INLINE_LAMBDA { return Vec<T>{}; },
+      [=](auto& tile) NJT_INLINE_LAMBDA {
+        // Only the last vector of a row can be partial.
+        if (adds) {
+          tile.for_each([=](Vec<T>& sum, const T* from, int, bool is_last) NJT_INLINE_LAMBDA {
+            sum += is_last ? load_first(from, last_lanes) : load(from);
+          });
+        }
+        tile.for_each([=](Vec<T> sum, T* to, int, bool is_last) NJT_INLINE_LAMBDA {
+          is_last ? store_first(to, sum, last_lanes) : store(to, sum);
+        });
       });
 }
 
 // This thread's room for operands that must be converted or rearranged.
 template <class T>
 struct Workspace {
-  T panel[kBlockDepth * kPanelColumns<T>];
-  T left[kBlockRows * kBlockDepth];
-  T sums[kBlockRows * kBlockColumns];
+  T panel[kMostDepth * kPanelColumns<T>];
+  T left[kMostRows * kMostDepth];
+  T sums[kMostRows * kMostColumns];
 
   static Workspace& get() { return *static_cast<Workspace*>(thread_scratch(sizeof(Workspace))); }
 };
 
-// At most kBlockRows x kBlockColumns of a result, over a depth of at least 1.
+// At most kMostRows x kMostColumns of a result, over a depth of at least 1.
 template <class Stored, class T>
 void multiply_block(View<Stored> left, View<Stored> right, Sizes sizes, T* out, int64_t stride,
                     Workspace<T>& room) {
-  for (int64_t step = 0; step < sizes.depth; step += kBlockDepth) {
-    const int64_t depth = smaller(kBlockDepth, sizes.depth - step);
+  for (int64_t step = 0; step < sizes.depth; step += kMostDepth) {
+    const int64_t depth = smaller(kMostDepth, sizes.depth - step);
     LeftOperand<T> a;
     if constexpr (std::is_same_v<Stored, T>) {
       a = {left.at(0, step), left.row_stride, left.column_stride};
@@ -130,7 +135,7 @@ void multiply_block(View<Stored> left, View<Stored> right, Sizes sizes, T* out, 
 template <class Stored, class Result, class T = Accumulator<Stored>>
 void dot_rows(View<Stored> matrix, const Stored* vector, View<Result> out, int64_t rows,
               int64_t depth) {
-  constexpr int64_t kBlock = kBlockDepth * kLanes<T>;
+  constexpr int64_t kBlock = kMostDepth * kLanes<T>;
   for (int64_t row = 0; row < rows; ++row) {
     const Stored* from = matrix.at(row, 0);
     Vec<T> total{};
@@ -168,10 +173,10 @@ void gemm(View<Stored> left, View<Stored> right, View<Result> out, Sizes sizes,
     return gemm(right.transposed(), left.transposed(), out.transposed(),
                 {1, sizes.rows, sizes.depth}, room);
   }
-  for (int64_t row = 0; row < sizes.rows; row += kBlockRows) {
-    for (int64_t column = 0; column < sizes.columns; column += kBlockColumns) {
-      const Sizes block{smaller(kBlockRows, sizes.rows - row),
-                        smaller(kBlockColumns, sizes.columns - column), sizes.depth};
+  for (int64_t row = 0; row < sizes.rows; row += kMostRows) {
+    for (int64_t column = 0; column < sizes.columns; column += kMostColumns) {
+      const Sizes block{smaller(kMostRows, sizes.rows - row),
+                        smaller(kMostColumns, sizes.columns - column), sizes.depth};
       const View<Stored> a = left.from(row, 0), b = right.from(0, column);
       if constexpr (std::is_same_v<Result, T>) {
         multiply_block(a, b, block, out.at(row, column), out.row_stride, room);

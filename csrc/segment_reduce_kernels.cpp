@@ -15,12 +15,12 @@ struct Sum {
   bool mean;
 
   template <class Strip>
-  NJT_INLINE auto summarize(const Strip& strip) const {
+  NJT_OUTER auto summarize(const Strip& strip) const {
     return sum<T>(strip, [&](int, auto at) NJT_INLINE_LAMBDA { return at.stream(values); });
   }
-  Summary merge(Summary earlier, Summary later) const { return earlier + later; }
+  static Summary merge(Summary earlier, Summary later) { return earlier + later; }
   template <class Strip, class Summaries>
-  NJT_INLINE void finish(const Strip& strip, Summaries sums) const {
+  NJT_OUTER void finish(const Strip& strip, Summaries sums) const {
     NJT_FOR_SLOTS(slot, Strip) {
       if constexpr (!std::is_integral_v<T>) {
         if (mean) sums[slot] /= static_cast<T>(strip.length);
@@ -52,7 +52,7 @@ struct Order {
     return bit_cast<Vec<T>>(bit_cast<Vec<Bits>>(vector) ^ mask);
   }
   template <class Strip, class Stored>
-  NJT_INLINE auto best(const Strip& strip, Matrix<Stored> values) const {
+  NJT_OUTER auto best(const Strip& strip, Matrix<Stored> values) const {
     T lowest = kSignBit;
     if constexpr (!std::is_integral_v<T>) lowest = -kInfinity<T>;
     return fold(
@@ -70,12 +70,12 @@ struct Extremum {
   Order<T> order;
 
   template <class Strip>
-  NJT_INLINE auto summarize(const Strip& strip) const {
+  NJT_OUTER auto summarize(const Strip& strip) const {
     return order.best(strip, values);
   }
-  Summary merge(Summary earlier, Summary later) const { return maximum(earlier, later); }
+  static Summary merge(Summary earlier, Summary later) { return maximum(earlier, later); }
   template <class Strip, class Summaries>
-  NJT_INLINE void finish(const Strip& strip, const Summaries& best) const {
+  NJT_OUTER void finish(const Strip& strip, const Summaries& best) const {
     NJT_FOR_SLOTS(slot, Strip) strip.store_own(out, slot, order(best[slot]));
   }
 };
@@ -96,7 +96,7 @@ struct ArgExtremum {
   Order<T> order;
 
   template <class Strip>
-  NJT_INLINE auto summarize(const Strip& strip) const {
+  NJT_OUTER auto summarize(const Strip& strip) const {
     const auto best = order.best(strip, values);
     const auto first = fold(
         strip, kNowhere, [](auto a, auto b) NJT_INLINE_LAMBDA { return min_or_second(a, b); },
@@ -109,12 +109,12 @@ struct ArgExtremum {
     NJT_FOR_SLOTS(slot, Strip) summaries[slot] = {best[slot], first[slot]};
     return summaries;
   }
-  Summary merge(Summary earlier, Summary later) const {
+  static Summary merge(Summary earlier, Summary later) {
     const auto stays = (earlier.best >= later.best) | is_nan(earlier.best);
     return {stays ? earlier.best : later.best, stays ? earlier.position : later.position};
   }
   template <class Strip, class Summaries>
-  NJT_INLINE void finish(const Strip& strip, const Summaries& summaries) const {
+  NJT_OUTER void finish(const Strip& strip, const Summaries& summaries) const {
     NJT_FOR_SLOTS(slot, Strip) {
       const Vec<Position> positions = strip.length ? summaries[slot].position : Vec<Position>{};
       int64_t* to = out.at(strip.sequence, strip.column + slot * kLanes<T>);
@@ -141,12 +141,12 @@ struct ExtremumBackward {
     };
   }
   template <class Strip>
-  NJT_INLINE auto summarize(const Strip& strip) const {
+  NJT_OUTER auto summarize(const Strip& strip) const {
     return sum<T>(strip, ties(strip));
   }
-  Summary merge(Summary earlier, Summary later) const { return earlier + later; }
+  static Summary merge(Summary earlier, Summary later) { return earlier + later; }
   template <class Strip, class Summaries>
-  NJT_INLINE void finish(const Strip& strip, const Summaries& counts) const {
+  NJT_OUTER void finish(const Strip& strip, const Summaries& counts) const {
     Summaries shares;
     NJT_FOR_SLOTS(slot, Strip) shares[slot] = strip.load_own(grad, slot) / counts[slot];
     const auto is_tie = ties(strip);

@@ -44,7 +44,7 @@ struct Softmax {
     return std::is_same_v<Stored, T> && Strip::kSlots > 1 && !log && strip.is_whole();
   }
   template <class Strip>
-  NJT_INLINE auto summarize(const Strip& strip) const {
+  NJT_OUTER auto summarize(const Strip& strip) const {
     // This maximum may miss a NaN, but the sum does not.
     const auto largest = fold(
         strip, -kInfinity<T>, [](auto a, auto b) NJT_INLINE_LAMBDA { return max_or_second(b, a); },
@@ -60,13 +60,13 @@ struct Softmax {
     NJT_FOR_SLOTS(slot, Strip) summaries[slot] = {largest[slot], sums[slot]};
     return summaries;
   }
-  Summary merge(Summary earlier, Summary later) const {
+  static Summary merge(Summary earlier, Summary later) {
     const Vec<T> largest = max_or_second(earlier.largest, later.largest);
     return {largest, earlier.sum * exp_nonpositive(earlier.largest - shift(largest)) +
                          later.sum * exp_nonpositive(later.largest - shift(largest))};
   }
   template <class Strip, class Summaries>
-  NJT_INLINE void finish(const Strip& strip, const Summaries& summaries) const {
+  NJT_OUTER void finish(const Strip& strip, const Summaries& summaries) const {
     Slots<Vec<T>, Strip::kSlots> scales;
     const auto shifted = [&](int slot, auto at) NJT_INLINE_LAMBDA {
       return at.or_else(at.load(values) - summaries[slot].largest, 0);
@@ -95,14 +95,14 @@ struct SoftmaxBackward {
   bool log;
 
   template <class Strip>
-  NJT_INLINE auto summarize(const Strip& strip) const {
+  NJT_OUTER auto summarize(const Strip& strip) const {
     return sum<T>(strip, [&](int, auto at) NJT_INLINE_LAMBDA {
       return log ? at.stream(grad) : at.stream(grad) * at.stream(result);
     });
   }
-  Summary merge(Summary earlier, Summary later) const { return earlier + later; }
+  static Summary merge(Summary earlier, Summary later) { return earlier + later; }
   template <class Strip, class Summaries>
-  NJT_INLINE void finish(const Strip& strip, const Summaries& sums) const {
+  NJT_OUTER void finish(const Strip& strip, const Summaries& sums) const {
     walk(strip, [&](int slot, auto at) NJT_INLINE_LAMBDA {
       const Vec<T> g = at.load(grad), y = at.load(result);
       at.store(out, log ? g - exp_nonpositive(y) * sums[slot] : y * (g - sums[slot]));
@@ -151,7 +151,7 @@ struct Cumsum {
 
   // Adds the strip's rows to `sums`, and stores each step if `Writes`.
   template <bool Writes, class Strip, class Summaries>
-  NJT_INLINE Summaries accumulate(const Strip& strip, Summaries sums) const {
+  NJT_OUTER Summaries accumulate(const Strip& strip, Summaries sums) const {
     const int64_t first = reverse ? strip.end - 1 : strip.begin, step = reverse ? -1 : 1;
     const int64_t stop = first + step * strip.steps();
     if constexpr (std::is_arithmetic_v<Stored> && Strip::kSlots == 1) {
@@ -174,15 +174,15 @@ struct Cumsum {
     return sums;
   }
   template <class Strip>
-  NJT_INLINE auto summarize(const Strip& strip) const {
+  NJT_OUTER auto summarize(const Strip& strip) const {
     return accumulate<false>(strip, Slots<Summary, Strip::kSlots>{});
   }
-  Summary merge(Summary earlier, Summary later) const {
+  static Summary merge(Summary earlier, Summary later) {
     earlier.add(later);
     return earlier;
   }
   template <class Strip, class Summaries>
-  NJT_INLINE void finish(const Strip& strip, const Summaries& before) const {
+  NJT_OUTER void finish(const Strip& strip, const Summaries& before) const {
     accumulate<true>(strip, before);
   }
 };

@@ -23,14 +23,46 @@ NJT_INLINE Key key_of(const Stored* element) {
   }
 }
 
+template <class Key>
+struct SortEntry {
+  Key key;
+  int64_t position;
+};
+
+// Writes entries [begin, end) of the merge of each two neighbouring runs of `from`.
+template <class Key>
+NJT_NOINLINE void merge_runs(const SortEntry<Key>* from, SortEntry<Key>* to, int64_t length,
+                             int64_t run, int64_t begin, int64_t end) {
+  for (int64_t pair = begin - begin % (2 * run); pair < end; pair += 2 * run) {
+    const int64_t middle = smaller(pair + run, length), stop = smaller(pair + 2 * run, length);
+    // Find how many of the entries before `next` come from the left run.
+    int64_t next = larger(begin, pair);
+    int64_t left = larger(pair, next - (stop - middle)), high = smaller(next, middle);
+    while (left < high) {
+      const int64_t probe = (left + high) / 2;
+      if (from[probe].key <= from[middle + (next - probe) - 1].key) {
+        left = probe + 1;
+      } else {
+        high = probe;
+      }
+    }
+    int64_t right = middle + (next - left);
+    const int64_t last = smaller(stop, end);
+    for (; next < last && left < middle && right < stop; ++next) {
+      const int64_t takes_right = from[right].key < from[left].key;
+      to[next] = from[left + ((right - left) & -takes_right)];
+      right += takes_right;
+      left += 1 - takes_right;
+    }
+    for (int64_t rest = left < middle ? left : right; next < last;) to[next++] = from[rest++];
+  }
+}
+
 // One column of one sequence.
 template <class Stored>
-struct Column {
+struct SortedColumn {
   using Key = IntLike<Number<Stored>>;
-  struct Entry {
-    Key key;
-    int64_t position;
-  };
+  using Entry = SortEntry<Key>;
   const Stored* values;
   int64_t* out;
   int64_t value_stride, out_stride, length;
@@ -53,35 +85,16 @@ struct Column {
         rank -= (keys[j] < own) | ((keys[j] == own) & (index > 0));
       }
       for (int64_t j = stop; j < count; ++j) rank -= keys[j] < own;
-      store_all(ranks + i, rank);
+      store(ranks + i, rank);
     }
     for (int64_t i = 0; i < count; ++i) put(ranks[i], Entry{keys[i], begin + i});
   }
 
-  // Writes entries [begin, end) of the merge of each two neighbouring runs of `from`.
-  void merge_runs(const Entry* from, Entry* to, int64_t run, int64_t begin, int64_t end) const {
-    for (int64_t pair = begin - begin % (2 * run); pair < end; pair += 2 * run) {
-      const int64_t middle = smaller(pair + run, length), stop = smaller(pair + 2 * run, length);
-      // Find how many of the entries before `next` come from the left run.
-      int64_t next = larger(begin, pair);
-      int64_t left = larger(pair, next - (stop - middle)), high = smaller(next, middle);
-      while (left < high) {
-        const int64_t probe = (left + high) / 2;
-        if (from[probe].key <= from[middle + (next - probe) - 1].key) {
-          left = probe + 1;
-        } else {
-          high = probe;
-        }
-      }
-      int64_t right = middle + (next - left);
-      const int64_t last = smaller(stop, end);
-      for (; next < last && left < middle && right < stop; ++next) {
-        const int64_t takes_right = from[right].key < from[left].key;
-        to[next] = from[left + ((right - left) & -takes_right)];
-        right += takes_right;
-        left += 1 - takes_right;
-      }
-      for (int64_t rest = left < middle ? left : right; next < last;) to[next++] = from[rest++];
+  // Sorts each run of the rows [begin, end) into `to`.
+  NJT_NOINLINE void sort_runs(Entry* to, int64_t begin, int64_t end) const {
+    for (; begin < end; begin += kRun) {
+      rank_run(begin, smaller(kRun, end - begin),
+               [&](int64_t rank, Entry entry) { to[begin + rank] = entry; });
     }
   }
 
@@ -90,14 +103,9 @@ struct Column {
   template <class ForParts>
   void merge_sort(Entry* entries, ForParts for_parts) const {
     Entry *from = entries, *to = entries + length;
-    for_parts([&](int64_t begin, int64_t end) {
-      for (; begin < end; begin += kRun) {
-        rank_run(begin, smaller(kRun, end - begin),
-                 [&](int64_t rank, Entry entry) { from[begin + rank] = entry; });
-      }
-    });
+    for_parts([&](int64_t begin, int64_t end) { sort_runs(from, begin, end); });
     for (int64_t run = kRun; run < length; run *= 2) {
-      for_parts([&](int64_t begin, int64_t end) { merge_runs(from, to, run, begin, end); });
+      for_parts([&](int64_t begin, int64_t end) { merge_runs(from, to, length, run, begin, end); });
       Entry* merged = to;
       to = from;
       from = merged;
@@ -133,12 +141,12 @@ template <class Stored>
 void argsort(const Plan& plan, Matrix<Stored> values, Matrix<int64_t> out, bool descending) {
   const auto column_of = [&](int64_t sequence, int64_t column) {
     const int64_t start = plan.sequences.start(sequence);
-    return Column<Stored>{values.at(start, column),
-                          out.at(start, column),
-                          values.stride,
-                          out.stride,
-                          plan.sequences.length(sequence),
-                          descending};
+    return SortedColumn<Stored>{values.at(start, column),
+                                out.at(start, column),
+                                values.stride,
+                                out.stride,
+                                plan.sequences.length(sequence),
+                                descending};
   };
   // The pieces of a split sequence take a share of its columns each, if there are enough.
   const bool shares_columns = plan.width >= 8;

@@ -12,8 +12,8 @@
 #pragma once
 
 #include "parallel.h"
-#include "segment_lanes.h"
 #include "segment_plan.h"
+#include "simd_partial.h"
 
 namespace njt::NJT_ISA {
 
@@ -45,7 +45,11 @@ struct Place {
 
   template <class Stored>
   NJT_INLINE auto load(Matrix<Stored> from) const {
-    return Partial ? load_first(from.at(row, column), lanes) : load_all(from.at(row, column));
+    if constexpr (Partial) {
+      return load_first(from.at(row, column), lanes);
+    } else {
+      return NJT_ISA::load(from.at(row, column));
+    }
   }
   // For a first reading. A strip jumps from row to row, which the processor does not foresee.
   template <class Stored>
@@ -63,8 +67,11 @@ struct Place {
   template <class Stored>
   NJT_INLINE void store(Matrix<Stored> to, Vec<Number<Stored>> vector) const {
     prefetch(to);
-    if (Partial) return store_first(to.at(row, column), vector, lanes);
-    store_all(to.at(row, column), vector);
+    if constexpr (Partial) {
+      store_first(to.at(row, column), vector, lanes);
+    } else {
+      NJT_ISA::store(to.at(row, column), vector);
+    }
   }
   // `vector`, with `fill` in the lanes that are not real.
   template <class V>
@@ -95,7 +102,7 @@ struct ColumnStrip : Span {
   }
   // Calls visit(slot, place) for each vector of the steps [from, to).
   template <class Visit>
-  NJT_INLINE void walk(int64_t from, int64_t to, Visit visit) const {
+  NJT_OUTER void walk(int64_t from, int64_t to, Visit visit) const {
     for (int64_t row = begin + from; row < (to == kAllSteps ? end : begin + to); ++row) {
       NJT_FOR_SLOTS(slot, ColumnStrip) visit(slot, place(row, slot));
     }
@@ -133,7 +140,7 @@ struct FlatStrip : Span {
 
   NJT_INLINE int64_t steps() const { return divide_up((end - begin) * lanes, kLanes<T>); }
   template <class Visit>
-  NJT_INLINE void walk(int64_t from, int64_t to, Visit visit) const {
+  NJT_OUTER void walk(int64_t from, int64_t to, Visit visit) const {
     const int64_t stop =
         to == kAllSteps ? end * lanes : smaller(end * lanes, begin * lanes + to * kLanes<T>);
     int64_t element = begin * lanes + from * kLanes<T>;
@@ -166,13 +173,13 @@ struct FlatStrip : Span {
 };
 
 template <class Strip, class Visit>
-NJT_INLINE void walk(const Strip& strip, Visit visit) {
+NJT_OUTER void walk(const Strip& strip, Visit visit) {
   strip.walk(0, kAllSteps, visit);
 }
 
 // Each column's term(slot, place), combined in any order.
 template <class T, class Strip, class Combine, class Term>
-NJT_INLINE auto fold(const Strip& strip, T identity, Combine combine, Term term) {
+NJT_OUTER auto fold(const Strip& strip, T identity, Combine combine, Term term) {
   Slots<Vec<T>, Strip::kSlots> results;
   NJT_FOR_SLOTS(slot, Strip) results[slot] = broadcast(identity);
   walk(strip, [&](int slot, auto at) NJT_INLINE_LAMBDA {
@@ -185,7 +192,7 @@ NJT_INLINE auto fold(const Strip& strip, T identity, Combine combine, Term term)
 // Each column's sum of term(slot, place). Short runs are added plainly, and the rounding error of
 // joining them is kept and added back, so the error does not grow with the length.
 template <class T, class Strip, class Term>
-NJT_INLINE auto sum(const Strip& strip, Term term) {
+NJT_OUTER auto sum(const Strip& strip, Term term) {
   constexpr int64_t kRun = 48;
   using Sums = Slots<Vec<T>, Strip::kSlots>;
   const auto add = [](Vec<T> a, Vec<T> b) NJT_INLINE_LAMBDA { return a + b; };
@@ -229,7 +236,7 @@ enum class Kind {
 
 // Calls visit(strip) for the columns [from, to) of `span`.
 template <class T, bool Flat, class Visit>
-NJT_INLINE void for_each_strip(Span span, int64_t from, int64_t to, Visit visit) {
+NJT_OUTER void for_each_strip(Span span, int64_t from, int64_t to, Visit visit) {
   if constexpr (Flat) {
     visit(FlatStrip<T>{span, to});
   } else {
@@ -251,19 +258,19 @@ NJT_INLINE void for_each_strip(Span span, int64_t from, int64_t to, Visit visit)
 
 // The summaries of tasks [first, last), which lie `stride` apart. Halving keeps sums accurate.
 template <class Op, class Summary>
-Summary merge_pieces(const Op& op, const Summary* summaries, int64_t stride, int64_t first,
-                     int64_t last) {
+NJT_NOINLINE Summary merge_pieces(const Summary* summaries, int64_t stride, int64_t first,
+                                  int64_t last) {
   if (last - first <= 1) return first == last ? Summary{} : summaries[first * stride];
   const int64_t middle = (first + last) / 2;
-  return op.merge(merge_pieces(op, summaries, stride, first, middle),
-                  merge_pieces(op, summaries, stride, middle, last));
+  return Op::merge(merge_pieces<Op>(summaries, stride, first, middle),
+                   merge_pieces<Op>(summaries, stride, middle, last));
 }
 
 // One task's columns [from, to). Whole sequences are done at once. A piece leaves its summaries
 // in `table` on the first pass, and is finished on the second.
 template <bool Flat, class Op>
-void run_task(const Op op, const Plan& plan, int64_t index, int64_t from, int64_t to,
-              typename Op::Summary* table, bool second_pass) {
+NJT_FLATTEN void run_task(const Op op, const Plan& plan, int64_t index, int64_t from, int64_t to,
+                          typename Op::Summary* table, bool second_pass) {
   using T = typename Op::T;
   const Task task = plan.tasks[index];
   const int64_t* offsets = plan.sequences.offsets;
@@ -286,7 +293,7 @@ void run_task(const Op op, const Plan& plan, int64_t index, int64_t from, int64_
     const int64_t start = offsets[sequence], stop = offsets[sequence + 1];
     const Span span{sequence, start, stop - start, larger(start, task.begin),
                     smaller(stop, task.end)};
-    for_each_strip<T, Flat>(span, from, to, [&](auto strip) NJT_INLINE_LAMBDA {
+    for_each_strip<T, Flat>(span, from, to, [&](auto strip) NJT_OUTER_LAMBDA {
       using Strip = decltype(strip);
       const int64_t vector = strip.column / kLanes<T>;
       Slots<typename Op::Summary, Strip::kSlots> summaries{};
@@ -294,7 +301,7 @@ void run_task(const Op op, const Plan& plan, int64_t index, int64_t from, int64_
         int64_t first = task.first_piece, last = task.last_piece;
         if constexpr (Op::kKind == Kind::kScan) op.reverse ? first = index + 1 : last = index;
         NJT_FOR_SLOTS(slot, Strip) {
-          summaries[slot] = merge_pieces(op, table + vector + slot, stride, first, last);
+          summaries[slot] = merge_pieces<Op>(table + vector + slot, stride, first, last);
         }
       } else if (task.is_piece() || Op::kKind != Kind::kScan) {
         summaries = op.summarize(strip);

@@ -83,6 +83,14 @@ NJT_INLINE V max_or_second(V a, V b) {
     return _mm_max_ps(a, b);
 #endif
   }
+#if defined(__SSE2__) && !defined(__SSE4_2__)
+  if constexpr (std::is_same_v<V, Vec<int64_t>>) {
+    // SSE2 compares only 32 bits. Where the high halves are equal, the borrow of b - a decides.
+    const __m128i x = __m128i(a), y = __m128i(b);
+    const __m128i high = _mm_cmpgt_epi32(x, y) | (_mm_cmpeq_epi32(x, y) & _mm_sub_epi64(y, x));
+    return b ^ ((a ^ b) & V(_mm_shuffle_epi32(high, 0xf5)));
+  }
+#endif
   return a > b ? a : b;
 }
 template <class V>
@@ -181,28 +189,51 @@ NJT_INLINE HalfBits narrow(Vec<float> vector, Float16) {
 #endif
 }
 
-// Loads and stores need no alignment, and convert between the stored type and its accumulator.
+// Loads and stores need no alignment, and convert between the stored type and this one.
+template <class Stored>
+using Number = std::conditional_t<std::is_integral_v<Stored>, Stored, Accumulator<Stored>>;
+
+// A vector's worth of elements as they are stored.
+template <class Stored>
+using Unconverted = std::conditional_t<sizeof(Stored) == 2, HalfBits, Vec<Number<Stored>>>;
 
 template <class Stored>
-NJT_INLINE Vec<Accumulator<Stored>> load(const Stored* from) {
+NJT_INLINE Unconverted<Stored> load_unconverted(const Stored* from) {
   if constexpr (std::is_floating_point_v<Stored>) {
     typedef Stored Unaligned __attribute__((vector_size(kVectorBytes), aligned(sizeof(Stored))));
     return *reinterpret_cast<const Unaligned*>(from);
   } else {
-    HalfBits bits;
+    Unconverted<Stored> bits;
     __builtin_memcpy(&bits, from, sizeof(bits));
-    return widen(bits, Stored{});
+    return bits;
   }
 }
 
 template <class Stored>
-NJT_INLINE void store(Stored* to, Vec<Accumulator<Stored>> vector) {
+NJT_INLINE void store_unconverted(Stored* to, Unconverted<Stored> vector) {
   if constexpr (std::is_floating_point_v<Stored>) {
     typedef Stored Unaligned __attribute__((vector_size(kVectorBytes), aligned(sizeof(Stored))));
     *reinterpret_cast<Unaligned*>(to) = vector;
   } else {
-    const HalfBits bits = narrow(vector, Stored{});
-    __builtin_memcpy(to, &bits, sizeof(bits));
+    __builtin_memcpy(to, &vector, sizeof(vector));
+  }
+}
+
+template <class Stored>
+NJT_INLINE Vec<Number<Stored>> load(const Stored* from) {
+  if constexpr (std::is_arithmetic_v<Stored>) {
+    return load_unconverted(from);
+  } else {
+    return widen(load_unconverted(from), Stored{});
+  }
+}
+
+template <class Stored>
+NJT_INLINE void store(Stored* to, Vec<Number<Stored>> vector) {
+  if constexpr (std::is_arithmetic_v<Stored>) {
+    store_unconverted(to, vector);
+  } else {
+    store_unconverted(to, narrow(vector, Stored{}));
   }
 }
 
@@ -210,39 +241,6 @@ NJT_INLINE void store(Stored* to, Vec<Accumulator<Stored>> vector) {
 template <class T>
 NJT_INLINE Vec<IntLike<T>> first_lanes(int64_t count) {
   return lane_indices<IntLike<T>>() < static_cast<IntLike<T>>(count);
-}
-
-// Reads only `count` elements, from 0 to a whole vector. The other lanes hold `fill`.
-template <class Stored, class T = Accumulator<Stored>>
-NJT_INLINE Vec<T> load_partial(const Stored* from, int64_t count, Accumulator<Stored> fill = 0) {
-  if constexpr (std::is_same_v<Stored, float>) {
-#if defined(__AVX512F__)
-    return _mm512_mask_loadu_ps(broadcast(fill), (1u << count) - 1, from);
-#elif defined(__AVX2__)
-    const auto mask = first_lanes<T>(count);
-    return mask ? Vec<T>(_mm256_maskload_ps(from, bit_cast<__m256i>(mask))) : broadcast(fill);
-#endif
-  }
-  Stored elements[kLanes<T>] = {};
-  NJT_UNROLL for (int lane = 0; lane < kLanes<T>; ++lane) {
-    if (lane < count) elements[lane] = from[lane];
-  }
-  return first_lanes<T>(count) ? load(elements) : broadcast(fill);
-}
-
-// Writes only `count` elements, from 0 to a whole vector.
-template <class Stored, class T = Accumulator<Stored>>
-NJT_INLINE void store_partial(Stored* to, Vec<Accumulator<Stored>> vector, int64_t count) {
-#if defined(__AVX512F__)
-  if constexpr (std::is_same_v<Stored, float>) {
-    return _mm512_mask_storeu_ps(to, (1u << count) - 1, vector);
-  }
-#endif
-  Stored elements[kLanes<T>];
-  store(elements, vector);
-  NJT_UNROLL for (int lane = 0; lane < kLanes<T>; ++lane) {
-    if (lane < count) to[lane] = elements[lane];
-  }
 }
 
 template <class Stored>
@@ -261,6 +259,20 @@ NJT_INLINE void store_one(Stored* to, Accumulator<Stored> value) {
   } else {
     to->bits = narrow(broadcast(value), Stored{})[0];
   }
+}
+
+// Exchanges each lane with the one whose index differs in the bit `distance`.
+template <class V>
+NJT_INLINE V exchange_lanes(V vector, int distance) {
+#if defined(__clang__)
+  V result;
+  NJT_UNROLL for (int lane = 0; lane < kLanes<Lane<V>>; ++lane) {
+    result[lane] = vector[lane ^ distance];
+  }
+  return result;
+#else
+  return __builtin_shuffle(vector, lane_indices<IntLike<Lane<V>>>() ^ distance);
+#endif
 }
 
 // Transposes the square matrix whose rows are the kLanes<T> vectors at `rows`.
