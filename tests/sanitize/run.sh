@@ -23,8 +23,11 @@ cp -R njt $build/package/
 rm -f $build/package/njt/_C*.so
 cmake --install $build --prefix $build/package >/dev/null
 
+# An editable install of njt would come before that copy, so Python runs with -S, which skips its hook.
+path=$PWD/$build/package:$("$python" -c 'import sys; print(*filter(None, sys.path), sep=":")')
+
 # Python is not instrumented, so the runtime must come first, with the C++ library whose exceptions
 # it intercepts. It then guards PyTorch's allocations too. Python and PyTorch leak at exit.
 LD_PRELOAD="$($compiler -print-file-name=libasan.so) $($compiler -print-file-name=libstdc++.so)" \
   ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
-  PYTHONPATH=$build/package exec "$python" tests/sanitize/fuzz_kernels.py "$@"
+  PYTHONPATH=$path exec "$python" -S tests/sanitize/fuzz_kernels.py "$@"
