@@ -7,7 +7,11 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 NATIVE_SOURCES := CMakeLists.txt $(wildcard csrc/* csrc/*/*)
 
-.PHONY: demo test test-core test-compile-all test-properties sweep lint sanitize neon bench
+# A compile error must stop the build, rather than give a package without its kernels.
+export NJT_REQUIRE_KERNELS := 1
+
+.PHONY: demo test test-core test-compile-all test-properties test-install test-clang test-abi3 \
+  sweep lint sanitize neon bench
 
 demo: $(VENV)/njt-$(TORCH).stamp
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -18,7 +22,7 @@ test: $(VENV)/test-$(TORCH).stamp
 
 # What depends most on the version of torch.
 test-core: $(VENV)/test-$(TORCH).stamp
-	$(MAKE) test ARGS="tests/core tests/attention tests/compile tests/test_private_torch.py"
+	$(MAKE) test ARGS="tests/core tests/attention tests/compile tests/private_torch"
 
 test-compile-all: $(VENV)/test-$(TORCH).stamp
 	$(MAKE) test ARGS="tests/compile/test_database.py --compile-all"
@@ -26,6 +30,20 @@ test-compile-all: $(VENV)/test-$(TORCH).stamp
 MINUTES ?= 20
 test-properties: $(VENV)/test-$(TORCH).stamp
 	NJT_PROPERTY_MINUTES=$(MINUTES) $(BIN)/python -m pytest tests/properties
+
+# Installs with the compiler hidden, and uses the result.
+test-install: $(VENV)/torch-$(TORCH).stamp
+	tests/install/run.sh no-compiler $(BIN)/python
+
+CLANG ?= clang++
+test-clang: $(VENV)/test-$(TORCH).stamp
+	CXX=$(CLANG) tests/install/run.sh kernels $(BIN)/python
+
+# Builds a wheel with the headers of one Python, and calls it from another.
+NEW_PYTHON ?= python3.13
+OLD_PYTHON ?= python3.10
+test-abi3:
+	tests/install/run.sh abi3 $(NEW_PYTHON) $(OLD_PYTHON)
 
 # Gives jagged tensors to all of PyTorch's ops, and brings the counts in docs/ops.md up to date.
 sweep: $(VENV)/test-$(TORCH).stamp
@@ -58,7 +76,7 @@ $(VENV)/torch-$(TORCH).stamp:
 	touch $@
 
 $(VENV)/njt-$(TORCH).stamp: $(VENV)/torch-$(TORCH).stamp pyproject.toml $(NATIVE_SOURCES)
-	@echo "Building njt's kernels, which takes a minute or two"
+	@echo "Building njt's kernels, which takes about a minute"
 	$(PIP) --no-deps --editable .
 	touch $@
 

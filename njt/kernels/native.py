@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import os
+import sysconfig
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
@@ -39,6 +40,18 @@ else:
             raise ValueError(f"NJT_ISA: {error}") from None
 
 
+def _remedy(failure: Exception) -> str:
+    if sysconfig.get_config_var("Py_GIL_DISABLED"):
+        return "They need a Python that is not free-threaded."
+    if isinstance(failure, ModuleNotFoundError):
+        return (
+            "To build them, install GCC or Clang and Python's headers (on Debian and Ubuntu: "
+            "apt install g++ python3-dev), then reinstall njt with NJT_REQUIRE_KERNELS=1 set, "
+            "which shows the error if the build fails."
+        )
+    return "Reinstall njt to build them again."
+
+
 def available() -> bool:
     """Whether to call the C++ kernels. Warns the first time that they are missed."""
     global _unreported_failure
@@ -46,7 +59,7 @@ def available() -> bool:
         failure, _unreported_failure = _unreported_failure, None
         warnings.warn(
             f"njt could not load its CPU kernels ({failure}), so it uses slower PyTorch code. "
-            "Reinstall njt to build them.",
+            + _remedy(failure),
             RuntimeWarning,
             stacklevel=2,
         )

@@ -1,6 +1,7 @@
 """Loading the C++ kernels, choosing their instruction set, and doing without them."""
 
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -59,6 +60,44 @@ def test_without_the_extension_njt_warns_once_and_works():
     )
     assert result.stdout.strip() == "[6.0, 6.0]"
     assert result.stderr.count("could not load its CPU kernels") == 1
+    assert "install GCC or Clang" in result.stderr
+
+
+def test_free_threaded_python_is_not_told_to_install_a_compiler(monkeypatch):
+    monkeypatch.setattr(native, "_unreported_failure", ModuleNotFoundError("njt._C"))
+    monkeypatch.setattr("sysconfig.get_config_var", {"Py_GIL_DISABLED": 1}.get)
+    with pytest.warns(RuntimeWarning, match=r"code\. They need a Python that is not free-threaded"):
+        native.available()
+
+
+def test_python_s_singletons_are_returned_with_a_reference():
+    # Newer headers take them for immortal. A build for this Python cannot show that; see test-abi3.
+    sources = sorted((Path(__file__).parents[2] / "csrc").iterdir())
+    code = re.sub(r"//.*|#undef .*", "", "".join(path.read_text() for path in sources))
+    singleton = r"Py_(?:None|True|False|NotImplemented|Ellipsis)\b"
+    assert "new_reference(Py_None)" in code
+    unsafe = re.sub(rf"(?:new_reference\(|[=!]= ){singleton}", "", code)
+    assert re.findall(rf"Py_RETURN_\w+|{singleton}", unsafe) == []
+
+
+def test_calls_leave_the_references_to_none_alone():
+    calls, name = 10_000, native.C.instruction_set()
+    before = sys.getrefcount(None)
+    for _ in range(calls):
+        native.C.select_instruction_set(name)
+    assert abs(sys.getrefcount(None) - before) < calls / 2  # Other threads may use None too.
+
+
+@pytest.mark.parametrize("name", native.instruction_sets())
+def test_integer_extrema_compare_all_64_bits(name):
+    halves = [-(2**31), -1, 0, 1, 2**31 - 1]
+    numbers = torch.tensor([(high << 32) + low % 2**32 for high in halves for low in halves])
+    pairs = torch.cartesian_prod(numbers, numbers).T.contiguous()
+    offsets, out = offsets_of([2]), torch.empty_like(pairs[:1])
+    with native.use(name):
+        for largest, expected in (True, pairs.amax(0)), (False, pairs.amin(0)):
+            native.C.segment_extremum(*map(native.array, (pairs, offsets, out)), largest)
+            assert torch.equal(out[0], expected)
 
 
 def test_only_cpu_tensors_reach_the_kernels():
