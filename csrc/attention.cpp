@@ -29,7 +29,7 @@ DType accumulator_of(const Attention& attention) {
   return attention.q.dtype == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
 }
 
-// Reads the fields of `Problem` in njt/kernels/_attention_problem.py.
+// Reads the fields of `Inputs` in njt/kernels/attention/inputs.py.
 Attention read_attention(Arguments& args) {
   Attention a;
   a.q = args.array();

@@ -52,7 +52,7 @@ struct AttentionSequence {
   }
 };
 
-// See `attention` in njt/kernels/attention.py.
+// See `attention` in njt/kernels/attention/ops.py.
 struct Attention {
   // A sequence with so few rows would leave most lanes of a tile empty. It takes the "direct"
   // route, which fills them with its other heads and reads each key once, where it lies.

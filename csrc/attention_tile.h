@@ -12,7 +12,7 @@ template <class T>
 constexpr int kBlockRows = kBlockVectors * kLanes<T>;
 constexpr int kBlockKeys = 128;
 
-// Scrambles 32 bits, or a vector of them. The same as _mix in njt/kernels/_attention_problem.py.
+// Scrambles 32 bits, or a vector of them. The same as _mix in njt/kernels/attention/inputs.py.
 template <class Bits>
 NJT_INLINE Bits mix(Bits bits) {
   bits = (bits ^ (bits >> 16)) * 0x21f0aaadu;

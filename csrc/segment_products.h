@@ -1,4 +1,4 @@
-// One matrix product for each sequence and group. njt/kernels/products.py describes the four kinds;
+// One matrix product for each sequence and group. njt/kernels/products describes the four kinds;
 // here they differ only in where their operands lie and which of their sizes are ragged.
 #pragma once
 

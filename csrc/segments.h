@@ -1,5 +1,5 @@
 // Kernels along the ragged dim. Each array is a matrix with contiguous rows: one for each packed
-// row, or one for each sequence. njt/kernels/segments.py and scans.py say what they compute.
+// row, or one for each sequence. njt/kernels/segments and scans say what they compute.
 #pragma once
 
 #include "isa.h"

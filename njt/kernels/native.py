@@ -1,4 +1,4 @@
-"""The door to the C++ kernels: `if native.available(): native.C.kernel(native.array(x), ...)`."""
+"""Loads and calls the C++ kernels: `if native.available(): native.C.kernel(native.array(x), ...)`."""
 
 import contextlib
 import importlib
