@@ -10,8 +10,8 @@ NATIVE_SOURCES := CMakeLists.txt $(wildcard csrc/* csrc/*/*)
 # A compile error must stop the build, rather than give a package without its kernels.
 export NJT_REQUIRE_KERNELS := 1
 
-.PHONY: demo test test-core test-compile-all test-properties test-install test-clang test-abi3 \
-  sweep lint sanitize neon bench
+.PHONY: demo test test-core test-compile-all test-inductor test-properties test-install \
+  test-clang test-abi3 sweep lint sanitize neon bench
 
 demo: $(VENV)/njt-$(TORCH).stamp
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -26,6 +26,9 @@ test-core: $(VENV)/test-$(TORCH).stamp
 
 test-compile-all: $(VENV)/test-$(TORCH).stamp
 	$(MAKE) test ARGS="tests/compile/test_database.py --compile-all"
+
+test-inductor: $(VENV)/test-$(TORCH).stamp
+	$(MAKE) test ARGS="tests/compile/test_database.py --inductor-tenth -k test_inductor"
 
 MINUTES ?= 20
 test-properties: $(VENV)/test-$(TORCH).stamp

@@ -54,7 +54,7 @@ COMMANDS = """\
 | `python -m opinfo.run --family nn.conv` | the entries of one file, or with `nn` of one folder |
 | `pytest tests/compile/test_database.py` | a seeded subset under `torch.compile` |
 | `pytest tests/compile/test_database.py --compile-all` | every sample on `aot_eager` |
-| `make test-inductor` | a seeded tenth of the samples on Inductor |
+| `make test-inductor` | three samples each of a seeded tenth of the entries, on Inductor |
 
 Six eager modes put an op into the surroundings of a real program:
 

@@ -1,7 +1,7 @@
 """The op database under `torch.compile(fullgraph=True)`, forward and backward.
 
 By default a seeded subset runs. `--compile-all` runs every sample on aot_eager, and
-`--inductor-tenth` a seeded tenth of them on Inductor.
+`--inductor-tenth` three samples each of a seeded tenth of the entries on Inductor.
 """
 
 import random
@@ -9,7 +9,7 @@ import random
 import pytest
 
 from opinfo import OPS, ops_by_section
-from opinfo.modes import devices, failure_report, run_op, run_some, valid_samples
+from opinfo.modes import devices, failure_report, run_op, run_some
 
 OPS_PER_SECTION = 4
 ON_INDUCTOR = ("mul", "mean", "layer_norm")
@@ -22,10 +22,15 @@ def subset():
         yield from sorted(ops, key=lambda op: random.Random(op.seed).random())[:OPS_PER_SECTION]
 
 
+def tenth():
+    ops = [op for op in OPS if not op.is_refused]
+    return sorted(ops, key=lambda op: random.Random(op.seed).random())[-round(len(OPS) / 10) :]
+
+
 def pytest_generate_tests(metafunc):
     if metafunc.function is test_inductor:
-        tenth = metafunc.config.getoption("--inductor-tenth")
-        ops = [op for op in OPS if tenth or op.name in ON_INDUCTOR]
+        is_tenth = metafunc.config.getoption("--inductor-tenth")
+        ops = tenth() if is_tenth else [op for op in OPS if op.name in ON_INDUCTOR]
     else:
         ops = OPS if metafunc.config.getoption("--compile-all") else list(subset())
     metafunc.parametrize("op", ops, ids=[f"{op.family}-{op.name}" for op in ops])
@@ -48,7 +53,5 @@ def test_aot_eager(op, device, request):
 
 
 def test_inductor(op, device, request):
-    count = 1
-    if request.config.getoption("--inductor-tenth"):  # rounded by lot, so that it adds up
-        count = int(len(valid_samples(op)) / 10 + random.Random(op.seed).random())
+    count = 3 if request.config.getoption("--inductor-tenth") else 1
     check(run_some(op, "inductor", count, device))
