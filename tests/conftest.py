@@ -7,5 +7,5 @@ def pytest_addoption(parser):
     parser.addoption(
         "--inductor-tenth",
         action="store_true",
-        help="compile a seeded tenth of the op database's samples on Inductor",
+        help="compile a seeded tenth of the op database on Inductor",
     )

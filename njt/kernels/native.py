@@ -1,4 +1,4 @@
-"""Loads and calls the C++ kernels: `if native.available(): native.C.kernel(native.array(x), ...)`."""
+"""The C++ kernels: `if native.available(): native.C.kernel(native.array(x), ...)`."""
 
 import contextlib
 import importlib
