@@ -62,6 +62,8 @@ class _CopiedView:
     def write_back(self) -> None:
         self.require_writable()
         assert self.put is not None
+        # If the base refuses, the copy goes back to the base's values when it is next read.
+        self.own_version, self.base_version = version_of(self.data), (-1, -1)
         self.put(self.base, wrap(self.data.view_as(self.data), self.layout))
         self.record_versions()
 

@@ -34,7 +34,7 @@ def einsum(b: Batch) -> Iterator[Sample]:
 
 LENGTH_ONE = Skip(
     "dense einsum sums a dim of size 1 with no matrix product, so its dtype depends on the length",
-    "bld,ble->bde.*float32",
+    "(bld,ble->bde|bl,bld->bd).*float32",
     ("autocast",),
 )
 
