@@ -281,6 +281,14 @@ def is_making_a_size_static() -> bool:
     return any(frame.f_globals.get("__name__") == "sympy.core.numbers" for frame, _ in nearest)
 
 
+def break_graph_if_fixing_a_size(reason: str) -> None:
+    """Dynamo asks sympy for the value. It breaks the graph if that depends on the data."""
+    if _outside_caller().f_code.co_name == "_sympy_" and is_building_a_graph():
+        from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+        raise GuardOnDataDependentSymNode(None, reason)  # type: ignore[arg-type]
+
+
 def refuse_input(reason: str) -> NoReturn:
     """While a tensor is made fake: Dynamo breaks the graph at this, and export passes it on."""
     raise UnsupportedFakeTensorException(reason)

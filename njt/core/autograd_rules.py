@@ -87,7 +87,7 @@ def _on_the_tensor_in_the_graph(op: Op, x: JaggedTensor) -> Any:
 def _get_grad(op: Op, x: JaggedTensor) -> Tensor | None:
     if follows_its_data(x) and x._data.retains_grad:
         gradient = x._data.grad
-        return None if gradient is None else wrap(gradient, x._layout)
+        return None if gradient is None else wrap(materialized(gradient), x._layout)
     with without_torch_function():
         return op(x)
 

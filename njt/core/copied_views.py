@@ -28,23 +28,34 @@ def copied_view(
     base: JaggedTensor,
     take: Callable[[JaggedTensor], JaggedTensor],
     put: Callable[[JaggedTensor, JaggedTensor], object] | None = None,
+    is_reshape: bool = False,
 ) -> JaggedTensor:
     """`take(base)`, a copy, made to act as a view. Without `put(base, copy)`, writes raise."""
     copy = take(base)
     copy._copied_view, copy._catch_up = _CopiedView(base, copy, take, put), catch_up
-    copy._is_a_view = True
+    copy._is_a_view, copy._copied_view.is_reshape = True, is_reshape
     return copy
+
+
+def reshaped_base(x: JaggedTensor) -> JaggedTensor | None:
+    """The batch whose sequences, reshaped, are true views of what those of `x` only copy."""
+    copied = x._copied_view
+    if copied is None or not copied.is_reshape or x._data is not copied.data:
+        return None
+    return None if x._layout.ragged.traced else copied.base
 
 
 class _CopiedView:
     """Shared by the copy and its views."""
+
+    is_reshape = False
 
     def __init__(
         self, base: JaggedTensor, copy: JaggedTensor, take: Callable, put: Callable | None
     ) -> None:
         self.base, self.take, self.put = base, take, put
         self.data, self.layout = copy._data, copy._layout
-        self.is_tracked = torch.is_grad_enabled()
+        self.is_tracked = torch.is_grad_enabled() and not copy._data.is_inference()
         self.record_versions()
 
     def _base_version(self) -> tuple[int, int]:
@@ -78,7 +89,8 @@ class _CopiedView:
         in_custom_function = not (forward_grad_is_enabled() or torch.is_inference_mode_enabled())
         if (was_changed and is_stale) or in_custom_function:
             raise RuntimeError(_OUT_OF_STEP)
-        with torch.set_grad_enabled(self.is_tracked and not torch.is_inference_mode_enabled()):
+        is_inference = torch.is_inference_mode_enabled() and not self.is_tracked
+        with torch.inference_mode(is_inference), torch.set_grad_enabled(self.is_tracked):
             if was_changed:
                 self.write_back()
             else:

@@ -42,10 +42,20 @@ def _grad_fn(op: Op, x: JaggedTensor) -> Any:
     if x.requires_grad and is_registering_a_multi_grad_hook():
         # It asks whether the node will run, which that of the jagged tensor seldom does.
         target = gradient_target(x)
-        return target.node if isinstance(target, GradientEdge) else target.grad_fn
+        if isinstance(target, GradientEdge):
+            return target.node
+        is_hidden = _is_a_hidden_view(target, x._layout, x._is_a_view)
+        return (base_of(target) if is_hidden else target).grad_fn
     if isinstance(node, LINK_NODES):
         node.is_a_view = x._is_a_view
     return node
+
+
+def _is_a_hidden_view(data: Tensor, layout: Layout, is_a_view: bool) -> bool:
+    """Whether a rule made the data as a view, though the dense result is none."""
+    base = base_of(data)
+    is_transformed = layout.ragged.traced or functorch_is_active()
+    return not (is_a_view or is_transformed) and base is not data and base.dtype is data.dtype
 
 
 def _hook_data(data: Tensor, layout: Layout, is_a_view: bool, hook: Hook, attach: Any) -> Any:
@@ -56,13 +66,11 @@ def _hook_data(data: Tensor, layout: Layout, is_a_view: bool, hook: Hook, attach
         replacement = hook(None if gradient is None else wrap(materialized(gradient), layout))
         return None if replacement is None else gradient_for(replacement, layout, buffer_rows)
 
-    base = base_of(data)
-    is_transformed = layout.ragged.traced or functorch_is_active()
-    if is_a_view or base is data or base.dtype is not data.dtype or is_transformed:
+    if not _is_a_hidden_view(data, layout, is_a_view):
         return attach(data, on_data)
 
-    # A rule made the data as a view, though the dense result is none. Once a view is changed in
-    # place, autograd goes past its hooks, straight to its base.
+    # Once a view is changed in place, autograd goes past its hooks, straight to its base.
+    base = base_of(data)
     counter, version = change_counter(data), version_of(data)
     base_geometry = base.shape, base.stride()
     geometry = data.shape, data.stride(), data.storage_offset() - base.storage_offset()

@@ -101,11 +101,17 @@ def mutate_buffer(x: JaggedTensor, change: Callable[[Tensor], object]) -> Jagged
     """As `mutate`, for a `change` that takes `buffer_of(x)` and leaves its gaps alone."""
     if x._catch_up is not None:
         x._catch_up(x)
-    if x._copied_view is not None:
-        x._copied_view.require_writable()
+    copied = x._copied_view
+    if copied is None:
+        change_shared_buffer(x, change)
+        return x
+    is_detached = copied.base.requires_grad and not x.requires_grad
+    is_tracked = is_grad_enabled() and not is_detached
+    with torch.set_grad_enabled(is_tracked):
+        copied.require_writable()
     change_shared_buffer(x, change)
-    if x._copied_view is not None:
-        x._copied_view.write_back()
+    with torch.set_grad_enabled(is_tracked):
+        copied.write_back()
     return x
 
 

@@ -36,6 +36,8 @@ def pack_piece(buffer: Tensor, layout: Layout) -> Tensor:
 def materialized(gradient: Any) -> Any:
     if type(gradient) is not _ListedRows:
         return gradient
+    if gradient.kind == "written":
+        return gradient.operands[0]
     dense = torch.zeros(gradient.shape, dtype=gradient.dtype, device=gradient.device)
     pending = [(gradient, dense)]
     while pending:
@@ -48,6 +50,7 @@ def materialized(gradient: Any) -> Any:
             pending.append((term.operands[0], target.transpose(*term.operands[1:])))
         else:
             pending += [(operand, target) for operand in term.operands]
+    gradient.kind, gradient.operands = "written", (dense,)  # so that a change in place lasts
     return dense
 
 
@@ -57,7 +60,7 @@ def _is_plainly_tracked(buffer: Tensor) -> bool:
 
 
 class _ListedRows(Tensor):
-    """Some "rows" among zeros, or the "sum" or "transpose" of such. Other ops write it out."""
+    """Some "rows" among zeros, or the "sum" or "transpose" of such. Other ops make it "written"."""
 
     kind: str
     operands: tuple

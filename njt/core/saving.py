@@ -53,8 +53,8 @@ _OLDER_CONTAINER = (
     "*args: args) with weights_only=False, and then call njt.rebuild(*args) on each"
 )
 _NO_LENGTHS = (
-    "this jagged tensor has gaps or two ragged dims, and was saved in format 1 or from the meta "
-    "device, so it cannot be loaded to the meta device. Load it to the CPU, and use to('meta')"
+    "this jagged tensor has gaps or two ragged dims, and its lengths are on the meta device. If it "
+    "was saved from there, they are lost. Otherwise load it to the CPU, and use to('meta')"
 )
 
 

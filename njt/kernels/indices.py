@@ -33,4 +33,5 @@ def as_column(vector: Tensor, like: Tensor) -> Tensor:
 
 
 def offsets_of(lengths: Tensor) -> Tensor:
-    return torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
+    """The zero goes first: tracing a cumsum guards on two elements, which bars a batch of one."""
+    return torch.cat([lengths.new_zeros(1), lengths]).cumsum(0)

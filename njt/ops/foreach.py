@@ -24,19 +24,19 @@ def _is_list(value: Any) -> bool:
 
 def _one_at_a_time(op: Op, args: tuple, kwargs: dict, apply: Callable[..., Tensor]) -> list[Tensor]:
     """`op` on lists of one, through `apply` wherever a tensor is jagged."""
-    if "addc" in name_of(op) and len(args) == 4 and isinstance(args[3], Tensor):
-        args = *args[:3], args[3].tolist()  # one factor for each tensor
-    counts = {len(arg) for arg in args if _is_list(arg)}
+    given = [*args, *kwargs.values()]
+    if "addc" in name_of(op):  # it takes one factor for each tensor, as a tensor too
+        given = [arg.tolist() if isinstance(arg, Tensor) else arg for arg in given]
+    counts = {len(arg) for arg in given if _is_list(arg)}
     if len(counts) > 1:
         raise RuntimeError(f"the lists must have one length, got {sorted(counts)}")
 
     def on_one(*items: Any) -> Any:
-        results = op(
-            *([item] if _is_list(arg) else item for arg, item in zip(args, items)), **kwargs
-        )
+        lists = [[item] if _is_list(arg) else item for arg, item in zip(given, items)]
+        results = op(*lists[: len(args)], **dict(zip(kwargs, lists[len(args) :])))
         return results and results[0]
 
-    rows = ([arg[at] if _is_list(arg) else arg for arg in args] for at in range(counts.pop()))
+    rows = ([arg[at] if _is_list(arg) else arg for arg in given] for at in range(counts.pop()))
     return [
         apply(on_one, *row) if any(isinstance(x, JaggedTensor) for x in row) else on_one(*row)
         for row in rows

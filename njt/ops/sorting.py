@@ -12,6 +12,7 @@ from njt.core.structure.layout import Layout
 from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import wrap_dim
 from njt.core.tensor import JaggedTensor
+from njt.kernels.dtypes import autocast_to_float32
 from njt.kernels.indexing import gather_rows
 from njt.kernels.indices import as_column
 from njt.kernels.scans import segment_argscan, segment_argsort
@@ -152,6 +153,8 @@ def _quantile(
 ) -> Tensor:
     if isinstance(q, JaggedTensor):
         raise RuntimeError("q must be a number or a dense tensor")
+    x = autocast_to_float32(name_of(op), x)
+    q = autocast_to_float32(name_of(op), q) if isinstance(q, Tensor) else q
     if dim is None:
         return op(to_packed(x)[0], q, None, keepdim, interpolation=interpolation)
     if isinstance(q, Tensor) and q.ndim:

@@ -97,3 +97,26 @@ def test_jagged_inputs_and_results_are_refused_with_the_recipe(strict):
     for module, args in ((Block(), (packed(sequences(EXAMPLE)),)), (Returns(), inputs(EXAMPLE))):
         with pytest.raises(Exception, match=r"the two tensors of x\.packed\(\)"):
             torch.export.export(module, args, strict=strict)
+
+
+NEW_LENGTHS = {
+    "slice": lambda x: x[:, 1:],
+    "cat": lambda x: torch.cat([x, x * 2], 1),
+    "pad": lambda x: F.pad(x, (0, 0, 1, 2), value=1),
+    "repeat": lambda x: x.repeat(1, 2, 1),
+    "conv": lambda x: F.conv1d(x.mT, x.new_ones(2, 8, 2)).mT,
+    "pool": lambda x: F.max_pool1d(x.mT, 2).mT,
+    "scores": lambda x: (x @ x.mT).softmax(-1) @ x,
+}
+
+
+@pytest.mark.parametrize("change", NEW_LENGTHS.values(), ids=NEW_LENGTHS)
+def test_a_batch_of_one_after_new_lengths(change):
+    class Model(nn.Module):
+        def forward(self, values, offsets):
+            return change(njt.nested_tensor_from_jagged(values, offsets)).sum(1)
+
+    program = torch.export.export(Model(), inputs(EXAMPLE), dynamic_shapes=DYNAMIC)
+    for lengths in (7,), (4, 2):
+        wanted = torch.cat([change(part[None]).sum(1) for part in sequences(lengths)])
+        assert_close(program.module()(*inputs(lengths)), wanted)

@@ -348,3 +348,14 @@ def test_a_copy_that_stands_for_a_view_follows_a_graph(mode):
     with mode():
         expected = on_each(lambda x: fn(x, double), sequences())
         assert_sequences(fn(packed(sequences()), compiled(double, "inductor")), expected)
+
+
+def test_a_returned_copy_has_followed_its_base():
+    def fn(x):
+        y = x * 1
+        flat = y[:, 1:].flatten(1)
+        y.mul_(2)
+        return flat
+
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        assert_like_dense(compiled(fn), fn)

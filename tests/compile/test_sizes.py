@@ -188,3 +188,17 @@ def test_strides(form):
     for lengths in random_lengths(3):
         x = form(packed(sequences(lengths)))
         assert graph(x)[:2] == ((0, *x.values().stride()), x.values().stride(0))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: x[:, : x.shape[1]] * 2,
+        lambda x: x[:, -1 * x.shape[1] :] * 2,
+        lambda x: torch.cat([x, x * 2], 1)[:, x.shape[1] :],
+        lambda x: x * 2 if x.shape[1] in {1, 3} else x * 3,
+    ],
+)
+def test_a_size_as_a_bound_or_a_key(fn):
+    for lengths in (2, 5, 4), (3, 3, 3):
+        assert_like_dense(compiled(fn), fn, lengths=lengths)

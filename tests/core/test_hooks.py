@@ -144,3 +144,30 @@ def test_an_empty_sequence_is_no_anomaly(fn):
         found = torch.autograd.grad(fn(packed(parts)).sin().sum(), parts)
     loss = sum(fn(part[None]).sin().sum() for part in parts if len(part))
     assert_close(found, torch.autograd.grad(loss, parts, materialize_grads=True))
+
+
+def test_a_hook_on_several_tensors_outlives_a_change_in_place():
+    x = packed(sequences()).requires_grad_()
+    y, seen = x.cumsum(1), []
+    register_multi_grad_hook([x, y], seen.append)
+    y.mul_(2).sum().backward()
+    ((of_x, of_y),) = seen
+    assert_sequences(of_y, [torch.full_like(part, 2) for part in sequences()])
+    steps = [torch.arange(n, 0, -1).double()[:, None].expand(n, 8) * 2 for n in LENGTHS]
+    assert_sequences(of_x, steps)
+
+
+def test_the_gradient_of_a_piece_can_be_changed_in_place():
+    def fn(x):
+        first, second = (x * 1).tensor_split(2, 1)
+        first.register_hook(lambda gradient: (gradient.mul_(2), None)[1])
+        return first.sin().sum(1) + second.sin().sum(1)
+
+    assert_like_dense(fn)
+    piece = (packed(sequences()).requires_grad_() * 1).tensor_split(2, 1)[0]
+    piece.retain_grad()
+    piece.sum().backward(retain_graph=True)
+    piece.sum().backward()
+    assert piece.grad.sum() == 2 * piece.numel()
+    piece.grad.zero_()
+    assert piece.grad.sum() == 0

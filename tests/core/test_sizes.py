@@ -1,6 +1,7 @@
 import re
 import threading
 
+import numpy as np
 import pytest
 import torch
 from expecttest import assert_expected_inline
@@ -245,3 +246,11 @@ def test_a_custom_op_is_denied_unless_python_defines_it_by_other_ops():
         assert_like_dense(torch.ops.njt_test.composite, lengths=(2, 3))
         with pytest.raises(NotImplementedError, match=r"njt\.map"):
             torch.ops.njt_test.opaque(packed(sequences()))
+
+
+def test_the_size_equals_any_kind_of_number():
+    x = packed(sequences((3, 3)))
+    for three in (np.int64(3), np.float32(3), torch.tensor(3)):
+        assert x.shape[1] == three and x.shape[1] != three + 1
+    with pytest.raises(TypeError, match="not a number"):
+        assert x.shape[1] == x.lengths()

@@ -69,3 +69,10 @@ def test_training_with_a_scaler_and_clipping(kind, options, build):
     parts = sequences(dtype=torch.float32)
     weight, bias = train(build(parts).detach())
     assert_close([weight.packed()[0], bias], train(torch.cat(parts)))
+
+
+def test_lists_by_keyword():
+    x = gapped(sequences())
+    assert_sequences(torch._foreach_add([x], other=[x])[0], [2 * part for part in sequences()])
+    scaled = torch._foreach_mul([x, x], scalars=[1, 3])
+    assert_sequences(scaled[1], [3 * part for part in sequences()])

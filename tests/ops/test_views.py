@@ -195,3 +195,37 @@ def test_diagonals_and_lines_of_matrices_are_views(storage):
 
     x, parts, roots = make_batch(storage, LONG, grad=True)
     assert_sequences(change(x), on_each(change, parts), roots)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_a_write_to_a_sequence_of_a_flattened_slice(mode):
+    def fn(x):
+        y = x * 2
+        for at in range(len(y)):
+            y[:, 1:].flatten(1)[at][::2] = 7
+            y[:, :-1].flatten(1).select(0, at).mul_(3)
+        with torch.no_grad():
+            for sequence in y[:, 1:].flatten(1):
+                sequence.add_(1)
+        return y
+
+    with mode():
+        assert_sequences(fn(packed(sequences())), on_each(fn, sequences()))
+
+
+def test_a_copy_that_is_read_in_inference_mode_keeps_its_gradient():
+    def fn(x):
+        y = x * 1
+        flat = y[:, 1:].flatten(1)
+        y.mul_(2)
+        with torch.inference_mode():
+            flat.sum()
+        return flat
+
+    assert_like_dense(fn)
+
+
+def test_a_detached_copy_of_a_leaf_writes_through():
+    x = packed(sequences()).detach().requires_grad_()
+    x[:, 1:].flatten(1).detach().mul_(2)
+    assert_sequences(x.detach(), [torch.cat([part[:1], part[1:] * 2]) for part in sequences()])

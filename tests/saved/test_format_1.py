@@ -43,7 +43,7 @@ def test_batches(pickled, name):
 
 
 def test_loading_to_the_meta_device():
-    with pytest.raises(NotImplementedError, match=r"Load it to the CPU, and use to\('meta'\)"):
+    with pytest.raises(NotImplementedError, match=r"load it to the CPU, and use to\('meta'\)"):
         torch.load(FOLDER / "batches.pt", "meta")
     x = torch.load(FOLDER / "packed.pt", "meta")
     assert x.is_meta and x.sum(1).shape == (4, 8)

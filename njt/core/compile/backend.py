@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
 from njt._torch import dynamo
 from njt._torch.autograd import change_counter, saved_by_running_node, storage_id, version_of
 from njt._torch.dispatch import with_torch_function
+from njt.core.autograd import refresh
 from njt.core.compile.guards import (
     changes_a_shared_input,
     refuse_tracked_changes_through_dense_views,
@@ -70,6 +71,7 @@ def _compile(backend: Callable[..., Any], module: GraphModule, *args: Any, **kwa
         warn_once(_RUNS_EAGERLY)
         return module.forward
     take_views = views.move_out() if views else None
+    _refresh_returned_copies(module.graph)
     carried = return_size_carriers(module.graph)
     module.recompile()
     compiled = backend(module, *args, **kwargs)
@@ -93,6 +95,15 @@ def _compile(backend: Callable[..., Any], module: GraphModule, *args: Any, **kwa
             return take_views(*inputs, *results)
 
     return run
+
+
+def _refresh_returned_copies(graph: Graph) -> None:
+    """A copy that stands for a view follows its base when read, which must be inside the graph."""
+    output = graph.find_nodes(op="output")[0]
+    with graph.inserting_before(output):
+        for node in output.all_input_nodes:
+            if getattr(dynamo.example_value(node), "_copied_view", None) is not None:
+                graph.call_function(refresh, (node,))
 
 
 def _may_save_a_changed_input(module: GraphModule, changed: list[Any]) -> bool:

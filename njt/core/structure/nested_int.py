@@ -9,9 +9,10 @@ import builtins
 import operator
 from collections.abc import Callable
 from functools import partialmethod
+from numbers import Real
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from torch import SymInt
+from torch import SymInt, Tensor
 
 from njt._torch import dynamo
 from njt._torch.symbolic import constant_bool_node, constant_int_node
@@ -84,7 +85,9 @@ class NestedInt(SymInt):
     def __eq__(self, other: object) -> bool:
         if isinstance(other, SymInt):
             return self.node.equals(other.node)
-        return isinstance(other, (int, float)) and self.node.is_always(other)
+        if isinstance(other, Tensor):
+            other = not_a_number(self) if other.ndim else other.item()
+        return isinstance(other, Real) and self.node.is_always(float(other))
 
     def __ne__(self, other: object) -> bool:
         return not self == other
@@ -198,6 +201,12 @@ class _Node:
         It would otherwise take the size for an opaque object, unequal to every other.
         """
         return False
+
+    @property
+    def expr(self) -> NoReturn:
+        """Dynamo reads this to fix a size's value, as for the bound of a slice or a hash."""
+        dynamo.break_graph_if_fixing_a_size(f"{self} {_NOT_A_NUMBER}")
+        raise AttributeError("an eager ragged size has no symbolic expression")
 
     def nested_int(self) -> int:
         return _FIRST_ID + self.ragged.number

@@ -120,7 +120,8 @@ class Ragged:
     @classmethod
     def from_lengths(cls, lengths: Tensor, total: Size | None = None) -> Ragged:
         """From trusted lengths. Unless `total` is given, it is read from them."""
-        offsets = F.pad(lengths.cumsum(0), (1, 0))
+        # Padded first: tracing a cumsum guards that it has two elements, which bars a batch of one.
+        offsets = F.pad(lengths, (1, 0)).cumsum(0)
         return cls(offsets, read_size(offsets[-1]) if total is None else total)
 
     @classmethod

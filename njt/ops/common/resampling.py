@@ -57,7 +57,7 @@ class Resampling:
         firsts = target.positions * length // count
         ends = ((target.positions + 1) * length + count - 1) // count
         bound = source.total + target.total
-        offsets = F.pad(F.pad((ends - firsts).cumsum(0), (1, 0)), (0, 1)).clone()
+        offsets = F.pad(F.pad(ends - firsts, (1, 0)).cumsum(0), (0, 1)).clone()
         offsets[-1:].fill_(bound)
         starts = F.pad(firsts + self.per_output(source.starts), (0, 1))
         taken = Ragged(offsets, bound).rows_from(starts).clamp_max(source.total - 1)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from njt._torch.functorch import outside_transforms
 from njt.core.autograd import buffer_of
+from njt.core.copied_views import reshaped_base
 from njt.core.structure.layout import Layout
 from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import Size, guard_or_false, read_size, require
@@ -13,6 +14,17 @@ from njt.core.tensor import JaggedTensor
 
 def sequences(x: JaggedTensor) -> tuple[Tensor, ...]:
     """Each sequence as a dense view of `x`, without the batch dim."""
+    own, base = _own_sequences(x), reshaped_base(x)
+    return own if base is None else tuple(map(Tensor.reshape_as, sequences(base), own))
+
+
+def sequence_of(x: JaggedTensor, index: Size) -> Tensor:
+    """One of `sequences(x)`."""
+    own, base = sequence_at(buffer_of(x), x._layout, index), reshaped_base(x)
+    return own if base is None else sequence_of(base, index).reshape_as(own)
+
+
+def _own_sequences(x: JaggedTensor) -> tuple[Tensor, ...]:
     layout, dim = x._layout, x._layout.dim - 1
     if layout.gaps is not None and layout.gaps.offsets is not None and not layout.ragged.traced:
         return _sequences_between_gaps(buffer_of(x).squeeze(0), layout)

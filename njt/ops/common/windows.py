@@ -14,6 +14,7 @@ from torch import Tensor
 from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import Size
 from njt.kernels.indexing import copy_to_rows_
+from njt.kernels.indices import offsets_of
 from njt.kernels.length_classes import class_rows, length_classes
 
 # Filler rows that are not worth more calls.
@@ -110,7 +111,7 @@ class Window(NamedTuple):
         """`data` with filler along `dim`, and which unpadded windows on that are wanted."""
         gap, stride = max(self.before, self.reach), self.stride
         steps = (source.lengths + (gap + stride - 1)) // stride
-        firsts = steps.cumsum(0) - steps
+        firsts = offsets_of(steps)[:-1]
         # A bound, so that nothing is read back. It leaves an empty batch room for two windows.
         size = source.total + source.count * (gap + stride - 1) + gap + self.span + stride
         rows = source.rows_from(firsts * stride + self.before)

@@ -26,7 +26,7 @@ from njt.ops.common.advanced_index import (
 from njt.ops.common.broadcasting import broadcast
 from njt.ops.common.coordinates import lying_along, nonzero, nonzero_coordinates
 from njt.ops.common.indices import as_int, as_positions, in_range
-from njt.ops.common.sequences import sequence_at
+from njt.ops.common.sequences import sequence_at, sequence_of
 from njt.ops.common.slices import line_at, sliced
 
 _ALL = slice(None)
@@ -196,7 +196,7 @@ def _get(op: Op | None, x: Tensor, key: Any) -> Tensor:
         return wrap(x[key], layout)
     layout = x._layout
     if (one := _one_sequence(items)) is not None:
-        sequence = sequence_at(buffer_of(x), layout, one[0])
+        sequence = sequence_of(x, one[0])
         return sequence[one[1]] if one[1] else sequence
     if layout.dims == (1,) and _covers_ragged_dims(items, layout):
         data, layout = to_packed(x)

@@ -14,7 +14,7 @@ from njt.core.tensor import JaggedTensor
 from njt.ops.common.advanced_index import AdvancedIndex
 from njt.ops.common.indices import as_int
 from njt.ops.common.layouts import require_shape_of, structure_of
-from njt.ops.common.sequences import sequence_at
+from njt.ops.common.sequences import sequence_of
 from njt.ops.common.slices import line_at, slice_view
 
 
@@ -49,7 +49,7 @@ def _slice(
 def _select(op: Op, x: JaggedTensor, dim: int, index: Any) -> Tensor:
     data, layout, dim, index = buffer_of(x), x._layout, wrap_dim(dim, x.ndim), as_int(index)
     if dim == 0:
-        return sequence_at(data, layout, index)
+        return sequence_of(x, index)
     if dim not in layout.dims:
         return view_of(x, data.select(dim, index), layout.without_dims([dim]))
     if layout.grid is not None:

@@ -138,7 +138,9 @@ def _reshape_sequences(x: JaggedTensor, sizes: list[Size], dim: int, may_copy: b
 
     if not _is_a_view_when_dense(x, sizes, dim):
         return take(x)
-    return copied_view(x, take, lambda base, copy: base.copy_(_in_the_shape_of(base, copy)))
+    return copied_view(
+        x, take, lambda base, copy: base.copy_(_in_the_shape_of(base, copy)), is_reshape=True
+    )
 
 
 def _is_a_view_when_dense(x: JaggedTensor, sizes: list[Size], dim: int) -> bool:
