@@ -286,7 +286,7 @@ def break_graph_if_fixing_a_size(reason: str) -> None:
     if _outside_caller().f_code.co_name == "_sympy_" and is_building_a_graph():
         from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-        raise GuardOnDataDependentSymNode(None, reason)  # type: ignore[arg-type]
+        raise GuardOnDataDependentSymNode(None, reason)
 
 
 def refuse_input(reason: str) -> NoReturn:
