@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from njt._torch.dynamo import COMPILES_TRACKED_CHANGES_TO_INPUTS
+
 from . import surroundings
 from .batches import SKEWED_LENGTHS
 from .compare import Wrong
@@ -78,7 +80,9 @@ def _judge(trial: Trial, check: Callable[[], Any]) -> Outcome:
             return Outcome(trial, "skipped", "out= is refused")
         if trial.mode in COMPILE_MODES and "which a graph cannot do" in str(error):
             return Outcome(trial, "skipped", "this op reads the lengths, and breaks the graph")
-        if torch.__version__ < "2.13" and "cannot compile a change in place" in str(error):
+        if not COMPILES_TRACKED_CHANGES_TO_INPUTS and "cannot compile a change in place" in str(
+            error
+        ):
             return Outcome(trial, "skipped", "this torch breaks the graph at a change to an input")
         if trial.mode in COMPILE_MODES and not trial.dense_compiles():
             return Outcome(trial, "skipped", "PyTorch cannot compile the dense op")

@@ -181,14 +181,18 @@ def keep_graph_whole() -> None:
             splitter.first_bucket_cap = splitter.bucket_bytes_cap = sys.maxsize
 
 
+# Earlier releases miscount the saved tensors on every backend, and 2.16 cannot partition the graph.
+COMPILES_TRACKED_CHANGES_TO_INPUTS = torch.__version__ >= "2.13" and torch.__version__ < "2.15"
+
+
 def backend_needs_saved_tensors_counted() -> bool:
-    """Inductor does, and before torch 2.13 all do. False once Dynamo has handed its graph on."""
+    """Inductor always does. False once Dynamo has handed its graph on."""
     if aot_is_tracing():
         return False
     if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None:
         return False
     names = [getattr(backend, "compiler_name", None) for backend in _backends()]
-    return "inductor" in names or (bool(names) and torch.__version__ < "2.13")
+    return "inductor" in names or (bool(names) and not COMPILES_TRACKED_CHANGES_TO_INPUTS)
 
 
 def wrap_backend(wrapper: Callable[..., Any]) -> None:

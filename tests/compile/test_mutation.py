@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import njt
+from njt._torch.dynamo import COMPILES_TRACKED_CHANGES_TO_INPUTS
 from tests.support import (
     LAYOUTS,
     Block,
@@ -23,7 +24,7 @@ from tests.support import (
     strided,
 )
 
-WHOLE = torch.__version__ >= "2.13"  # earlier ones break the graph at a tracked change to an input
+WHOLE = COMPILES_TRACKED_CHANGES_TO_INPUTS  # or such a change breaks the graph
 
 
 def compiled(fn, backend="aot_eager", fullgraph=True):
@@ -137,7 +138,7 @@ def test_a_change_that_a_graph_makes_with_other_strides(name, build, target):
     graph = compiled(inner, fullgraph=WHOLE or target == "result")
     check = partial(assert_like_dense, lambda x: graph(x * 2), lambda x: inner(x * 2), build=build)
     unseen = (name, build) in (("values", strided), ("transposed values", packed))
-    if unseen and target == "input" and torch.__version__ >= "2.14":
+    if unseen and target == "input" and WHOLE and torch.__version__ >= "2.14":
         with pytest.raises(AssertionError, match="wrapped outputs"):  # see docs/compile.md
             check()
     elif "values" in name and target == "input" and not WHOLE:
@@ -148,7 +149,9 @@ def test_a_change_that_a_graph_makes_with_other_strides(name, build, target):
         check(lengths=(4,))
 
 
-@pytest.mark.skipif(not WHOLE, reason="cannot copy into a dense slice of data-dependent size")
+@pytest.mark.skipif(
+    torch.__version__ < "2.13", reason="cannot copy into a dense slice of data-dependent size"
+)
 def test_assigning_the_only_sequence_of_a_strided_batch():
     value = sequences((4,), seed=1)[0]
 

@@ -7,6 +7,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import njt
+from njt._torch.dynamo import COMPILES_TRACKED_CHANGES_TO_INPUTS
 from tests.support import LENGTHS, Reversed, assert_sequences, offsets_of, packed, sequences
 
 from_jagged = njt.nested_tensor_from_jagged
@@ -111,7 +112,9 @@ def test_a_change_reaches_every_value_and_gradient(name, backend, source_require
         )
 
 
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="it breaks the graph at such a change")
+@pytest.mark.skipif(
+    not COMPILES_TRACKED_CHANGES_TO_INPUTS, reason="it breaks the graph at such a change"
+)
 def test_a_changed_input_and_its_views_are_no_copies():
     graph = compiled(lambda x: [x.mul_(2), x.values()[:, 1:]])
     for changed in (0, 1, 2):

@@ -162,7 +162,9 @@ def test_inductor_is_recognised():
     hook = dynamo.backend_needs_saved_tensors_counted
     in_dynamo, *in_later_passes = seen_while_tracing(hook)
     assert in_dynamo and not any(in_later_passes)
-    assert seen_while_tracing(hook, backend="eager") == [torch.__version__ < "2.13"]
+    assert seen_while_tracing(hook, backend="eager") == [
+        not dynamo.COMPILES_TRACKED_CHANGES_TO_INPUTS
+    ]
 
 
 def test_a_graph_that_is_stored_is_recognised():
@@ -201,7 +203,7 @@ def test_export_is_seen_taking_a_result(monkeypatch):
 def test_aot_autograd_is_seen_cloning_an_input(monkeypatch):
     seen = record(monkeypatch, "aot_is_cloning_an_input")
     x = (njt.nested_tensor([torch.ones(3), torch.ones(2)], requires_grad=True) * 1)[:, 1:]
-    if torch.__version__ < "2.13":
+    if not dynamo.COMPILES_TRACKED_CHANGES_TO_INPUTS:
         pytest.skip("this change breaks the graph")
     torch.compile(lambda x: x.mul_(2).sum(), backend="aot_eager")(x)
     assert any(seen) and not dynamo.aot_is_cloning_an_input()

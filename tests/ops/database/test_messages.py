@@ -78,7 +78,7 @@ RuntimeError: torch.cat([jagged[4, j1, 6], jagged[4, j2, 5]], 1): Sizes of tenso
 
 def test_products_that_do_not_contract():
     assert_expected_inline(
-        messages("bmm", "linear"),
+        messages("bmm", "linear").replace(": mm: ", ": "),  # a prefix in newer torch
         """\
 RuntimeError: torch.bmm(jagged[4, 3, j1], jagged[4, j2, 5]): the lengths differ: sequence 1 has length 1 in one batch and 2 in the other
 RuntimeError: torch.bmm(jagged[4, j1, 6], dense[4, 5, 3]): cannot contract dims of sizes 6 and 5
