@@ -246,6 +246,14 @@ def test_a_static_size_is_seen_and_can_be_refused():
         ShapeEnv().create_symbol(Size(), ConstantSource("size"), DimDynamic.STATIC, positive=None)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="it does not fix a size to look it up")
+def test_fixing_a_ragged_size_breaks_the_graph():
+    dynamo.break_graph_if_fixing_a_size("nothing is being compiled")
+    x = njt.nested_tensor([torch.ones(3), torch.ones(2)])
+    with pytest.raises(Exception, match="not a number"):
+        torch.compile(lambda x: x * (x.shape[1] in {1, 3}), backend="eager", fullgraph=True)(x)
+
+
 def record(monkeypatch, name):
     hook, seen = getattr(dynamo, name), []
     monkeypatch.setattr(dynamo, name, lambda: seen.append(hook()) or seen[-1])

@@ -114,5 +114,6 @@ class Window(NamedTuple):
         firsts = offsets_of(steps)[:-1]
         # A bound, so that nothing is read back. It leaves an empty batch room for two windows.
         size = source.total + source.count * (gap + stride - 1) + gap + self.span + stride
+        size = (size // stride + 1) * stride  # or torch 2.11 guards on the remainder
         rows = source.rows_from(firsts * stride + self.before)
         return placed(data, dim, rows, size, fill), target.rows_from(firsts)
