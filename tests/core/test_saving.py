@@ -24,7 +24,9 @@ def through_a_file(value, map_location=None, **options):
     file = io.BytesIO()
     torch.save(value, file, **options)
     file.seek(0)
-    return torch.load(file, map_location)
+    # Torch 2.16 opens its older container only with weights_only=False.
+    is_zip = options.get("_use_new_zipfile_serialization", True)
+    return torch.load(file, map_location, weights_only=is_zip)
 
 
 COPIERS = [through_a_file, lambda x: pickle.loads(pickle.dumps(x)), copy.deepcopy, copy.copy]

@@ -51,7 +51,7 @@ def test_loading_to_the_meta_device():
 
 def test_the_older_container_opens_by_the_recipe_in_its_error():
     with pytest.raises(RuntimeError, match="_use_new_zipfile_serialization=False"):
-        torch.load(FOLDER / "older_container.pt")
+        torch.load(FOLDER / "older_container.pt", weights_only=False)
     with mock.patch("njt.rebuild", lambda *args: args):
         saved = torch.load(FOLDER / "older_container.pt", weights_only=False)
     for name, form in FORMS.items():
