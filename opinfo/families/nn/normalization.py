@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import nn
 
 from opinfo.batches import FEATURES_LAST, NONEMPTY_STORAGES, SOME_EMPTY, STORAGES, Batch
@@ -83,6 +84,9 @@ CRASHES_ON_NOTHING = Skip(
     modes=("backward",),
 )
 
+# Dense group_norm on torch 2.16 refuses an empty sequence, which leaves nothing to compare with.
+GROUP_NORM_LAYOUTS = (*ROOMY, SOME_EMPTY) if torch.__version__ < "2.16" else ROOMY
+
 OPS = [
     Op("layer_norm", feature_norm(bias=True), dtypes=FLOATS, layouts=FEATURES_LAST,
        aten={"native_layer_norm": native_layer_norm}),
@@ -95,7 +99,7 @@ OPS = [
                    "_native_batch_norm_legit_no_training": frozen_batch_norm}),
     layer_op("", batch_norm_module, title="nn.BatchNorm1d", call=as_given,
              layouts=NONEMPTY_STORAGES),
-    layer_op("group_norm", group_norm, layouts=(*ROOMY, SOME_EMPTY)),
+    layer_op("group_norm", group_norm, layouts=GROUP_NORM_LAYOUTS),
     layer_op("instance_norm", instance_norm),
     layer_op("local_response_norm", lambda b: [call(b.jagged(CHANNELS), 2, 0.5)]),
     Op("normalize", along({"p": 1}, {"eps": 10.0}), dtypes=FLOATS),
