@@ -29,6 +29,27 @@ DType accumulator_of(const Attention& attention) {
   return attention.q.dtype == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
 }
 
+int64_t paged_key_count(const Array& pages, const Attention& a) {
+  check("page_table", pages, DType::kInt64, {pages.size[0]});
+  require(pages.size[0] <= 1 || pages.stride[0] == 1, "attention: page_table must be contiguous");
+  require(a.page_size > 0 && pages.size[0] <= INT64_MAX / a.page_size && !a.key_bias.given,
+          "attention: pages need a positive size, and no key_bias");
+  return pages.size[0] * a.page_size;
+}
+
+// Entries that hold no key may be anything.
+const int64_t* checked_pages(const Array& pages, const Attention& a) {
+  const auto* table = static_cast<const int64_t*>(pages.data);
+  for (int64_t index = 0; index < a.keys.count; ++index) {
+    const int64_t first = a.keys.start(index), last = first + a.keys.length(index) - 1;
+    for (int64_t at = first / a.page_size; last >= first && at <= last / a.page_size; ++at) {
+      require(0 <= table[at] && table[at] < a.k.size[0] / a.page_size, "attention: sequence ",
+              index, " names page ", table[at], ", which is not in the pool");
+    }
+  }
+  return table;
+}
+
 // Reads the fields of `Inputs` in njt/kernels/attention/inputs.py.
 Attention read_attention(Arguments& args) {
   Attention a;
@@ -38,6 +59,8 @@ Attention read_attention(Arguments& args) {
   const Array q_offsets = args.array(), k_offsets = args.array(), k_lengths = args.array();
   a.slopes = args.array();
   a.key_bias = args.array();
+  const Array pages = args.array();
+  a.page_size = args.integer();
   a.seed = args.integer();
   a.scale = args.real();
   a.left = args.integer();
@@ -61,7 +84,9 @@ Attention read_attention(Arguments& args) {
   check("k", a.k, a.q.dtype, {key_rows, a.key_heads, a.key_size});
   check("v", a.v, a.q.dtype, {key_rows, a.key_heads, a.value_size});
   a.queries = checked_packed_sequences("attention's queries", q_offsets, query_rows);
-  a.keys = checked_sequences("attention's keys", k_offsets, k_lengths, key_rows);
+  a.keys = checked_sequences("attention's keys", k_offsets, k_lengths,
+                             pages.given ? paged_key_count(pages, a) : key_rows);
+  if (pages.given) a.pages = checked_pages(pages, a);
   require(a.queries.count == a.keys.count, "attention: got ", a.queries.count,
           " sequences of queries and ", a.keys.count, " of keys");
   if (a.slopes.given) check("alibi_slopes", a.slopes, accumulator_of(a), {a.keys.count, a.heads});
@@ -89,6 +114,7 @@ NJT_FUNCTION(attention_forward) {
 
 NJT_FUNCTION(attention_backward) {
   const Attention a = read_attention(args);
+  require(a.page_size == 0, "attention: paged keys have no gradient");
   AttentionGradients grads;
   grads.out = args.array();
   grads.lse = args.array();

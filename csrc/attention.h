@@ -60,8 +60,10 @@ struct Attention {
 
   Array q, k, v;
   Sequences queries, keys;
-  Array slopes;    // (B, H), if given.
-  Array key_bias;  // (Tk, H), if given.
+  Array slopes;                    // (B, H), if given.
+  Array key_bias;                  // (Tk, H), if given.
+  const int64_t* pages = nullptr;  // If given, key n lies in page n / page_size of this table.
+  int64_t page_size = 0;
   uint64_t seed = 0;
   double scale, softcap, dropout;
   int64_t left, right;
@@ -80,6 +82,21 @@ struct Attention {
             diagonal,
             diagonal - (left < 0 || left > unbounded ? unbounded : left),
             diagonal + (right < 0 || right > unbounded ? unbounded : right)};
+  }
+
+  // Calls visit(done, row, count) for each run of these keys that lies in one piece in k and v.
+  template <class Visit>
+  NJT_INLINE void for_each_run(const AttentionSequence& sequence, Range some, Visit visit) const {
+    for (int64_t done = 0, count; done < some.size(); done += count) {
+      int64_t row = sequence.first_key + some.begin + done;
+      count = some.size() - done;
+      if (pages) {
+        const int64_t place = row % page_size;
+        if (count > page_size - place) count = page_size - place;
+        row = pages[row / page_size] * page_size + place;
+      }
+      visit(done, row, count);
+    }
   }
 
   NJT_INLINE bool is_direct(const AttentionSequence& sequence) const {

@@ -59,8 +59,10 @@ class Forward {
     for_each_key_block(seen, [&](Range keys) {
       prefetcher_.soon.clear();
       prefetch_keys(prefetcher_.soon, unit, {keys.end, seen.end});
-      read_keys(keys_, a_.k, sequence.first_key + keys.begin, keys.size(), head);
-      read_keys(values_, a_.v, sequence.first_key + keys.begin, keys.size(), head);
+      a_.for_each_run(sequence, keys, [&](int64_t done, int64_t row, int64_t count) {
+        read_keys(keys_.from(done), a_.k, row, count, head);
+        read_keys(values_.from(done), a_.v, row, count, head);
+      });
       for (int64_t index = 0; index < count; ++index) {
         const QueryBlock<T>& block = blocks_[index];
         const Tile tile(block, keys);
@@ -81,16 +83,30 @@ class Forward {
     prefetch_following(a_.q, block);
     prefetch_following(results_.out, block);
     for_each_key_block(block.keys(), [&](Range keys) {
-      pair_up_direct(scores_, KeyBlock{a_.k, sequence, keys, heads}, queries_, sequence.rows);
+      for_each_direct_run(a_.k, sequence, keys, heads, [&](T* scores, const KeyBlock& run) {
+        pair_up_direct(scores, run, queries_, sequence.rows);
+      });
       softmax.absorb(scores_, a_, sequence, block, Tile(block, keys));
       if (keys.begin > block.keys().begin) {
         write_rows(
             sums_, block.count, [&](int64_t lane) { return sums_[lane]; },
             [&](int64_t lane) { return softmax.rescale[lane]; });
       }
-      sum_over_keys_direct(sums_, scores_, KeyBlock{a_.v, sequence, keys, heads}, sequence.rows);
+      for_each_direct_run(a_.v, sequence, keys, heads, [&](T* weights, const KeyBlock& run) {
+        sum_over_keys_direct(sums_, weights, run, sequence.rows);
+      });
     });
     finish(0);
+  }
+
+  // Calls visit(scores, keys) for each run of adjacent keys, with its part of the tile.
+  template <class Visit>
+  NJT_INLINE void for_each_direct_run(const Array& array, const AttentionSequence& sequence,
+                                      Range keys, Range heads, Visit visit) {
+    a_.for_each_run(sequence, keys, [&](int64_t done, int64_t row, int64_t count) {
+      const Range stored = Range{row, row + count}.relative_to(sequence.first_key);
+      visit(scores_ + done * kRows, KeyBlock{array, sequence, stored, heads});
+    });
   }
 
   void prefetch_for_later(const Unit& unit, Range rows, const Unit& next) {
@@ -103,6 +119,7 @@ class Forward {
 
   // Only the first block of them.
   void prefetch_keys(PrefetchQueue& queue, const Unit& unit, Range keys) {
+    if (a_.pages) return;
     keys.end = smaller(keys.end, keys.begin + kBlockKeys);
     queue.add_keys(a_.k, unit, keys);
     queue.add_keys(a_.v, unit, keys);

@@ -4,8 +4,6 @@ import gc as _gc
 import importlib as _importlib
 import typing as _typing
 
-__version__ = "0.1.0"
-
 # Defining the rules would set off a full collection of torch's heap, which doubles the time.
 _was_collecting = _gc.isenabled()
 _gc.disable()
@@ -13,6 +11,7 @@ try:
     from njt import attention as attention
     from njt import core as core
     from njt import ops as ops
+    from njt._version import __version__ as __version__
     from njt.arrow import from_arrow
     from njt.attention import (
         AuxOutput,

@@ -15,7 +15,7 @@ SOURCES = {
 }
 # From the bottom. A module belongs to the longest name that fits, or else lies above them all.
 LAYERS = [
-    "njt._C njt._torch",
+    "njt._C njt._torch njt._version",
     "njt.kernels",
     "njt.core.rules njt.core.errors njt.core.out_argument",
     "njt.core.structure",
@@ -24,8 +24,8 @@ LAYERS = [
     "njt.ops",
     "njt.attention",
 ]
-# The only imports of njt inside functions. All but the last go up, to a module that needs the class
-# whose method makes the call.
+# The only imports of njt inside functions. All but the last two go up, to a module that needs the
+# class whose method makes the call.
 LATE_IMPORTS = {
     "njt.core.tensor": {
         "njt.arrow.to_arrow",
@@ -42,6 +42,7 @@ LATE_IMPORTS = {
         "njt.core.tensor.make_wrapper",
     },
     "njt.attention.flex.__init__": {"njt.attention.flex.blocks"},  # slow to import
+    "njt.attention.backends.flex": {"njt.attention.flex.blocks"},
 }
 
 

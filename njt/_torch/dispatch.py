@@ -85,10 +85,20 @@ def output_names(op: Any) -> list[str]:
     return [argument.name for argument in op._schema.arguments if argument.is_out]
 
 
-def tensor_argument_names(op: Any) -> list[str]:
-    """The names of an overload's arguments that are tensors, optional or not."""
-    tensor = torch._C.OptionalType.ofTensor()
-    return [argument.name for argument in op._schema.arguments if argument.type.isSubtypeOf(tensor)]
+def tensor_arguments(op: Any) -> dict[int, str]:
+    """The names of an overload's arguments that are tensors, optional or not, by position."""
+    tensor, arguments = torch._C.OptionalType.ofTensor(), op._schema.arguments
+    return {at: each.name for at, each in enumerate(arguments) if each.type.isSubtypeOf(tensor)}
+
+
+def argument_defaults(op: Any) -> tuple:
+    """The default of each argument of an overload, or None where it has none."""
+    return tuple(argument.default_value for argument in op._schema.arguments)
+
+
+def has_kernel(op: Any, device_type: str) -> bool:
+    """Whether an aten overload has a kernel of its own for a "cpu" or "cuda" device."""
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), device_type.upper())
 
 
 def has_autocast_kernel(name: str, device_type: str) -> bool:

@@ -316,3 +316,14 @@ def _outside_caller() -> FrameType:
         for frame in frames
         if frame.f_globals.get("__name__", "").partition(".")[0] not in ("njt", "functools")
     )
+
+
+def without_recompile_limit(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """`compiled`, which may then have any number of variants, whatever the user's limits are."""
+    from torch._dynamo import config
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with config.patch(recompile_limit=1 << 20, accumulated_recompile_limit=1 << 20):
+            return compiled(*args, **kwargs)
+
+    return call

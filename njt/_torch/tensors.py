@@ -42,3 +42,6 @@ def is_reading_the_older_container() -> bool:
     """There `torch.load` fills the storages only after it has made every object."""
     loader = torch.serialization._legacy_load.__code__
     return any(frame.f_code is loader for frame, _ in traceback.walk_stack(sys._getframe()))
+
+
+jagged_to_padded = torch.ops.aten._jagged_to_padded_dense_forward.default

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from njt.core.structure.ragged import Ragged
+from njt.kernels.attention.inputs import paged_rows
 from njt.kernels.attention.options import Options
 
 
@@ -22,9 +23,14 @@ class Call(NamedTuple):
     pair_bias: Tensor | None = None  # (H or 1, cells)
     key_starts: Tensor | None = None  # (B + 1,), if k and v are buffers with gaps
     qkv: Tensor | None = None  # (rows, 3, H, size), if q, k and v are its parts
+    sinks: Tensor | None = None  # (H,)
+    page_table: Tensor | None = None  # flat. `key_starts` then counts along its pages
+    page_size: int = 0
 
     def without_gaps(self) -> "Call":
         assert self.key_starts is not None
         kept = self.keys.rows_from(self.key_starts)
+        if self.page_table is not None:
+            kept = paged_rows(kept, self.page_table, self.page_size)
         k, v = self.k.index_select(0, kept), self.v.index_select(0, kept)
-        return self._replace(k=k, v=v, key_starts=None)
+        return self._replace(k=k, v=v, key_starts=None, page_table=None, page_size=0)

@@ -5,7 +5,18 @@ import warnings
 from dataclasses import dataclass
 from types import ModuleType
 
-from njt.attention.backends import cudnn, dense, efficient, flash, math, native, tiled
+from njt.attention.backends import (
+    cudnn,
+    dense,
+    efficient,
+    flash,
+    flex,
+    math,
+    native,
+    padded,
+    tiled,
+    triton,
+)
 from njt.attention.call import Call
 from njt.attention.facts import CallFacts, Environment, current_environment, describe
 from njt.kernels.attention.ops import Results
@@ -13,9 +24,12 @@ from njt.kernels.attention.ops import Results
 BACKENDS: dict[str, ModuleType] = {
     "dense": dense,
     "native": native,
+    "triton": triton,
     "flash": flash,
     "efficient": efficient,
     "cudnn": cudnn,
+    "padded": padded,
+    "flex": flex,
     "tiled": tiled,
     "math": math,
 }
@@ -39,7 +53,7 @@ class Choice:
         return f"Attention runs on {head}" + "".join(reasons)
 
 
-def _candidates(environment: Environment) -> list[str]:
+def _candidates(facts: CallFacts, environment: Environment) -> list[str]:
     """The backends that `sdpa_kernel` allows, in the order to try them."""
     enabled = environment.enabled
     if not enabled:
@@ -49,18 +63,31 @@ def _candidates(environment: Environment) -> list[str]:
     if environment.capability is None:
         # sdpa_kernel has no names for these, so any fused kernel stands for them.
         if environment.device_type != "cpu":
-            return ["tiled", "math"]
+            return (
+                ["tiled", "math"]
+                if environment.device_type == "meta"
+                else ["padded", "tiled", "math"]
+            )
+        if environment.triton.passed:  # on Triton's interpreter
+            return ["triton", "native", "tiled", "math"]
         return [*["dense"] * environment.matrix_units, "native", "tiled", "math"]
     kernels = [name for name in enabled if name != "math"]
-    if enabled == _DEFAULT_ORDER and environment.cudnn_requested:
-        kernels.insert(0, kernels.pop())
+    # PyTorch moves cuDNN to the front by itself on some GPUs, at its first dense call.
+    is_default = enabled in (_DEFAULT_ORDER, ("cudnn", *_DEFAULT_ORDER[:-1]))
+    if is_default and environment.cudnn_requested:
+        kernels.sort(key=lambda name: name != "cudnn")
+    if "math" not in enabled:
+        return kernels
+    is_slower = f"attention {facts.regime} {facts.dtype.itemsize}" in environment.triton.lost
+    goes_first = is_default and not (is_slower or environment.cudnn_requested)
+    kernels.insert(0 if goes_first else len(kernels), "triton")
     # The tiled reference does math's job of being the last resort, in far less memory.
-    return [*kernels, "tiled", "math"] if "math" in enabled else kernels
+    return [*kernels, "padded", "flex", "tiled", "math"]
 
 
 @functools.lru_cache(maxsize=1024)
 def choose(facts: CallFacts, environment: Environment) -> Choice:
-    candidates = _candidates(environment)
+    candidates = _candidates(facts, environment)
     kernels: tuple[str, ...] = _GPU_KERNELS if environment.capability is not None else ()
     if environment.capability is None and environment.device_type == "cpu":
         kernels = ("native",)

@@ -1,8 +1,10 @@
 """All that the choice of backend depends on, as two hashable records."""
 
 import functools
+import importlib.util
 import os
 import re
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -12,11 +14,17 @@ from njt._torch.attention import sdpa_priority_order
 from njt._torch.functorch import forward_ad_is_active, functorch_is_active
 from njt.attention.call import Call
 from njt.core.structure.sizes import guard_or_false
-from njt.kernels import native
+from njt.kernels import native, triton_switch
 from njt.kernels.attention.cuda_launch import MAX_ROWS
+from njt.kernels.attention.ops import needs_grad
+from njt.kernels.attention.regimes import MOST_TOKENS, regime_of
+from njt.kernels.streams import is_capturing
 
 CUDNN_FLAG = "TORCH_CUDNN_SDPA_NESTED_TENSOR_ENABLED"
+TRANSFORMS = "rules for torch.func and forward AD"
 
+# A backward pass may allocate this many times its own input, or else this many floats.
+_MOST_WASTE, _FREE_WASTE = 8, 1 << 26
 _MAX_SEQUENCES = 65535  # the kernels give each sequence a place on a 16-bit axis of the grid
 _TORCH_VERSION = tuple(map(int, re.findall(r"\d+", torch.__version__)[:3]))
 _SWITCHES = {
@@ -42,6 +50,9 @@ class Environment(NamedTuple):
     deterministic: bool = False
     torch_version: tuple[int, ...] = _TORCH_VERSION
     matrix_units: bool = False  # this is a CPU with AMX
+    triton: triton_switch.Outcome = triton_switch.NOTHING
+    has_flex: bool = False
+    is_capturing: bool = False
 
 
 class CallFacts(NamedTuple):
@@ -67,6 +78,13 @@ class CallFacts(NamedTuple):
     too_many_elements: bool = False
     too_many_sequences: bool = False
     common_length: int = 0  # of all queries and keys, on a CPU; 0 if there is none
+    sinks: bool = False
+    positive_scale: bool = True
+    drops_all: bool = False
+    traced: bool = False
+    regime: str = "long"  # see `regime_of`
+    many_tiny: bool = False  # in training, 128 more rows for each sequence would be far too many
+    skewed: bool = False  # the same for padding every sequence to the longest
 
 
 @functools.cache
@@ -93,9 +111,13 @@ def current_environment(device: torch.device) -> Environment:
     capability = gpu_capability(device)
     if capability is None:
         if device.type != "cpu":
-            return Environment(device.type, enabled, native=False)
+            return Environment(
+                device.type, enabled, native=False, is_capturing=is_capturing(device)
+            )
+        is_interpreted = triton_switch.IS_INTERPRETED
+        triton = triton_switch.current_outcome(device) if is_interpreted else triton_switch.NOTHING
         return Environment(
-            "cpu", enabled, None, native.available(), matrix_units=has_matrix_units()
+            "cpu", enabled, None, native.available(), matrix_units=has_matrix_units(), triton=triton
         )
     return Environment(
         "cuda",
@@ -106,13 +128,37 @@ def current_environment(device: torch.device) -> Environment:
         torch.nn.attention.current_flash_attention_impl(),
         torch.are_deterministic_algorithms_enabled(),
         _TORCH_VERSION,
+        triton=triton_switch.current_outcome(device),
+        has_flex=device.type == "cuda" and capability >= (8, 0) and _has_triton(),
+        is_capturing=is_capturing(device),
     )
+
+
+@functools.cache
+def _has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None
 
 
 def trains(call: Call) -> bool:
-    return torch.is_grad_enabled() and (
-        call.q.requires_grad or call.k.requires_grad or call.v.requires_grad
+    return needs_grad(call.q, call.k, call.v, call.sinks)
+
+
+def _regime(call: Call) -> str:
+    """A graph goes by its first batch. Only speed depends on this, so it adds no guard."""
+    keys = call.keys.total if call.key_starts is None else call.k.shape[0]
+    sizes = call.q.shape[0], keys, call.queries.count, call.q.shape[1], call.k.shape[1]
+    queries, keys, count, heads, key_heads = (
+        size if isinstance(size, int) else size.node.hint or 0 for size in sizes
     )
+    return regime_of(queries, keys, count, heads // max(key_heads, 1), call.key_starts is not None)
+
+
+def _wastes_memory(call: Call, rows_each: Callable[[], int]) -> bool:
+    """Whether a backward pass that takes so many rows for each sequence should be avoided."""
+    if call.queries.traced or not trains(call):
+        return False
+    (total, heads, size), rows = call.q.shape, call.queries.count * rows_each()
+    return rows > _MOST_WASTE * total and rows * heads * size > _FREE_WASTE
 
 
 def _common_length(call: Call) -> int:
@@ -127,7 +173,7 @@ def describe(call: Call, environment: Environment) -> CallFacts:
     pair_mask = call.pair_bias is not None
     learns_slopes = slopes is not None and slopes.requires_grad and torch.is_grad_enabled()
     common_length = _common_length(call) if environment.matrix_units else 0
-    if environment.capability is None and not common_length:
+    if environment.device_type == "cpu" and not (common_length or environment.triton.passed):
         return CallFacts(pair_mask, learns_slopes, call.q.dtype)
     q, k, v, queries, keys, options, *_ = call
     same_lengths = queries is keys
@@ -138,7 +184,7 @@ def describe(call: Call, environment: Environment) -> CallFacts:
         "alibi_slopes": slopes is not None,
         "attn_mask": pair_mask or call.key_bias is not None,
         "max_scores": options.want_max_scores,
-        "rules for torch.func and forward AD": functorch_is_active() or forward_ad_is_active(),
+        TRANSFORMS: functorch_is_active() or forward_ad_is_active(),
     }
     return CallFacts(
         pair_mask,
@@ -158,10 +204,16 @@ def describe(call: Call, environment: Environment) -> CallFacts:
         dropout=bool(options.dropout_p),
         lse=options.want_lse,
         unfused=tuple([name for name, used in unfused.items() if used]),
-        too_many_rows=guard_or_false(q.shape[0] > MAX_ROWS)
-        or guard_or_false(k.shape[0] > MAX_ROWS),
+        too_many_rows=any(guard_or_false(t.shape[0] > MOST_TOKENS) for t in (q, k)),
         too_many_elements=environment.cudnn_requested
         and any(guard_or_false(t.shape[0] * q.shape[1] * padded_size > MAX_ROWS) for t in (q, k)),
         too_many_sequences=guard_or_false(queries.count > _MAX_SEQUENCES),
         common_length=common_length,
+        sinks=call.sinks is not None,
+        positive_scale=options.scale is None or bool(options.scale > 0),
+        drops_all=bool(options.dropout_p == 1),
+        traced=queries.traced,
+        regime=_regime(call) if environment.triton.passed else "long",
+        many_tiny=_wastes_memory(call, lambda: 128),
+        skewed=_wastes_memory(call, lambda: max(64, queries.max_length_bound)),
     )

@@ -7,11 +7,13 @@ arguments to a graph op.
 import math
 from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
 from njt.attention.call import Call
 from njt.attention.choice import Choice, attend, explain
 from njt.attention.operands import Operands, pack_operands
+from njt.attention.pages import pack_paged_operands
 from njt.attention.sdpa import check_dropout, masked_call
 from njt.attention.statistics import AuxOutput, AuxRequest, requested, with_aux
 from njt.core.autograd import to_packed, wrap
@@ -38,6 +40,9 @@ def varlen_attention(
     alibi_slopes: Tensor | None = None,
     dropout_p: float = 0.0,
     return_aux: AuxRequest | None = None,
+    sinks: Tensor | None = None,
+    page_table: Tensor | None = None,
+    key_lengths: Any = None,
 ) -> Tensor | tuple[Tensor, AuxOutput]:
     """Attention within each sequence. A query that sees no key gives zeros.
 
@@ -52,12 +57,19 @@ def varlen_attention(
         alibi_slopes: (H,) or (B, H). After the cap, scores lose `slope * |i - j|`.
         dropout_p: The chance of dropping each weight, whether or not a module is training.
         return_aux: If given, the result is `(out, AuxOutput)`.
+        sinks: (H,), one more score in every row's softmax, whose value is zero.
+        page_table: (B, pages), of integers. `k` and `v` are then dense pools of shape (all pages,
+            page size, Hkv, D), and each row lists the pages that hold a sequence's keys, in order.
+        key_lengths: With `page_table`, each sequence's number of keys. Best kept on the CPU.
 
     Returns:
         (B, H, j, Dv), which is dense if `q` is.
     """
     options = _options(causal, scale, window, softcap, dropout_p, return_aux)
-    return with_aux(_separate(q, k, v, alibi_slopes, *options), return_aux)
+    if key_lengths is not None and not isinstance(key_lengths, Tensor):
+        key_lengths = torch.as_tensor(key_lengths, device="cpu")
+    results = _separate(q, k, v, alibi_slopes, sinks, page_table, key_lengths, *options)
+    return with_aux(results, return_aux)
 
 
 def varlen_attention_qkvpacked(
@@ -70,13 +82,14 @@ def varlen_attention_qkvpacked(
     alibi_slopes: Tensor | None = None,
     dropout_p: float = 0.0,
     return_aux: AuxRequest | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, AuxOutput]:
     """`varlen_attention` of a jagged (B, j, 3, H, D) with itself, giving (B, j, H, D).
 
-    On the CPU, backward writes the three gradients into one buffer. The aux outputs are (B, H, j).
+    njt's own kernels write the three gradients into one buffer. The aux outputs are (B, H, j).
     """
     options = _options(causal, scale, window, softcap, dropout_p, return_aux)
-    return with_aux(_packed(qkv, alibi_slopes, *options), return_aux)
+    return with_aux(_packed(qkv, alibi_slopes, sinks, *options), return_aux)
 
 
 def explain_attention(
@@ -92,6 +105,9 @@ def explain_attention(
     alibi_slopes: Tensor | None = None,
     dropout_p: float = 0.0,
     return_aux: AuxRequest | None = None,
+    sinks: Tensor | None = None,
+    page_table: Tensor | None = None,
+    key_lengths: Any = None,
 ) -> Choice:
     """Which backend would run this attention here and now, and why not the ones before it.
 
@@ -99,8 +115,8 @@ def explain_attention(
     Print the result, or read its `backend` and `declined`.
     """
     options = _options(causal, scale, window, softcap, dropout_p, return_aux)
-    call = masked_call(pack_operands(q, k, v, grouped=True), options, attn_mask)
-    return explain(_with_slopes(call, alibi_slopes))
+    call = _call(q, k, v, page_table, key_lengths, options, attn_mask)[1]
+    return explain(_with_biases(call, alibi_slopes, sinks))
 
 
 def _options(
@@ -129,7 +145,31 @@ def _options(
     return Options(scale, left, right, bottom_right, softcap or 0.0, dropout_p, lse, max_scores)
 
 
-def _with_slopes(call: Call, slopes: Tensor | None) -> Call:
+def _call(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    page_table: Tensor | None,
+    key_lengths: Any,
+    options: Options,
+    attn_mask: Tensor | None = None,
+) -> tuple[Operands, Call]:
+    if page_table is None and key_lengths is None:
+        operands = pack_operands(q, k, v, grouped=True)
+        return operands, masked_call(operands, options, attn_mask)
+    operands, table = pack_paged_operands(q, k, v, page_table, key_lengths)
+    call = masked_call(operands, options, attn_mask)
+    return operands, call._replace(page_table=table, page_size=k.shape[1])
+
+
+def _with_biases(call: Call, slopes: Tensor | None, sinks: Tensor | None) -> Call:
+    if sinks is not None:
+        if not sinks.is_floating_point() or sinks.shape != call.q.shape[1:2]:
+            raise RuntimeError(
+                f"sinks must be floating, of shape ({call.q.shape[1]},), got {sinks.dtype} of "
+                f"shape {tuple(sinks.shape)}"
+            )
+        call = call._replace(sinks=sinks)
     if slopes is None:
         return call
     count, heads = call.queries.count, call.q.shape[1]
@@ -143,15 +183,24 @@ def _with_slopes(call: Call, slopes: Tensor | None) -> Call:
 
 @explaining("njt.varlen_attention", shown=3)
 def _run_separate(
-    q: Tensor, k: Tensor, v: Tensor, slopes: Tensor | None, *options: Any
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    slopes: Tensor | None,
+    sinks: Tensor | None,
+    page_table: Tensor | None,
+    key_lengths: Tensor | None,
+    *options: Any,
 ) -> list[Tensor]:
-    operands = pack_operands(q, k, v, grouped=True)
-    call = _with_slopes(masked_call(operands, Options(*options), None), slopes)
+    operands, call = _call(q, k, v, page_table, key_lengths, Options(*options))
+    call = _with_biases(call, slopes, sinks)
     return [operands.restore(result) for result in attend(call) if result is not None]
 
 
 @explaining("njt.varlen_attention_qkvpacked", shown=1)
-def _run_packed(qkv: Tensor, slopes: Tensor | None, *options: Any) -> list[Tensor]:
+def _run_packed(
+    qkv: Tensor, slopes: Tensor | None, sinks: Tensor | None, *options: Any
+) -> list[Tensor]:
     fits = isinstance(qkv, JaggedTensor) and qkv.ndim == 5 and qkv._layout.dims == (1,)
     if not fits or qkv.size(2) != 3 or not qkv.is_floating_point():
         raise RuntimeError("qkv must be a floating jagged tensor of shape (B, j, 3, H, D)")
@@ -159,17 +208,19 @@ def _run_packed(qkv: Tensor, slopes: Tensor | None, *options: Any) -> list[Tenso
     together = autocast_operand(data.squeeze(0))
     (q, k, v), queries = together.unbind(1), layout.ragged
     call = Call(q, k, v, queries, queries, Options(*options), qkv=together)
-    out, *statistics = attend(_with_slopes(call, slopes))
+    out, *statistics = attend(_with_biases(call, slopes, sinks))
     restore = Operands(q, k, v, queries, queries, None, (q.shape[1],), None).restore
     aux = [restore(statistic) for statistic in statistics if statistic is not None]
     return [wrap(out.unsqueeze(0), Layout(queries, 1)), *aux]
 
 
 _separate = graph_op(
-    f"varlen_attention(Tensor q, Tensor k, Tensor v, Tensor? alibi_slopes, {SCHEMA}) -> Tensor[]",
+    f"varlen_attention(Tensor q, Tensor k, Tensor v, Tensor? alibi_slopes, Tensor? sinks, "
+    f"Tensor? page_table, Tensor? key_lengths, {SCHEMA}) -> Tensor[]",
     _run_separate,
 )
 _packed = graph_op(
-    f"varlen_attention_qkvpacked(Tensor qkv, Tensor? alibi_slopes, {SCHEMA}) -> Tensor[]",
+    f"varlen_attention_qkvpacked(Tensor qkv, Tensor? alibi_slopes, Tensor? sinks, {SCHEMA}"
+    ") -> Tensor[]",
     _run_packed,
 )

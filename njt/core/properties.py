@@ -103,6 +103,13 @@ def _of_the_dtypes(op: Op, first: Any, other: Any) -> Any:
     return op(*(part._data if isinstance(part, JaggedTensor) else part for part in (first, other)))
 
 
-@rule("share_memory_ record_stream")
-def _on_the_storage(op: Op, x: JaggedTensor, *args: Any) -> JaggedTensor | None:
-    return None if op(x._data, *args) is None else x
+@rule("share_memory_")
+def _share_memory(op: Op, x: JaggedTensor) -> JaggedTensor:
+    op(x._data)
+    return x
+
+
+@rule("record_stream")
+def _record_stream(op: Op, x: JaggedTensor, *args: Any, **kwargs: Any) -> None:
+    for tensor in x._data, *x._layout.own_tensors():
+        op(tensor, *args, **kwargs)

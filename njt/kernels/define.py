@@ -9,9 +9,11 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from njt._torch.autograd import autograd_kernel
-from njt._torch.dispatch import reaches_kernel_unchanged, tensor_argument_names
+from njt._torch.dispatch import argument_defaults, reaches_kernel_unchanged, tensor_arguments
+from njt.kernels import triton_switch
 from njt.kernels.dtypes import without_autocast
 from njt.kernels.sizes import Size
+from njt.kernels.streams import is_capturing
 
 # The shape and dtype of a result. An op with several results has a list of these.
 TensorSpec = tuple[Sequence[Size], torch.dtype]
@@ -21,7 +23,10 @@ TensorSpec = tuple[Sequence[Size], torch.dtype]
 class Definition:
     """What can be looked up, once an op is registered."""
 
+    meta: Callable[..., Any]
+    reference: Callable[..., Any]
     kernels: dict[str, Callable[..., Any]]
+    triton: Callable[..., Any] | None
     flops: Callable[..., int]
     decomposition: Callable[..., Any]
 
@@ -46,6 +51,7 @@ def define_op(
     decomposition: Callable[..., Any],
     flops: Callable[..., int],
     vmap: Callable[..., tuple[Any, Any]],
+    triton: Callable[..., Any] | None = None,
     save: Callable[..., None] | None = None,
     backward: Callable[..., tuple[Tensor | None, ...]] | None = None,
     tags: tuple[torch.Tag, ...] = (),
@@ -53,8 +59,8 @@ def define_op(
     """Register an op whose results are fresh and contiguous, and return the function that calls it.
 
     Args:
-        schema: The op's signature. Tensors come first. Saved programs name it, so it may only gain
-            optional trailing arguments.
+        schema: The op's signature. Saved programs name it, so it may only gain optional trailing
+            arguments. All tensors are on the device of the first, but for those named `host_*`.
         meta: Checks the arguments without reading data, and describes the results.
         reference: The op in plain PyTorch, on any device. Its results may have wider dtypes and
             any strides.
@@ -65,17 +71,24 @@ def define_op(
         flops: What `FlopCounterMode` counts for the dense op on each sequence.
         vmap: Takes the op, the mapped size, the mapped dims and the arguments, and gives the
             results and their mapped dims.
+        triton: As a kernel, and tried before that for "cuda". See `triton_switch.late_kernel`.
         save, backward: As `setup_context` and `backward` of an `autograd.Function`.
     """
     name = schema[: schema.index("(")]
     _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
     op = getattr(torch.ops.njt, name).default
-    tensor_names = tensor_argument_names(op)
-    tensor_count, has_optional_tensors = len(tensor_names), "Tensor?" in schema
+    tensor_names, defaults = tensor_arguments(op), argument_defaults(op)
+    on_device = [at for at, each in tensor_names.items() if not each.startswith("host_")][1:]
+    for device_type in () if triton is None else triton_switch.DEVICE_TYPES:
+        kernels[device_type] = _first_of(triton, kernels.get(device_type))
+
+    def completed(function: Callable[..., Any], skip: int = 0) -> Callable[..., Any]:
+        """The dispatcher leaves out the trailing arguments that have their default."""
+        return lambda *args: function(*args, *defaults[len(args) - skip :])
 
     def checked_meta(*args: Any) -> Any:
         device = args[0].device
-        for at in range(1, tensor_count):
+        for at in on_device:
             if args[at] is not None and args[at].device != device:
                 raise RuntimeError(
                     f"{name}: {tensor_names[0]} is on {device} but {tensor_names[at]} is on "
@@ -96,9 +109,11 @@ def define_op(
         results = None if kernel is None else kernel(specs, *args)
         if results is not None:
             return results
+        # A reference may plan by the lengths, which a graph would keep for every replay.
+        plain = decomposition if is_capturing(args[0].device) else reference
         with torch.no_grad(), without_autocast(device_type):
             # Autograd forbids in-place changes to a result that is a view, hence the detach.
-            return _conformed(reference(*args), specs, lambda t: t.contiguous().detach())
+            return _conformed(plain(*args), specs, lambda t: t.contiguous().detach())
 
     def decomposed(*args: Any) -> Any:
         specs, results = meta(*args), decomposition(*args)
@@ -107,22 +122,22 @@ def define_op(
     def batched(info: Any, dims: tuple[int | None, ...], *args: Any) -> tuple[Any, Any]:
         return vmap(op, info.batch_size, dims, *args)
 
-    _library.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(op, fake, lib=_library)
+    _library.impl(name, completed(run), "CompositeExplicitAutograd")
+    torch.library.register_fake(op, completed(fake), lib=_library)
     torch.library.register_vmap(op, batched, lib=_library)
     if flops is not no_flops:  # Inductor takes any op with a formula for a heavy one
-        register_flop_formula(op.overloadpacket, get_raw=True)(lambda *args, out_val: flops(*args))
-    DEFINITIONS[op] = Definition(kernels, flops, decomposed)
+        count = completed(flops)
+        register_flop_formula(op.overloadpacket, get_raw=True)(lambda *args, out_val: count(*args))
+    DEFINITIONS[op] = Definition(meta, reference, kernels, triton, flops, completed(decomposed))
 
     recorded = op
     if save is not None and backward is not None:
-        _library.impl(name, autograd_kernel(op, save, backward), "Autograd", with_keyset=True)
+        with_autograd = completed(autograd_kernel(op, save, backward), skip=1)
+        _library.impl(name, with_autograd, "Autograd", with_keyset=True)
         recorded = _eager_function(name, run, save, backward).apply
 
     def call(*args: Any) -> Any:
-        tensors = args[:tensor_count]
-        if has_optional_tensors:
-            tensors = tuple([tensor for tensor in tensors if tensor is not None])
+        tensors = tuple([args[at] for at in tensor_names if args[at] is not None])
         if torch.compiler.is_compiling() or not reaches_kernel_unchanged(tensors):
             return op(*args)
         # The dispatcher would only add time: more than the kernel takes on a small batch.
@@ -133,6 +148,14 @@ def define_op(
         return run(*args)
 
     return call
+
+
+def _first_of(kernel: Any, other: Callable[..., Any] | None) -> Callable[..., Any]:
+    def either(*args: Any) -> Any:
+        results = kernel(*args)
+        return other(*args) if results is None and other is not None else results
+
+    return either
 
 
 def _conformed(results: Any, specs: Any, make_contiguous: Callable[[Tensor], Tensor]) -> Any:

@@ -1,11 +1,13 @@
-"""What the host knows of offsets that a kernel op cannot read.
+"""What the host knows of offsets that a kernel op cannot read without waiting, or at all.
 
-They have no data, or come through a compiled graph, which hands on the tensor that it was given.
+It travels as an attribute of the offsets. A compiled graph hands on the tensor that it was given.
 """
 
 from typing import Protocol
 
 from torch import Tensor
+
+from njt.kernels.streams import is_capturing
 
 _ATTRIBUTE = "_njt_host_lengths"
 
@@ -30,5 +32,17 @@ def attach_host_lengths(offsets: Tensor, lengths: HostLengths) -> None:
     setattr(offsets, _ATTRIBUTE, lengths)
 
 
-def host_lengths_of(offsets: Tensor) -> HostLengths | None:
+def attached_to(offsets: Tensor) -> HostLengths | None:
     return getattr(offsets, _ATTRIBUTE, None)
+
+
+def host_lengths_of(offsets: Tensor) -> HostLengths | None:
+    """None while a graph is captured, since it may be replayed on other offsets."""
+    known = attached_to(offsets)
+    return None if known is None or is_capturing(offsets.device) else known
+
+
+def read_lengths(offsets: Tensor) -> Tensor:
+    """The lengths on the CPU. They are read back only if the host has no copy."""
+    known = None if offsets.is_cpu else host_lengths_of(offsets)
+    return known.host_lengths if known is not None and known.is_on_host else offsets.cpu().diff()

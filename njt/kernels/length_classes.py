@@ -5,14 +5,19 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from njt.kernels.streams import upload
 
-def length_classes(*lengths: Tensor) -> Iterator[tuple[Tensor, list[int]]]:
+
+def length_classes(
+    *lengths: Tensor, device: torch.device | None = None
+) -> Iterator[tuple[Tensor, list[int]]]:
     """Group sequences whose lengths lie between the same powers of two.
 
     Padding to the longest of a group at most doubles it. Yields each group's sequences and its
     longest length in each of `lengths`, and leaves out sequences that are empty in any of them.
+    The sequences are listed on `device`, by default that of the lengths, which are best on the CPU.
     """
-    device = lengths[0].device
+    device = device or lengths[0].device
     table = torch.stack(lengths).cpu()
     powers = 2 ** torch.arange(62, device="cpu")
     keys = torch.zeros_like(table[0])
@@ -21,7 +26,7 @@ def length_classes(*lengths: Tensor) -> Iterator[tuple[Tensor, list[int]]]:
     filled = (table > 0).all(0).nonzero().squeeze(1)
     keys, order = keys[filled].sort(stable=True)
     for members in filled[order].split(keys.unique_consecutive(return_counts=True)[1].tolist()):
-        yield members.to(device), table[:, members].amax(1).tolist()
+        yield upload(members, device), table[:, members].amax(1).tolist()
 
 
 def class_rows(offsets: Tensor, members: Tensor, length: int) -> tuple[Tensor, Tensor]:
@@ -38,5 +43,13 @@ def take_padded(values: Tensor, rows: Tensor, real: Tensor) -> Tensor:
 
 def put_padded(out: Tensor, rows: Tensor, real: Tensor, padded: Tensor) -> None:
     """The inverse of `take_padded`."""
-    where = real.nonzero(as_tuple=True)
-    out[rows[where]] = padded[where]
+    if out.is_cpu:
+        where = real.nonzero(as_tuple=True)
+        out[rows[where]] = padded[where]
+        return
+    # Listing the real slots would wait for the device. So the others repeat the first real one,
+    # and where there is none, all write back what row 0 holds.
+    padded, real = padded.flatten(0, real.ndim - 1), real.flatten()
+    slots = torch.where(real, torch.arange(len(real), device=real.device), real.byte().argmax())
+    rows = (rows.flatten() * real)[slots]
+    out[rows] = torch.where(real.any(), padded[slots], out[:1])

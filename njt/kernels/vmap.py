@@ -31,10 +31,12 @@ def vmap_as_feature(
 
 def vmap_by_looping(
     op: Callable[..., Any], size: int, dims: tuple[int | None, ...], *args: Any
-) -> tuple[tuple[Tensor, ...], tuple[int, ...]]:
-    """The vmap rule of ops with several results and no dim to spare."""
+) -> tuple[Any, Any]:
+    """The vmap rule of ops with no dim to spare."""
     each = [
         op(*(arg if dim is None else arg.select(dim, index) for arg, dim in zip(args, dims)))
         for index in range(size)
     ]
+    if isinstance(each[0], Tensor):
+        return torch.stack(each), 0
     return tuple(map(torch.stack, zip(*each))), (0,) * len(each[0])

@@ -119,4 +119,4 @@ def test_more_rows_than_int32_holds_stay_off_the_kernels(monkeypatch):
     values = torch.zeros(1, 1, 8, dtype=torch.float16).expand(2**31, 1, 8)
     x = njt.nested_tensor_from_jagged(values, torch.tensor([0, 5, 2**31])).transpose(1, 2)
     found = njt.explain_attention(x, x, x)
-    assert found.backend == "tiled" and "2^31 rows" in dict(found.declined)["flash"]
+    assert found.backend == "tiled" and "2^30 rows" in dict(found.declined)["flash"]

@@ -16,7 +16,6 @@ from njt.core.structure.layout import Layout
 from njt.core.structure.ragged import Ragged
 from njt.kernels.attention import Options, cuda_attention
 from njt.kernels.attention.cuda_adapters import Launch
-from njt.kernels.define import DEFINITIONS
 from tests.attention import dense, stand_ins
 from tests.attention.dense import Operands
 from tests.attention.test_varlen import OpLog, check_decoding_from_a_cache, check_dropout, packed
@@ -58,9 +57,6 @@ class Machine:
 def pretend(monkeypatch, torch_version=(2, 14, 1)):
     monkeypatch.setattr(facts, "gpu_capability", lambda device: (9, 0))
     monkeypatch.setattr(facts, "_TORCH_VERSION", torch_version)
-    for op in torch.ops.njt.cuda_attention, torch.ops.njt.cuda_attention_backward:
-        kernels = DEFINITIONS[op.default].kernels
-        monkeypatch.setitem(kernels, "cpu", kernels["cuda"])
     with stand_ins.installed(torch_version) as log:
         yield Machine("cpu", monkeypatch, log)
 

@@ -338,3 +338,10 @@ def test_the_key_of_a_cached_graph_covers_all_of_the_source(monkeypatch):
     monkeypatch.setattr(Path, "read_bytes", lambda path: read.append(path) or read_bytes(path))
     source.source_hash.__wrapped__()
     assert set(read) == set(Path(njt.__file__).parent.rglob("*.py"))
+
+
+def test_a_function_may_have_any_number_of_variants():
+    compiled = torch.compile(lambda x, name: getattr(x, name)(), backend="eager", fullgraph=True)
+    x = torch.rand(3)
+    for name in "abs sin cos tanh exp sigmoid neg relu erf atan".split():
+        assert torch.equal(dynamo.without_recompile_limit(compiled)(x, name), getattr(x, name)())

@@ -122,8 +122,17 @@ def test_a_single_level_function_serves_each_level_of_torch_func():
 
 
 def test_a_schema_names_its_tensors():
-    names = dispatch.tensor_argument_names(torch.ops.aten.native_layer_norm.default)
-    assert names == ["input", "weight", "bias"]
+    names = dispatch.tensor_arguments(torch.ops.aten.native_layer_norm.default)
+    assert names == {0: "input", 2: "weight", 3: "bias"}
+
+
+def test_the_defaults_of_a_schema():
+    assert dispatch.argument_defaults(torch.ops.aten.triu.default) == (None, 0)
+
+
+def test_which_devices_have_a_kernel():
+    assert dispatch.has_kernel(torch.ops.aten.nonzero.default, "cpu")
+    assert not dispatch.has_kernel(torch.ops.aten._flash_attention_forward.default, "cpu")
 
 
 def test_memory_has_one_name():

@@ -25,7 +25,7 @@ def unsupported_reasons(
     if facts.unfused:
         yield f"it has no {' or '.join(facts.unfused)}"
     if facts.too_many_rows:
-        yield "it takes fewer than 2^31 rows"
+        yield "it takes fewer than 2^30 rows"
     if facts.too_many_sequences:
         yield "it takes at most 65,535 sequences"
 
@@ -37,6 +37,8 @@ def head_size(kernel: str, facts: CallFacts) -> int:
 def reads_gaps(kernel: str, call: Call) -> bool:
     """Backward cannot skip gaps, and padding the heads would copy the gaps too."""
     sizes = call.k.shape[2], call.v.shape[2]
+    if call.page_table is not None:
+        return False
     return not trains(call) and padded_head_sizes(kernel, call.k.dtype, *sizes) == sizes
 
 
@@ -54,4 +56,4 @@ def run(kernel: str, call: Call) -> Results:
         unpaired=queries is not keys and (queries.may_have_empty or keys.may_have_empty),
         options=call.options,
     )
-    return cuda_attention(call.q, call.k, call.v, launch)
+    return cuda_attention(call.q, call.k, call.v, launch, call.sinks)

@@ -29,8 +29,10 @@ def unsupported_reasons(facts: CallFacts, environment: Environment) -> Iterator[
         yield "it is not known to handle grouped-query heads"
     if facts.may_have_empty:
         yield "it is not known to handle empty sequences, which this batch may have"
-    if facts.lse:
+    if facts.lse or facts.sinks:
         yield "the base of its lse is not documented"
+    if not facts.positive_scale:
+        yield "it is not known to handle a scale of 0 or less"
     if facts.too_many_elements:
         yield "it takes fewer than 2^31 elements"
 

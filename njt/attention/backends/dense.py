@@ -21,7 +21,12 @@ def unsupported_reasons(facts: CallFacts, environment: Environment) -> Iterator[
         yield "it needs keys and values of one size"
     if "flash" not in environment.enabled:
         yield "sdpa_kernel rules it out"
-    lacking = {"window": facts.windowed, "dropout": facts.dropout, "lse": facts.lse}
+    lacking = {
+        "window": facts.windowed,
+        "dropout": facts.dropout,
+        "lse": facts.lse,
+        "sinks": facts.sinks,
+    }
     for option in (*facts.unfused, *(name for name, used in lacking.items() if used)):
         yield f"it has no {option}"
 

@@ -21,6 +21,10 @@ def unsupported_reasons(facts: CallFacts, environment: Environment) -> Iterator[
         yield "it takes heads of at most 65,536"
     if facts.dropout:
         yield "on packed sequences its backward may drop other weights than its forward"
+    if not facts.positive_scale:
+        yield "it is not known to handle a scale of 0 or less"
+    if facts.skewed and "math" in environment.enabled:
+        yield "its backward allocates as if every sequence were padded, which here is far too much"
     if not facts.fits_top_left:
         yield "its bottom-right mask is wrong where there are more queries than keys"
     if facts.windowed and not (facts.causal and facts.same_lengths):

@@ -26,6 +26,12 @@ def unsupported_reasons(facts: CallFacts, environment: Environment) -> Iterator[
         yield f"on this GPU it cannot train heads of {size}"
     if not facts.fits_bottom_right:
         yield "it aligns masks bottom-right, and queries and keys may differ in length"
+    if not facts.positive_scale:
+        yield "it scales after it masks, which needs a positive scale"
+    if facts.drops_all:
+        yield "it takes a dropout_p below 1"
+    if facts.many_tiny and "math" in environment.enabled:
+        yield "its backward allocates 128 rows for each of these many tiny sequences"
     replacement = environment.flash_implementation
     if replacement is not None and facts.dropout:
         yield f"{replacement} has no dropout"

@@ -24,4 +24,5 @@ def run(call: Call) -> Results:
         alibi_slopes=call.alibi_slopes,
         key_bias=call.key_bias,
         pair_bias=call.pair_bias,
+        sinks=call.sinks,
     )

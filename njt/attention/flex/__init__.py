@@ -10,9 +10,11 @@ from njt.attention import facts
 from njt.attention.backends import tiled as tiled_backend
 from njt.attention.call import Call
 from njt.attention.flex import tiled
+from njt.attention.flex.trace import Recording
 from njt.attention.operands import Operands, pack_operands
 from njt.attention.statistics import AuxOutput, AuxRequest, requested, with_aux
 from njt.core.errors import explaining
+from njt.core.structure.ragged import Ragged
 from njt.kernels.attention.ops import Results
 from njt.kernels.attention.options import Options
 
@@ -80,13 +82,22 @@ def _attend(
         options = Options(want_lse=True, want_max_scores=True)
         return tiled_backend.run(Call(q, k, v, queries, keys, options))
     scale = max(q.shape[2], 1) ** -0.5 if scale is None else scale
-    arguments = q, k, v, queries.offsets, keys.offsets, score_mod, mask_mod, scale
-    fusable = q.dtype is not torch.float64 and q.numel() and k.numel() and v.numel()
-    if fusable and facts.gpu_capability(q.device) is not None:
+    if q.dtype is not torch.float64 and facts.gpu_capability(q.device) is not None:
         from njt.attention.flex import blocks  # slow to import
 
-        return blocks.attend(*arguments, *wanted)
-    return tiled.attend(*arguments)
+        if blocks.has_work(q, v, queries, keys) and _can_be_fused(score_mod, q, queries, keys):
+            return blocks.attend(q, k, v, queries, keys, score_mod, mask_mod, scale, *wanted)
+    return tiled.attend(q, k, v, queries.offsets, keys.offsets, score_mod, mask_mod, scale)
+
+
+def _can_be_fused(score_mod: Mod | None, q: Tensor, queries: Ragged, keys: Ragged) -> bool:
+    """Inductor gives a captured tensor a gradient only if it is looked up, and only once."""
+    if score_mod is None or not torch.is_grad_enabled():
+        return True
+    paired = int((queries.host_lengths * keys.host_lengths).argmax())
+    indices = (q.new_full((), n, dtype=torch.int32) for n in (paired, 0, 0, 0))
+    examples = q.new_zeros((), dtype=torch.float32), *indices
+    return Recording("score_mod", score_mod, examples).looks_up_what_it_learns_once()
 
 
 # After the break, Dynamo would try to compile the call as a frame of its own.

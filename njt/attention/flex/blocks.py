@@ -12,89 +12,134 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.flex_attention import (
-    AuxRequest,
-    BlockMask,
-    create_block_mask,
-    flex_attention,
-)
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_mask, flex_attention
 
-from njt.kernels.indices import positions_of, segment_ids
+from njt._torch import dynamo
+from njt.core.structure.ragged import Ragged
+from njt.kernels.streams import upload
+
+Mod = Callable[..., Tensor]
 
 BLOCK = 128
 _MIN_HEAD_SIZE = 16  # Triton's smallest matrix product
+_PAIRS_AT_ONCE = 1 << 26  # of a query and a key, in the search for blocks to skip
 
 
-def _sequence_and_position(offsets: Tensor, total: int) -> tuple[Tensor, Tensor]:
-    ids = segment_ids(offsets, total)
-    return ids.int(), positions_of(offsets, ids).int()
+def has_work(q: Tensor, v: Tensor, queries: Ragged, keys: Ragged) -> bool:
+    return bool(q.numel() and v.numel() and (queries.host_lengths * keys.host_lengths).any())
 
 
-def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
-    """A boolean grid of blocks as FlexAttention lists it: a count, and columns, for each row."""
-    ones = blocks.int()[None, None]
-    return ones.sum(-1).int(), ones.argsort(dim=-1, descending=True, stable=True).int()
-
-
-def blocks_between_sequences(
-    q_ids: Tensor, k_ids: Tensor, mask_mod: Callable[..., Tensor]
-) -> BlockMask:
-    """The block mask of attention within sequences, from the first and last row of each block."""
-
-    def ends(ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        last_rows = torch.arange(BLOCK - 1, len(ids) + BLOCK - 1, BLOCK, device=ids.device)
-        first, last = ids[::BLOCK], ids[last_rows.clamp(max=len(ids) - 1)]
-        return first, last, (first == last) & (last_rows < len(ids))
-
-    q_first, q_last, q_whole = (column[:, None] for column in ends(q_ids))
-    k_first, k_last, k_whole = ends(k_ids)
-    touched = (q_first <= k_last) & (k_first <= q_last)
-    full = touched & q_whole & k_whole
-    return BlockMask.from_kv_blocks(
-        *_listed(touched & ~full), *_listed(full), BLOCK, mask_mod, (len(q_ids), len(k_ids))
+def _sequences_in_blocks(ragged: Ragged) -> tuple[Tensor, Tensor, Tensor]:
+    """On the host, each block's first and last sequence, and whether one sequence fills it."""
+    starts = torch.arange(0, ragged.total, BLOCK, device="cpu")
+    ends = (starts + BLOCK).clamp(max=ragged.total)
+    first, last = (
+        torch.searchsorted(ragged.host_offsets, rows, right=True) - 1 for rows in (starts, ends - 1)
     )
+    return first, last, (first == last) & (ends - starts == BLOCK)
+
+
+def _neighbours(rows: Ragged, columns: Ragged) -> tuple[Tensor, Tensor, Tensor]:
+    """For each block of rows, the run of blocks of columns that may share a sequence with it.
+
+    Gives the run's first block, its length, and for each place whether one sequence fills both.
+    """
+    first, last, is_whole = _sequences_in_blocks(rows)
+    other_first, other_last, other_is_whole = _sequences_in_blocks(columns)
+    begin = torch.searchsorted(other_last, first)
+    count = (torch.searchsorted(other_first, last, right=True) - begin).clamp(min=0)
+    run = begin[:, None] + torch.arange(int(count.max()), device="cpu")
+    return begin, count, is_whole[:, None] & other_is_whole[run.clamp(max=len(other_first) - 1)]
+
+
+def _listed(begin: Tensor, chosen: Tensor, blocks: int) -> tuple[Tensor, Tensor]:
+    """Some places (heads, blocks, run) as FlexAttention lists them: a count, and their blocks."""
+    order = chosen.byte().argsort(dim=-1, descending=True, stable=True)
+    return chosen.sum(-1).int()[None], (begin[:, None] + order).clamp(max=blocks - 1).int()[None]
+
+
+def _any_and_all(mask: Mod, heads: int, rows: Tensor, columns: Tensor, ends: Tensor) -> Tensor:
+    """(2, heads, pairs): whether `mask` shows any, and all, of each pair of blocks."""
+
+    def in_pair(pair: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        row = torch.minimum(rows[pair] * BLOCK + i, ends[0])
+        return mask(pair, h, row, torch.minimum(columns[pair] * BLOCK + j, ends[1]))
+
+    shown = create_mask(in_pair, rows.shape[0], heads, BLOCK, BLOCK, rows.device).flatten(2)
+    return torch.stack([shown.any(2), shown.all(2)]).mT
+
+
+def block_mask(
+    queries: Ragged, keys: Ragged, mask: Mod, heads: int, search: Callable[..., Tensor] | None
+) -> BlockMask:
+    """Only blocks that share a sequence are listed, or looked at by `search`, if that is given."""
+    device = queries.device
+    begin, count, is_full = _neighbours(queries, keys)
+    is_seen = torch.arange(is_full.shape[1], device="cpu") < count[:, None]
+    rows, places = (upload(index, device) for index in is_seen.nonzero(as_tuple=True))
+    begin, kinds = upload(begin, device), upload(torch.stack([is_seen, is_seen & is_full]), device)
+    kinds = kinds[:, None]
+    if search is not None:
+        ends = upload(torch.tensor([queries.total - 1, keys.total - 1], device="cpu"), device)
+        step = max(2, _PAIRS_AT_ONCE // (heads * BLOCK**2))
+        pairs = zip(rows.split(step), (begin[rows] + places).split(step))
+        found = torch.cat([search(mask, heads, *pair, ends) for pair in pairs], 2)
+        kinds = kinds.repeat(1, heads, 1, 1)
+        kinds[:, :, rows, places] &= found
+    is_seen, is_full = kinds
+    kinds = torch.stack([is_seen & ~is_full, is_full])
+
+    # Backward needs the same pairs, listed for each block of keys.
+    back_begin, _, back_run = _neighbours(keys, queries)
+    back_begin, columns = upload(back_begin, device), begin[rows] + places
+    back_kinds = kinds.new_zeros((*kinds.shape[:2], *back_run.shape))
+    back_kinds[:, :, columns, rows - back_begin[columns]] = kinds[:, :, rows, places]
+    by_query = [part for kind in kinds for part in _listed(begin, kind, len(back_begin))]
+    by_key = [part for kind in back_kinds for part in _listed(back_begin, kind, len(begin))]
+    return BlockMask((queries.total, keys.total), *by_query, *by_key, (BLOCK, BLOCK), mask)  # type: ignore[call-arg, arg-type]
 
 
 def _call_flex(*args: Any, **kwargs: Any) -> Any:
     return flex_attention(*args, **kwargs)
 
 
-def _call_create_block_mask(*args: Any) -> BlockMask:
-    return create_block_mask(*args)
-
-
 @functools.lru_cache(maxsize=256)
 def _compiled(function: Callable[..., Any], *users: object) -> Callable[..., Any]:
-    """`function` compiled for one pair of mods. Dynamo limits the versions of a code object."""
+    """`function` compiled for one pair of mods, so that a call tries few guards."""
     copy = types.FunctionType(function.__code__.replace(), function.__globals__)
-    return torch.compile(copy, fullgraph=True)
+    return dynamo.without_recompile_limit(torch.compile(copy, fullgraph=True))
 
 
 def _identity_of(mod: Callable[..., Tensor] | None) -> object:
-    return getattr(mod, "__code__", type(mod))
+    return getattr(getattr(mod, "func", mod), "__code__", type(mod))
 
 
 def attend(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    q_offsets: Tensor,
-    k_offsets: Tensor,
+    queries: Ragged,
+    keys: Ragged,
     score_mod: Callable[..., Tensor] | None,
     mask_mod: Callable[..., Tensor] | None,
     scale: float,
     want_lse: bool,
     want_max_scores: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The output, lse and max scores of packed (rows, heads, size) tensors that have rows."""
-    q_ids, q_positions = _sequence_and_position(q_offsets, q.shape[0])
-    k_ids, k_positions = _sequence_and_position(k_offsets, k.shape[0])
+    """The output, lse and max scores of packed (rows, heads, size) tensors that `has_work`."""
+    q_ids, q_positions = queries.ids.int(), queries.positions.int()
+    k_ids, k_positions = keys.ids.int(), keys.positions.int()
+    paired = q_ids.new_full((), int((queries.host_lengths * keys.host_lengths).argmax()))
 
     def locate(row: Tensor, column: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        b = q_ids[row]
-        together = b == k_ids[column]
-        # Another sequence's position could lie outside a tensor that the user's function indexes.
-        return together, b, q_positions[row], torch.where(together, k_positions[column], 0)
+        together = q_ids[row] == k_ids[column]
+        # Across sequences, the user's function is given a query and a key that do exist.
+        b = torch.where(together, q_ids[row], paired)
+        i, j = (
+            torch.where(together, q_positions[row], 0),
+            torch.where(together, k_positions[column], 0),
+        )
+        return together, b, i, j
 
     def packed_mask(_: Tensor, h: Tensor, row: Tensor, column: Tensor) -> Tensor:
         together, b, i, j = locate(row, column)
@@ -104,14 +149,13 @@ def attend(
         _, b, i, j = locate(row, column)
         return score if score_mod is None else score_mod(score, b, h, i, j)
 
-    flex, create = _call_flex, _call_create_block_mask
+    flex, search = _call_flex, _any_and_all
     if q.is_cuda:  # uncompiled, both hold every score at once
         flex = _compiled(flex, _identity_of(score_mod), _identity_of(mask_mod))
-        create = _compiled(create, _identity_of(mask_mod))
-    if mask_mod is None:
-        blocks = blocks_between_sequences(q_ids, k_ids, packed_mask)
-    else:
-        blocks = create(packed_mask, 1, q.shape[1], q.shape[0], k.shape[0], q.device)
+        search = _compiled(search, _identity_of(mask_mod))
+    blocks = block_mask(
+        queries, keys, packed_mask, q.shape[1], None if mask_mod is None else search
+    )
 
     def as_one_sequence(tensor: Tensor) -> Tensor:
         missing = _MIN_HEAD_SIZE - tensor.shape[2]

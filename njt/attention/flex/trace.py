@@ -113,6 +113,22 @@ class Recording:
         # Under vmap, a branch on an argument raises, so one run shows all that can happen.
         torch.vmap(record)(*(example.reshape(1) for example in examples))
 
+    def looks_up_what_it_learns_once(self) -> bool:
+        """Whether each captured tensor that needs a gradient is used in one lookup of a number."""
+        learned = {at: t for at, t in zip(self._captured_slots, self.captured) if t.requires_grad}
+        for function, (args, kwargs), _ in self._steps:
+            for leaf in tree_leaves((args, kwargs)):
+                if type(leaf) is _Slot and leaf.index in self._captured_slots:
+                    if not self.captured[self._captured_slots.index(leaf.index)].requires_grad:
+                        continue
+                    tensor = learned.pop(leaf.index, None)
+                    if tensor is None or function is not _select:
+                        return False
+                    index = args[1] if isinstance(args[1], tuple) else (args[1],)
+                    if [type(item) for item in index] != [_Slot] * tensor.ndim:
+                        return False
+        return True
+
     def on_tile(
         self,
         captured: Sequence[Tensor],

@@ -18,7 +18,7 @@ from njt.core.structure.layout import Gaps, Layout
 from njt.core.structure.nested_int import EXPORT_RECIPE, is_ragged_size
 from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import Size
-from njt.kernels.host_lengths import attach_host_lengths, host_lengths_of
+from njt.kernels.host_lengths import attach_host_lengths, attached_to
 
 
 class _inner:
@@ -181,7 +181,7 @@ def _ragged(offsets: Tensor, total: Size, count: Size, size: Size) -> Ragged:
         if is_ragged_size(size) and hasattr(size.node, "expr"):
             dynamo.bind_nested_int(offsets, size)
         return Ragged(offsets, total, from_outside=True)
-    attached = host_lengths_of(offsets)
+    attached = attached_to(offsets)
     return attached if isinstance(attached, Ragged) else Ragged(offsets, total)
 
 

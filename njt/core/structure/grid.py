@@ -8,8 +8,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from njt.core.structure.ragged import Ragged, derived, derived_while_used
+from njt.core.structure.derived import derived, derived_while_used
+from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import Size, read_size, require
+from njt.kernels.indices import offsets_of
 from njt.kernels.segments import segment_broadcast
 
 
@@ -34,7 +36,7 @@ class Grid:
             major.count == minor.count,
             lambda: f"the batches hold {major.count} and {minor.count} sequences",
         )
-        self.major, self.minor, self.traced = major, minor, major.traced
+        self.major, self.minor, self.traced, self.device = major, minor, major.traced, major.device
         self._transpose_of: Callable[[], Grid | None] = lambda: None
         if total is None:
             total = read_size((major.host_lengths * minor.host_lengths).sum())
@@ -50,12 +52,20 @@ class Grid:
     @derived
     def cells(self) -> Ragged:
         """How the cells divide into sequences."""
-        return _Cells.from_lengths(self.major.lengths * self.minor.lengths, self.total)
+        return self._divided(self.major.lengths * self.minor.lengths, torch.mul)
 
     @derived
     def lines(self) -> Ragged:
         """How the cells divide into the rows of their blocks: one per packed row of `major`."""
-        return _Cells.from_lengths(self.minor.lengths.index_select(0, self.major.ids), self.total)
+        lengths = self.minor.lengths.index_select(0, self.major.ids)
+        return self._divided(lengths, lambda major, minor: minor.repeat_interleave(major))
+
+    def _divided(self, lengths: Tensor, on_host: Callable[[Tensor, Tensor], Tensor]) -> Ragged:
+        """`on_host` gives the same `lengths` from those of `major` and `minor`, if it is asked."""
+        major, minor, host = self.major, self.minor, None
+        if major.is_on_host and minor.is_on_host:
+            host = lambda: offsets_of(on_host(major.host_lengths, minor.host_lengths))  # noqa: E731
+        return _Cells(offsets_of(lengths), self.total, host_offsets=host)
 
     @property
     def major_rows(self) -> Tensor:

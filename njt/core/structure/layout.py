@@ -12,8 +12,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from njt.core.structure.derived import derived, make_cacheable
 from njt.core.structure.grid import Grid
-from njt.core.structure.ragged import Ragged, derived, make_cacheable
+from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import Size
 
 
@@ -34,7 +35,7 @@ class Gaps:
         from_slice: bool = False,
     ) -> None:
         """Give `offsets` (each start, then an end) if each sequence is one run, else `rows`."""
-        self.ragged, self.traced = ragged, ragged.traced
+        self.ragged, self.traced, self.device = ragged, ragged.traced, ragged.device
         self.from_slice = from_slice  # so the gaps hold tokens that the user has dropped
         self.offsets = None if offsets is None else make_cacheable(offsets)
         # The compiler asks a result for its rows when it is too late to trace anything.
@@ -110,6 +111,13 @@ class Layout:
         grid = None if self.grid is None else self.grid.to(device)
         ragged = self.ragged.to(device) if grid is None else grid.major
         return Layout(ragged, self.dim, None, grid, self.minor_dim, self.sequence_first)
+
+    def own_tensors(self) -> list[Tensor]:
+        """The indices that all streams share. What derives from them is made on each stream."""
+        tensors = [self.ragged_at(dim).offsets for dim in self.dims]
+        if self.gaps is not None:
+            tensors += [self.gaps.offsets, vars(self.gaps).get("rows")]  # type: ignore[list-item]
+        return [tensor for tensor in tensors if tensor is not None]
 
     def require_same(self, other: Layout) -> None:
         """Raise unless the same dims are ragged, with equal lengths."""

@@ -2,72 +2,28 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-import weakref
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import SymInt, Tensor
 
 from njt._torch import dynamo
-from njt._torch.functorch import functorch_is_active, outside_transforms, without_functorch_wrappers
+from njt._torch.functorch import outside_transforms
 from njt._torch.symbolic import assert_on_device, is_traced
 from njt.core.structure import nested_int
 from njt.core.structure.checks import first_failure
+from njt.core.structure.derived import derived, derived_on_host, make_cacheable, stream_cache
 from njt.core.structure.sizes import Size, guard_or_false, read_size, require
 from njt.core.structure.traced_size import TracedSize, register_symbol
 from njt.kernels.host_lengths import attach_host_lengths
 from njt.kernels.indices import segment_ids
+from njt.kernels.streams import is_capturing, upload
 
-_T = TypeVar("_T")
 _numbers = itertools.count(1)
-
-
-class derived(Generic[_T]):
-    """A property of an immutable structure that is computed once, except in a traced graph.
-
-    There a cached tensor could leak from one subgraph to another, and the compiler merges
-    repeated work anyway.
-    """
-
-    def __init__(self, compute: Callable[[Any], _T]) -> None:
-        self.compute, self.__doc__ = compute, compute.__doc__
-
-    def __get__(self, structure: Any, owner: type | None = None) -> _T:
-        if structure is None:
-            return self  # type: ignore[return-value]
-        if structure.traced:
-            return self.compute(structure)
-        with outside_transforms():
-            value = vars(structure)[self.compute.__name__] = self.compute(structure)
-        return value
-
-
-class derived_while_used(derived[Tensor]):
-    """As `derived`, for a tensor too large to keep: it is shared only while something holds it."""
-
-    def __get__(self, structure: Any, owner: type | None = None) -> Tensor:
-        if structure is None or structure.traced:
-            return super().__get__(structure, owner)
-        key = f"_weak_{self.compute.__name__}"
-        tensor = vars(structure).get(key, lambda: None)()
-        if tensor is None:
-            with outside_transforms():
-                tensor = self.compute(structure)
-            vars(structure)[key] = weakref.ref(tensor)
-        return tensor
-
-
-def make_cacheable(indices: Tensor) -> Tensor:
-    """`indices`, fit to outlive the inference mode or `torch.func` transform that made them."""
-    if functorch_is_active():
-        indices = without_functorch_wrappers(indices)
-    if indices.is_inference() and not is_traced(indices):
-        with outside_transforms():
-            return indices.clone()
-    return indices
 
 
 class _Identity:
@@ -91,6 +47,10 @@ class Ragged:
 
     `offsets` is int64 and rises from 0 to `total`. It is trusted, and nobody else may change it:
     offsets from users go through njt.core.structure.validation first.
+
+    Off the CPU the host keeps a copy, `host_offsets`, so that checks and new sizes never wait for
+    the device. Without one the offsets are read back when first needed, unless the caller has
+    vouched for `max_length_bound`: then they are never read for a check, which runs on the device.
     """
 
     def __init__(
@@ -98,50 +58,91 @@ class Ragged:
         offsets: Tensor,
         total: Size,
         *,
-        host_offsets: Tensor | None = None,
+        host_offsets: Tensor | Callable[[], Tensor] | None = None,
         max_length_bound: int | None = None,
         from_outside: bool = False,
     ) -> None:
         self.traced = is_traced(offsets)
         self.from_outside = from_outside  # of a graph's input, or of the gradient of its result
         self.offsets = make_cacheable(offsets)
+        self.device = offsets.device
         self.count: Size = offsets.shape[0] - 1
         self.total = total
         self._identity = _Identity()
         self._host_offsets = self.offsets if offsets.is_cpu else host_offsets
         self._max_length_bound = max_length_bound
-        self._on_devices: dict[torch.device, Ragged] = {}
-        if offsets.is_meta or (self.traced and max_length_bound is not None):
-            attach_host_lengths(self.offsets, self)  # for counting FLOPs
         if self.traced:
+            if max_length_bound is not None:
+                attach_host_lengths(self.offsets, self)  # for counting FLOPs
             self._symbol = dynamo.symbolic_nested_int(self.offsets)
             register_symbol(self._symbol, self)
+        elif not offsets.is_cpu:
+            self._tell_kernels(self.offsets)
+
+    def _tell_kernels(self, offsets: Tensor) -> None:
+        if offsets.is_meta:
+            attach_host_lengths(offsets, self)
+        elif self._host_offsets is not None or self._max_length_bound is not None:
+            attach_host_lengths(offsets, HostCopy(self._host_offsets, self._max_length_bound))
 
     @classmethod
     def from_lengths(cls, lengths: Tensor, total: Size | None = None) -> Ragged:
         """From trusted lengths. Unless `total` is given, it is read from them."""
-        # Padded first: tracing a cumsum guards that it has two elements, which bars a batch of one.
-        offsets = F.pad(lengths, (1, 0)).cumsum(0)
-        return cls(offsets, read_size(offsets[-1]) if total is None else total)
+        offsets = _summed(lengths)
+        if total is not None:
+            return cls(offsets, total)
+        if offsets.is_cpu or offsets.is_meta or is_traced(offsets):
+            return cls(offsets, read_size(offsets[-1]))
+        with outside_transforms():
+            host = make_cacheable(offsets).cpu()  # all of them cost the same wait as the last
+            return cls(offsets, int(host[-1]), host_offsets=host)
 
     @classmethod
     def uniform(cls, count: Size, length: Size, device: torch.device) -> Ragged:
         """The structure of a dense batch."""
+
+        def offsets_on(where: torch.device | str = "cpu") -> Tensor:
+            return torch.arange(count + 1, device=where) * length
+
         bound = length if isinstance(length, int) else None
-        offsets = torch.arange(count + 1, device=device) * length
-        return cls(offsets, count * length, max_length_bound=bound)
+        return cls(
+            offsets_on(device), count * length, host_offsets=offsets_on, max_length_bound=bound
+        )
 
     def map_lengths(self, change: Callable[[Tensor], Tensor], total: Size | None = None) -> Ragged:
         """The lengths `change(lengths)`, worked out on the host if that spares a read-back."""
-        lengths = self.host_lengths if self.is_on_host else self.lengths
-        return Ragged.from_lengths(change(lengths), total).to(self.offsets.device)
+        if self.is_on_host or (total is None and self.is_readable):
+            return Ragged.from_lengths(change(self.host_lengths), total).to(self.device)
+        return Ragged.from_lengths(change(self.lengths), total)
+
+    def scaled(self, times: Size, divisor: Size = 1) -> Ragged:
+        """The lengths `length * times / divisor`, which must be whole. Reads no size."""
+        if guard_or_false(times == divisor):
+            return self
+
+        def scale(size: Any) -> Any:
+            return size * times if guard_or_false(divisor == 1) else size * times // divisor
+
+        host = (lambda: scale(self.host_offsets)) if self.is_on_host else None
+        bound = None if self._max_length_bound is None else scale(self._max_length_bound)
+        bound = bound if isinstance(bound, int) else None
+        return Ragged(
+            scale(self.offsets), scale(self.total), host_offsets=host, max_length_bound=bound
+        )
 
     def affine(self, times: Size, extra: Size = 0) -> Ragged:
         """The lengths `times * length + extra`. Reads no size."""
         if guard_or_false(times == 1) and guard_or_false(extra == 0):
             return self
         total = self.total * times + self.count * extra
-        return self.map_lengths(lambda lengths: lengths * times + extra, total)
+        if self.is_on_host or self._max_length_bound is None:
+            return self.map_lengths(lambda lengths: lengths * times + extra, total)
+        bound = self._max_length_bound * times + extra
+        offsets = _summed(self.lengths * times + extra)
+        return Ragged(offsets, total, max_length_bound=bound if isinstance(bound, int) else None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"offsets": self.offsets.detach(), "total": self.total}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickled shape holds one. Only these two fields count, so the others may change."""
@@ -171,7 +172,10 @@ class Ragged:
     @derived
     def offsets32(self) -> Tensor:
         require(self.total < 2**31, lambda: f"{self.total} rows do not fit 32-bit offsets")
-        return self.offsets.int()
+        offsets = self.offsets.int()
+        if not self.traced and not offsets.is_cpu:
+            self._tell_kernels(offsets)
+        return offsets
 
     def rows_from(self, starts: Tensor, step: int = 1) -> Tensor:
         """For each packed row, `starts[its sequence] + step * its position`."""
@@ -179,28 +183,31 @@ class Ragged:
 
     # Python values. Off the CPU they cost one read-back between them.
 
-    @derived
+    @derived_on_host
     def host_offsets(self) -> Tensor:
         """The offsets on the CPU, or in a graph wherever they are."""
         if self.traced:
             return self.offsets
-        if self._host_offsets is None:
+        if callable(self._host_offsets):
+            self._host_offsets = self._host_offsets()
+        elif self._host_offsets is None:
             if self.offsets.is_meta:
                 raise RuntimeError("these lengths were made on the meta device, which has no data")
             self._host_offsets = self.offsets.cpu()
+            self._tell_kernels(self.offsets)
         return self._host_offsets
 
-    @derived
+    @derived_on_host
     def host_lengths(self) -> Tensor:
         return self.lengths if self.traced else self.host_offsets.diff()
 
-    @derived
+    @derived_on_host
     def max_length(self) -> Size:
         if not self.traced:
             return int(self.host_lengths.max()) if self.count else 0
         return read_size(F.pad(self.lengths, (0, 1)).max())
 
-    @derived
+    @derived_on_host
     def min_length(self) -> Size:
         """The shortest length; for an empty batch, more than any length."""
         return read_size(F.pad(self.host_lengths, (0, 1), value=2**62).min())
@@ -210,7 +217,7 @@ class Ragged:
         """At least the longest length. A graph, or a caller who gave one, pays no read-back."""
         if self._max_length_bound is not None:
             return self._max_length_bound
-        return self.max_length if self.is_on_host else self.total
+        return self.max_length if self.is_readable else self.total
 
     @property
     def may_have_empty(self) -> bool:
@@ -221,6 +228,14 @@ class Ragged:
     def is_on_host(self) -> bool:
         """Whether Python can read the lengths without waiting for a device or a graph."""
         return not self.traced and self._host_offsets is not None
+
+    @property
+    def is_readable(self) -> bool:
+        """Whether a check may read the lengths: they are on the host, or worth one read-back."""
+        if self.traced or self._host_offsets is not None:
+            return not self.traced
+        is_vouched_for = self._max_length_bound is not None
+        return not (is_vouched_for or self.offsets.is_meta or is_capturing(self.device))
 
     def length_list(self) -> list[Size]:
         if not self.traced:
@@ -248,7 +263,7 @@ class Ragged:
         error: type[Exception] = RuntimeError,
     ) -> None:
         """Raise, naming the first sequence at fault, unless `holds(lengths)` is true everywhere."""
-        if not self.is_on_host:
+        if not self.is_readable:
             assert_on_device(holds(self.lengths).all(), f"njt: {requirement}")
             return
         with outside_transforms():
@@ -259,7 +274,7 @@ class Ragged:
     def require_at_least(
         self, length: Size, requirement: str, error: type[Exception] = RuntimeError
     ) -> None:
-        if not self.is_on_host or self.min_length < length:
+        if not self.is_readable or self.min_length < length:
             self.require(lambda lengths: lengths >= length, requirement, error)
 
     def equals(self, other: Ragged) -> bool:
@@ -286,14 +301,14 @@ class Ragged:
             return torch.equal(self.host_offsets * factor, other.host_offsets * other_factor)
 
     def require_same(self, other: Ragged) -> None:
-        """Raise unless the lengths are equal. Never reads back from a device."""
+        """Raise unless the lengths are equal."""
         if self is other or self._identity.root() is other._identity.root():
             return
         require(
             self.count == other.count,
             lambda: f"the batches hold {self.count} and {other.count} sequences",
         )
-        if not (self.is_on_host and other.is_on_host):
+        if not (self.is_readable and other.is_readable):
             message = "the lengths of the batches differ"
             require(self.total == other.total, lambda: message)
             assert_on_device((self.offsets == other.offsets).all(), f"njt: {message}")
@@ -306,20 +321,50 @@ class Ragged:
 
     def to(self, device: torch.device) -> Ragged:
         """The same lengths on another device."""
-        if device == self.offsets.device:
+        if device == self.device:
             return self
         if self.traced:
             offsets = self.offsets.to(device)
             dynamo.bind_nested_int(offsets, self._symbol)
             return Ragged(offsets, self.total)
-        if device not in self._on_devices:
+        cache = stream_cache(self, device)
+        if "moved" not in cache:
             with outside_transforms():
-                host = self._host_offsets
-                offsets = (host if self.offsets.is_meta and host is not None else self.offsets).to(
-                    device
-                )
-            moved = self._on_devices[device] = Ragged(
+                host = self.host_offsets if self.is_on_host else None
+                offsets = upload(self.offsets if host is None else host, device)
+            cache["moved"] = Ragged(
                 offsets, self.total, host_offsets=host, max_length_bound=self._max_length_bound
             )
-            moved._identity = self._identity
-        return self._on_devices[device]
+            cache["moved"]._identity = self._identity
+        return cache["moved"]
+
+
+class HostCopy:
+    """What kernel ops are told of a structure, which itself would make a reference cycle."""
+
+    def __init__(self, offsets: Tensor | Callable[[], Tensor] | None, bound: int | None) -> None:
+        self._offsets, self._bound = offsets, bound
+        self.is_on_host = offsets is not None
+
+    @functools.cached_property
+    def host_lengths(self) -> Tensor:
+        offsets: Any = self._offsets
+        with outside_transforms():
+            return (offsets() if callable(offsets) else offsets).diff()
+
+    @functools.cached_property
+    def max_length_bound(self) -> int:
+        if self._bound is not None:
+            return self._bound
+        with outside_transforms():
+            return int(self.host_lengths.max()) if len(self.host_lengths) else 0
+
+    @functools.cached_property
+    def may_have_empty(self) -> bool:
+        with outside_transforms():
+            return not self.is_on_host or not self.host_lengths.all()
+
+
+def _summed(lengths: Tensor) -> Tensor:
+    # Padded first: tracing a cumsum guards that it has two elements, which bars a batch of one.
+    return F.pad(lengths, (1, 0)).cumsum(0)

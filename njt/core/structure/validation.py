@@ -11,13 +11,16 @@ from torch.utils.weak import WeakIdKeyDictionary
 from njt._torch import dynamo
 from njt._torch.autograd import version_of
 from njt._torch.functorch import outside_transforms
-from njt._torch.symbolic import assert_on_device, is_traced
+from njt._torch.symbolic import is_traced
 from njt.core.structure.checks import first_failure
+from njt.core.structure.derived import make_cacheable
 from njt.core.structure.layout import Gaps
-from njt.core.structure.ragged import Ragged, make_cacheable
+from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import Size, read_size, require
+from njt.kernels.streams import is_capturing, upload
 
-# Offsets off the CPU -> their version and structure, so that each costs one read-back at most.
+# Meta offsets that a batch gave out -> their version and structure. Offsets with data are read
+# each time, since a collective or a graph's replay refills a tensor and leaves its version alone.
 _validated = WeakIdKeyDictionary()
 
 
@@ -39,8 +42,9 @@ def require_each(holds: Tensor, requirement: str, describe: Callable[[int], str]
 
 
 def readable(indices: Tensor) -> Tensor:
-    """`indices` on the CPU, where errors can say what is wrong, unless they have no data."""
-    return indices if is_traced(indices) or indices.is_meta else indices.cpu()
+    """`indices` on the CPU, where errors can say what is wrong, unless they have no data yet."""
+    has_no_data = is_traced(indices) or indices.is_meta or is_capturing(indices.device)
+    return indices if has_no_data else indices.cpu()
 
 
 def structure(
@@ -54,7 +58,7 @@ def structure(
     """The structure of sequences in a buffer of `buffer_rows` rows on `device`."""
     if offsets is None and lengths is None:
         raise ValueError("give offsets, lengths or both")
-    reusable = lengths is None and isinstance(offsets, Tensor) and not offsets.is_cpu
+    reusable = lengths is None and isinstance(offsets, Tensor) and offsets.is_meta
     ragged = _recall(offsets, buffer_rows, device) if reusable else None
     gaps = None
     if ragged is None:
@@ -63,7 +67,7 @@ def structure(
         ragged, gaps = _validate(offsets, lengths, buffer_rows, on_device, max_length)
         ragged = ragged.to(device)
         if gaps is not None:
-            gaps = Gaps(ragged, offsets=gaps.offsets.to(device))  # type: ignore[union-attr]
+            gaps = Gaps(ragged, offsets=upload(gaps.offsets, device))  # type: ignore[arg-type]
         elif reusable:
             remember(offsets, ragged)
     if max_length is not None and not (ragged.is_on_host and ragged.max_length <= max_length):
@@ -80,7 +84,7 @@ def _shown(size: Size) -> object:
 
 
 def remember(offsets: Tensor, ragged: Ragged) -> None:
-    if not offsets.is_cpu and not ragged.traced:
+    if offsets.is_meta and not ragged.traced:
         _validated[offsets] = version_of(offsets), ragged
 
 
@@ -90,8 +94,6 @@ def _recall(offsets: Tensor, buffer_rows: Size, device: torch.device) -> Ragged 
         return None
     if ragged.total != buffer_rows or not device == offsets.device == ragged.offsets.device:
         return None
-    # A change through `.data` leaves the version alone.
-    assert_on_device((offsets == ragged.offsets).all(), "njt: the offsets have changed")
     return ragged
 
 

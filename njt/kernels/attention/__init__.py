@@ -4,6 +4,7 @@ from njt.kernels.attention.cuda import cuda_attention
 from njt.kernels.attention.differentiable import differentiable_attention
 from njt.kernels.attention.ops import attention, attention_qkvpacked
 from njt.kernels.attention.options import Options
+from njt.kernels.attention.padded import padded_attention
 
 __all__ = [
     "Options",
@@ -11,4 +12,5 @@ __all__ = [
     "attention_qkvpacked",
     "cuda_attention",
     "differentiable_attention",
+    "padded_attention",
 ]

@@ -11,7 +11,7 @@ from njt.kernels.native import array
 
 
 def forward(inputs: Inputs, out: Tensor, lse: Tensor, max_scores: Tensor) -> None:
-    """Fills the last three arguments."""
+    """Fills the last three arguments, as if there were no sinks."""
     options = inputs.options
     statistics = lse if options.want_lse else None, max_scores if options.want_max_scores else None
     _run(native.C.attention_forward, inputs, out, *statistics)
@@ -24,7 +24,9 @@ def backward(inputs: Inputs, incoming: Incoming, *grads: Tensor | None) -> None:
 
 def _run(kernel: Any, inputs: Inputs, *tensors: Tensor | None) -> None:
     """In the order of `read_attention` in csrc/attention.cpp."""
-    q, k, v, q_offsets, k_offsets, k_lengths, slopes, bias, seed, options = inputs
+    q, k, v, q_offsets, k_offsets, k_lengths, slopes, bias, seed, options, _, pages, page_size = (
+        inputs
+    )
     if k_lengths is not None:
         k_lengths = k_lengths.contiguous()
     if slopes is not None:
@@ -32,8 +34,11 @@ def _run(kernel: Any, inputs: Inputs, *tensors: Tensor | None) -> None:
     if bias is not None:
         bias = bias.to(inputs.accumulator).expand(-1, q.shape[1])
     operands = q, k, v, q_offsets.contiguous(), k_offsets.contiguous(), k_lengths, slopes, bias
+    pages = None if pages is None else pages.contiguous()
     kernel(
         *map(array, operands),
+        array(pages),
+        page_size,
         int(seed) if seed is not None and options.dropout_p else 0,
         inputs.score_scale,
         options.left,

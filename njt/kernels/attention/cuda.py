@@ -11,22 +11,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from njt._torch.attention import efficient_attention_forward
+from njt._torch.dispatch import has_kernel
 from njt._torch.symbolic import is_traced
 from njt.kernels.attention import cuda_launch, export, flops, reference
+from njt.kernels.attention import sinks as sink_math
 from njt.kernels.attention.cuda_adapters import Launch, Triple
 from njt.kernels.attention.inputs import Incoming, Inputs
 from njt.kernels.attention.ops import Results, needs_grad, refuse_second_derivative, save_nothing
 from njt.kernels.attention.options import Options
 from njt.kernels.define import TensorSpec, define_op
+from njt.kernels.dtypes import without_autocast
 from njt.kernels.vmap import vmap_by_looping
 
 _LAUNCH_SCHEMA = (
     "SymInt max_q, SymInt max_k, str kernel, float scale, int left, int right, float dropout_p, "
     "bool unpaired"
 )
+_DEVICE_TYPES = ("cuda", "cpu")  # a CPU has the kernels only if someone has registered stand-ins
+# The launch follows the longest length, so Inductor must leave it out of a CUDA graph.
+_PLANS_ON_HOST = torch.Tag.cudagraph_unsafe
 
 
-def cuda_attention(q: Tensor, k: Tensor, v: Tensor, launch: Launch) -> Results:
+def cuda_attention(
+    q: Tensor, k: Tensor, v: Tensor, launch: Launch, sinks: Tensor | None = None
+) -> Results:
     """As `attention`, for options that `launch.kernel` has. There is no backward with gaps."""
     options = launch.options
     # The compiler merges equal calls, which would share a dropout mask, unless an input is random.
@@ -35,7 +44,8 @@ def cuda_attention(q: Tensor, k: Tensor, v: Tensor, launch: Launch) -> Results:
         *(q, k, v, launch.q_offsets, launch.k_offsets, launch.k_lengths, nonce),
         *(launch.max_q, launch.max_k, launch.kernel, options.scale_for(int(q.shape[2]))),
         *(options.left, options.right, options.dropout_p, launch.unpaired),
-        options.want_lse or needs_grad(q, k, v),
+        options.want_lse or needs_grad(q, k, v, sinks),
+        sinks,
     )
     return out, _swap_infinity(lse).mT if options.want_lse else None, None
 
@@ -77,12 +87,16 @@ def _swap_infinity(lse: Tensor) -> Tensor:
 
 
 def _forward_arguments(args: tuple) -> tuple[Tensor, Tensor, Tensor, Launch]:
-    q, k, v, q_offsets, k_offsets, k_lengths, _nonce, *options = args
+    q, k, v, q_offsets, k_offsets, k_lengths, _nonce, *options, _sinks = args
     return q, k, v, _launch(q_offsets, k_offsets, k_lengths, *options)
 
 
 def _forward_meta(*args: Any) -> list[TensorSpec]:
     q, _, v, launch = _forward_arguments(args)
+    return _specs(q, v, launch)
+
+
+def _specs(q: Tensor, v: Tensor, launch: Launch) -> list[TensorSpec]:
     rows, heads, _ = q.shape
     return [
         ((rows, heads, v.shape[2]), q.dtype),
@@ -91,16 +105,25 @@ def _forward_meta(*args: Any) -> list[TensorSpec]:
     ]
 
 
-def _forward_on_cuda(specs: list[TensorSpec], *args: Any) -> Triple:
-    q, k, v, launch = _forward_arguments(args)
+def _has_kernels(q: Tensor) -> bool:
+    return q.is_cuda or has_kernel(efficient_attention_forward, q.device.type)
+
+
+def _forward_on_cuda(specs: list[TensorSpec], *args: Any) -> Triple | None:
+    if not _has_kernels(args[0]):
+        return None
+    with torch.no_grad(), without_autocast(args[0].device.type):
+        return _with_sinks(_run_kernel, *args)
+
+
+def _run_kernel(q: Tensor, k: Tensor, v: Tensor, launch: Launch) -> Triple:
     if not cuda_launch.is_vacuous(q, k, launch):
         return cuda_launch.forward(q, k, v, launch)
-    out, lse, state = (q.new_zeros(shape, dtype=dtype) for shape, dtype in specs)
+    out, lse, state = (q.new_zeros(shape, dtype=dtype) for shape, dtype in _specs(q, v, launch))
     return out, lse.fill_(math.inf), state
 
 
-def _forward_by(attend: Callable[..., Any], *args: Any) -> Triple:
-    q, k, v, launch = _forward_arguments(args)
+def _run_own(attend: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, launch: Launch) -> Triple:
     state = q.new_zeros(0, dtype=torch.int64)
     if launch.options.dropout_p:
         state = torch.randint(2**62, (2,), device=q.device)
@@ -108,37 +131,54 @@ def _forward_by(attend: Callable[..., Any], *args: Any) -> Triple:
     return out, lse.masked_fill(lse == -math.inf, math.inf).mT, state
 
 
+def _with_sinks(run: Callable[..., Triple], *args: Any) -> Triple:
+    (q, k, v, launch), sinks = _forward_arguments(args), args[-1]
+    if sinks is None:
+        return run(q, k, v, launch)
+    out, lse, state = run(q, k, v, launch._replace(options=launch.options._replace(want_lse=True)))
+    out, lse = sink_math.absorb(out, _swap_infinity(lse).mT, sinks)
+    lse = lse.masked_fill(lse == -math.inf, math.inf).mT
+    return (
+        out.contiguous(),
+        lse.contiguous() if launch.options.want_lse else lse.new_empty((len(lse), 0)),
+        state,
+    )
+
+
 def _save(ctx: Any, args: tuple, output: Triple) -> None:
-    q, k, v, q_offsets, k_offsets, k_lengths, _nonce, *ctx.options, want_lse = args
+    q, k, v, q_offsets, k_offsets, k_lengths, _nonce, *ctx.options, want_lse, sinks = args
     if k_lengths is not None or not want_lse:
         raise RuntimeError("cuda_attention: backward needs want_lse, and keys without gaps")
     ctx.argument_count = len(args)
-    ctx.save_for_backward(q, k, v, *output, q_offsets, k_offsets)
+    ctx.save_for_backward(sinks, q, k, v, *output, q_offsets, k_offsets)
     ctx.set_materialize_grads(False)
 
 
 def _derivative(
     ctx: Any, grad: Tensor | None, grad_lse: Tensor | None, _: Tensor | None
 ) -> tuple[Tensor | None, ...]:
-    q, k, v, out, *rest = ctx.saved_tensors
+    sinks, q, k, v, out, lse, *rest = ctx.saved_tensors
     grad = torch.zeros_like(out) if grad is None else grad
-    grads = _backward(grad, grad_lse, q, k, v, out, *rest, *ctx.options)
-    return *grads, *[None] * (ctx.argument_count - len(grads))
+    grads, for_sinks = _backward(grad, grad_lse, q, k, v, out, lse, *rest, *ctx.options), None
+    if ctx.needs_input_grad[ctx.argument_count - 1]:
+        by_row = None if grad_lse is None else grad_lse.mT
+        for_sinks = sink_math.gradient(sinks, grad, by_row, out, _swap_infinity(lse).mT)
+    return *grads, *[None] * (ctx.argument_count - len(grads) - 1), for_sinks
 
 
 _forward = define_op(
     "cuda_attention(Tensor q, Tensor k, Tensor v, Tensor q_offsets, Tensor k_offsets, "
-    f"Tensor? k_lengths, Tensor? nonce, {_LAUNCH_SCHEMA}, bool want_lse)"
+    f"Tensor? k_lengths, Tensor? nonce, {_LAUNCH_SCHEMA}, bool want_lse, Tensor? sinks=None)"
     " -> (Tensor, Tensor, Tensor)",
     meta=_forward_meta,
-    reference=partial(_forward_by, reference.forward),
-    kernels={"cuda": _forward_on_cuda},
-    decomposition=partial(_forward_by, export.forward),
+    reference=partial(_with_sinks, partial(_run_own, reference.forward)),
+    kernels=dict.fromkeys(_DEVICE_TYPES, _forward_on_cuda),
+    decomposition=partial(_with_sinks, partial(_run_own, export.forward)),
     flops=lambda *args: flops.forward(_inputs(*_forward_arguments(args))),
     vmap=vmap_by_looping,
     save=_save,
     backward=_derivative,
-    tags=(torch.Tag.nondeterministic_seeded,),
+    tags=(torch.Tag.nondeterministic_seeded, _PLANS_ON_HOST),
 )
 
 
@@ -156,8 +196,10 @@ def _backward_meta(*args: Any) -> list[TensorSpec]:
     return [(x.shape, x.dtype) for x in (q, k, v)]
 
 
-def _backward_on_cuda(specs: list[TensorSpec], *args: Any) -> Triple:
+def _backward_on_cuda(specs: list[TensorSpec], *args: Any) -> Triple | None:
     q, k, v, incoming, state, launch = _backward_arguments(args)
+    if not _has_kernels(q):
+        return None
     if cuda_launch.is_vacuous(q, k, launch):
         return q.new_zeros(q.shape), k.new_zeros(k.shape), v.new_zeros(v.shape)
     return cuda_launch.backward(q, k, v, incoming, state, launch)
@@ -180,10 +222,11 @@ _backward = define_op(
     f"{_LAUNCH_SCHEMA}) -> (Tensor, Tensor, Tensor)",
     meta=_backward_meta,
     reference=partial(_backward_by, reference.backward),
-    kernels={"cuda": _backward_on_cuda},
+    kernels=dict.fromkeys(_DEVICE_TYPES, _backward_on_cuda),
     decomposition=partial(_backward_by, export.backward),
     flops=_backward_flops,
     vmap=vmap_by_looping,
     save=save_nothing,
     backward=refuse_second_derivative,
+    tags=(_PLANS_ON_HOST,),
 )

@@ -116,7 +116,10 @@ def _efficient_arguments(q: Tensor, k: Tensor, launch: Launch) -> tuple[tuple, i
 
 def _one_per_query_head(keys: Tensor, q: Tensor) -> Tensor:
     group = q.shape[1] // keys.shape[1]
-    return keys if group == 1 else keys.unsqueeze(2).expand(-1, -1, group, -1).flatten(1, 2)
+    if group == 1:
+        return keys
+    # A copy even of one head: the kernel takes a head stride of 0 for decoding, and drops the mask.
+    return keys.unsqueeze(2).expand(-1, -1, group, -1).contiguous().flatten(1, 2)
 
 
 def _sum_over_group(grad: Tensor, keys: Tensor) -> Tensor:

@@ -14,10 +14,16 @@ from njt.kernels.attention.cuda_adapters import ADAPTERS, Launch, Triple
 from njt.kernels.attention.inputs import Incoming
 from njt.kernels.host_lengths import host_lengths_of
 from njt.kernels.indices import lengths_of, segment_ids
+from njt.kernels.streams import is_capturing
 
 MAX_ROWS = 2**31 - 1  # the kernels take int32 offsets
 
 _ALIGNMENT = 16  # bytes
+_FARTHEST = 2**30  # the kernels add a window's reach to a position in 32 bits
+# Sequences x heads x longest length. Flash launches blocks for all of them, and the efficient
+# kernel's backward allocates for all. Beyond this, a read-back of the longest length is cheaper.
+_MOST_SLOTS = 1 << 23
+_MOST_EFFICIENT_SLOTS = 1 << 20
 
 
 def padded_head_sizes(kernel: str, dtype: torch.dtype, size: int, v_size: int) -> tuple[int, int]:
@@ -59,13 +65,11 @@ def backward(
     lse, run = incoming.lse.contiguous(), ADAPTERS[ready.kernel].backward
     dq, dk, dv = run(grad, *operands, out, lse, state, ready)
     if incoming.grad_lse is not None:
-        # The kernels form dscores = p * (grad . v - grad . out), and lse needs p * grad_lse.
-        # So they are run again with grad_lse in one feature, values of one and an output of zero.
-        carrier = F.pad(incoming.grad_lse.mT.to(q.dtype)[..., None], (0, v_size - 1)).contiguous()
+        carrier, factor = _carrier(incoming.grad_lse, q.dtype, v_size)
         ones, zeros = v.new_ones(operands[2].shape), torch.zeros_like(out)
         undropped = ready._replace(options=ready.options._replace(dropout_p=0.0))
         more = run(carrier, *operands[:2], ones, zeros, lse, state, undropped)
-        dq, dk = dq + more[0], dk + more[1]
+        dq, dk = ((own + part.float() * factor).to(q.dtype) for own, part in zip((dq, dk), more))
     if launch.unpaired:
         q_offsets, k_offsets = launch.q_offsets, launch.k_offsets
         dq.masked_fill_(_rows_without(lengths_of(k_offsets), q_offsets, q.shape[0]), 0)
@@ -73,6 +77,21 @@ def backward(
         dk.masked_fill_(unseen, 0)
         dv.masked_fill_(unseen, 0)
     return _trimmed(dq, q.shape[2]), _trimmed(dk, k.shape[2]), _trimmed(dv, v.shape[2])
+
+
+def _carrier(grad_lse: Tensor, dtype: torch.dtype, size: int) -> tuple[Tensor, Tensor]:
+    """A gradient for the output that stands for that of lse, and the factor that it lacks.
+
+    The kernels form dscores = p * (grad . v - grad . out), and lse needs p * grad_lse. So they are
+    run again with values of one and an output of zero. The factor keeps float16 in range, and a
+    second feature holds what the first one rounds away.
+    """
+    largest = grad_lse.nan_to_num(0, 0, 0).abs().amax()
+    factor = largest.clamp(min=2.0**-100).log2().floor().exp2()
+    scaled = grad_lse.mT / factor
+    rounded = scaled.to(dtype)
+    parts = torch.stack([rounded, (scaled - rounded).nan_to_num(0, 0, 0).to(dtype)], 2)
+    return F.pad(parts, (0, size - 2)).contiguous(), factor
 
 
 def _prepared(q: Tensor, k: Tensor, launch: Launch) -> Launch:
@@ -86,14 +105,35 @@ def _prepared(q: Tensor, k: Tensor, launch: Launch) -> Launch:
     kernel, _, spare = launch.kernel.partition(" or ")
     if spare and any(side is None or side.may_have_empty for side in (queries, keys)):
         kernel = spare
+    most_slots = _MOST_EFFICIENT_SLOTS if kernel == "efficient" else _MOST_SLOTS
+    max_q, max_k = (
+        _longest(offsets, bound, len(rows), most_slots // q.shape[1])
+        for offsets, bound, rows in (
+            (launch.q_offsets, launch.max_q, q),
+            (launch.k_offsets, launch.max_k, k),
+        )
+    )
+    left, right = (min(side, _FARTHEST) for side in (launch.options.left, launch.options.right))
     return launch._replace(
         kernel=kernel,
         q_offsets=launch.q_offsets.int().contiguous(),
         k_offsets=launch.k_offsets.int().contiguous(),
         k_lengths=None if launch.k_lengths is None else launch.k_lengths.int().contiguous(),
-        max_q=launch.max_q if queries is None else min(launch.max_q, queries.max_length_bound),
-        max_k=launch.max_k if keys is None else min(launch.max_k, keys.max_length_bound),
+        max_q=max_q,
+        max_k=max_k,
+        options=launch.options._replace(left=left, right=right),
     )
+
+
+def _longest(offsets: Tensor, bound: int, rows: int, most_slots: int) -> int:
+    """A tighter `bound`. A graph that made the lengths itself knows only the total, `rows`."""
+    known = host_lengths_of(offsets)
+    if known is not None:
+        return min(bound, known.max_length_bound)
+    is_wasteful = bound >= rows and (len(offsets) - 1) * bound > most_slots
+    if is_wasteful and not is_capturing(offsets.device):
+        return min(bound, int(offsets.diff().max()))
+    return bound
 
 
 def _aligned(tensor: Tensor, size: int) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 from njt.kernels.attention.inputs import Inputs, draw_seed
 from njt.kernels.attention.ops import Results
 from njt.kernels.attention.options import Options
+from njt.kernels.attention.sinks import absorb
 from njt.kernels.indices import lengths_of, offsets_of, positions_of, segment_ids
 from njt.kernels.products.ops import pair_apply, pair_product
 from njt.kernels.segments.ops import segment_reduce
@@ -26,6 +27,7 @@ def differentiable_attention(
     alibi_slopes: Tensor | None = None,
     key_bias: Tensor | None = None,
     pair_bias: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> Results:
     """`attention` from ops that can be differentiated any number of times, slopes included.
 
@@ -37,7 +39,7 @@ def differentiable_attention(
     """
     seed = draw_seed(options.dropout_p, q)
     inputs = Inputs(q, k, v, q_offsets, k_offsets, k_lengths, alibi_slopes, key_bias, seed, options)
-    inputs.check()
+    inputs._replace(sinks=sinks).check()
     if pair_bias is not None:
         heads, shape = q.shape[1], pair_bias.shape
         require(
@@ -45,6 +47,8 @@ def differentiable_attention(
             lambda: f"attention: pair_bias must be floating, of shape ({heads} or 1, cells)",
         )
     out, lse, max_scores = _attend(inputs, pair_bias)
+    if sinks is not None:
+        out, lse = absorb(out, lse, sinks)
     out = out.to(q.dtype).contiguous()
     return out, lse if options.want_lse else None, max_scores if options.want_max_scores else None
 

@@ -51,7 +51,7 @@ class _Padding:
 
 def _whole_tile(inputs: Inputs) -> tuple[Tile, _Padding, _Padding]:
     queries = _Padding(inputs.q_offsets, None, inputs.q.shape[0])
-    keys = _Padding(inputs.k_offsets, inputs.k_lengths, inputs.k.shape[0])
+    keys = _Padding(inputs.k_offsets, inputs.k_lengths, inputs.key_count)
     spare: dict[str, Any] = {
         name: _with_spare_row(tensor)
         for name in ("q", "k", "v", "key_bias", "alibi_slopes")

@@ -5,7 +5,7 @@ import torch
 from njt._torch.functorch import outside_transforms
 from njt._torch.symbolic import is_traced
 from njt.kernels.attention.inputs import Inputs
-from njt.kernels.host_lengths import host_lengths_of
+from njt.kernels.host_lengths import attached_to
 
 
 def forward(inputs: Inputs) -> int:
@@ -27,11 +27,11 @@ def _pairs(inputs: Inputs) -> int:
     if not any(offsets.is_meta or is_traced(offsets) for offsets in (q_offsets, k_offsets)):
         k_lengths = k_offsets.diff() if k_lengths is None else k_lengths
         return int((q_offsets.diff().long() * k_lengths).sum())
-    queries, keys = host_lengths_of(q_offsets), host_lengths_of(k_offsets)
+    queries, keys = attached_to(q_offsets), attached_to(k_offsets)
     if queries is not None and keys is not None and queries.is_on_host and keys.is_on_host:
         with outside_transforms():
             return int((queries.host_lengths * keys.host_lengths).sum())
-    q_rows, k_rows = inputs.q.shape[0], inputs.k.shape[0]
+    q_rows, k_rows = inputs.q.shape[0], inputs.key_count
     most = q_rows * k_rows
     for rows, other_side in (q_rows, keys), (k_rows, queries):
         if other_side is not None:

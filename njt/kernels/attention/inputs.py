@@ -16,7 +16,7 @@ _LOW_BITS = 0xFFFFFFFF
 
 
 class Inputs(NamedTuple):
-    """The tensors of `attention`, in the order of its schema, and its options."""
+    """The arguments of `attention`, in the order of its schema."""
 
     q: Tensor
     k: Tensor
@@ -28,6 +28,22 @@ class Inputs(NamedTuple):
     key_bias: Tensor | None
     seed: Tensor | None
     options: Options
+    sinks: Tensor | None = None
+    page_table: Tensor | None = None
+    page_size: int = 0
+
+    @property
+    def key_count(self) -> int:
+        """How many keys have a number, gaps included. Pages are numbered in the table's order."""
+        if self.page_table is None:
+            return self.k.shape[0]
+        return self.page_table.shape[0] * self.page_size
+
+    def key_rows(self, keys: Tensor) -> Tensor:
+        """Where the keys with these numbers lie in k and v."""
+        return (
+            keys if self.page_table is None else paged_rows(keys, self.page_table, self.page_size)
+        )
 
     @property
     def accumulator(self) -> torch.dtype:
@@ -92,10 +108,18 @@ class Inputs(NamedTuple):
         if self.key_bias is not None:
             rows = self.k.shape[0]
             _check_shape("key_bias", self.key_bias, (rows, heads), (rows, 1))
+        if self.sinks is not None:
+            _check_shape("sinks", self.sinks, (heads,))
+        if (table := self.page_table) is not None:
+            is_table = table.dtype is torch.int64 and table.ndim == 1 and self.page_size > 0
+            if not is_table or self.key_bias is not None:
+                raise RuntimeError(
+                    "attention: pages need a flat int64 table, a positive size and no key_bias"
+                )
 
     def key_lengths(self) -> Tensor:
         """Each sequence's number of keys. On the CPU, where reading is free, checks offsets."""
-        offsets, rows = self.k_offsets, self.k.shape[0]
+        offsets, rows = self.k_offsets, self.key_count
         room = lengths_of(offsets)
         lengths = room if self.k_lengths is None else self.k_lengths
         if offsets.is_cpu and not torch.compiler.is_compiling() and not is_traced(offsets):
@@ -146,6 +170,10 @@ class Incoming(NamedTuple):
     grad_lse: Tensor | None
     out: Tensor
     lse: Tensor
+
+
+def paged_rows(keys: Tensor, table: Tensor, page_size: int) -> Tensor:
+    return table[keys // page_size] * page_size + keys % page_size
 
 
 def draw_seed(dropout_p: float, like: Tensor) -> Tensor | None:

@@ -11,10 +11,13 @@ from torch import Tensor
 
 from njt.kernels.attention.inputs import Incoming, Inputs
 from njt.kernels.attention.tile import Keys, Rows, Tile
+from njt.kernels.host_lengths import read_lengths
 from njt.kernels.indices import lengths_of
 from njt.kernels.length_classes import length_classes, put_padded
+from njt.kernels.streams import upload
 
 _TILE_ELEMENTS = 1 << 20
+_DEVICE_TILE_ELEMENTS = 1 << 25  # there a launch costs more than a miss in the cache
 _MOST_TILE_ROWS = 256
 
 
@@ -64,21 +67,36 @@ def _batches(inputs: Inputs) -> Iterator[tuple[Keys, Iterator[tuple[Tile, slice]
     _, heads, size = inputs.q.shape
     if heads == 0:
         return
-    for members, (height, width) in length_classes(*lengths):
+    keys_by = inputs.k_lengths
+    on_host = (
+        read_lengths(inputs.q_offsets),
+        (read_lengths(inputs.k_offsets) if keys_by is None else keys_by.cpu()),
+    )
+    for members, (height, width) in length_classes(*on_host):
         depth = max(min(height, _MOST_TILE_ROWS), size, inputs.v.shape[2])
-        for some in members.split(max(1, _TILE_ELEMENTS // (heads * max(height, width) * depth))):
+        most = max(1, _tile_elements(inputs) // (heads * max(height, width) * depth))
+        for some in members.split(most):
+            excess, some = on_host[1][some] - on_host[0][some], upload(some, lengths.device)
             keys = Keys.of(inputs, Rows.of(inputs.k_offsets[some], lengths[1, some], 0, width))
-            yield keys, _tiles(inputs, some, lengths[:, some], height, keys)
+            yield keys, _tiles(inputs, some, lengths[:, some], excess, height, keys)
+
+
+def _tile_elements(inputs: Inputs) -> int:
+    return _TILE_ELEMENTS if inputs.q.is_cpu else _DEVICE_TILE_ELEMENTS
 
 
 def _tiles(
-    inputs: Inputs, members: Tensor, lengths: Tensor, height: int, keys: Keys
+    inputs: Inputs, members: Tensor, lengths: Tensor, host_excess: Tensor, height: int, keys: Keys
 ) -> Iterator[tuple[Tile, slice]]:
     """A few queries at a time, each with the span of keys that their windows cover."""
     count, width = keys.rows.real.shape
-    step = max(1, min(_MOST_TILE_ROWS, _TILE_ELEMENTS // (count * inputs.q.shape[1] * width)))
+    step = max(
+        1, min(_MOST_TILE_ROWS, _tile_elements(inputs) // (count * inputs.q.shape[1] * width))
+    )
     starts, excess = inputs.q_offsets[members], lengths[1] - lengths[0]
-    least, most = torch.stack(excess.aminmax()).tolist() if inputs.options.bottom_right else (0, 0)
+    least, most = (
+        torch.stack(host_excess.aminmax()).tolist() if inputs.options.bottom_right else (0, 0)
+    )
     for first in range(0, height, step):
         stop = min(first + step, height)
         begin = 0 if inputs.options.left < 0 else max(0, first + least - inputs.options.left)

@@ -44,7 +44,10 @@ class Keys(NamedTuple):
         bias = inputs.key_bias
         if bias is not None:
             bias = rows.take(inputs, bias.expand(-1, inputs.q.shape[1])[..., None]).mT
-        return Keys(rows, rows.take(inputs, inputs.k), rows.take(inputs, inputs.v), bias)
+        stored = rows
+        if inputs.page_table is not None:
+            stored = rows._replace(packed=inputs.key_rows(rows.packed) * rows.real)
+        return Keys(rows, stored.take(inputs, inputs.k), stored.take(inputs, inputs.v), bias)
 
     def part(self, span: slice) -> "Keys":
         rows = Rows(*(field[..., span] for field in self.rows))

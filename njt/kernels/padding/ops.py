@@ -6,8 +6,9 @@ from torch import Tensor
 
 from njt.kernels.checks import packed_shape, sequence_count
 from njt.kernels.define import TensorSpec, define_op, no_flops
-from njt.kernels.padding import cpu, reference
+from njt.kernels.padding import cpu, cuda, reference
 from njt.kernels.sizes import require
+from njt.kernels.triton_switch import late_kernel
 from njt.kernels.vmap import vmap_as_feature
 
 
@@ -43,7 +44,8 @@ _to_padded = define_op(
     "to_padded(Tensor values, Tensor offsets, SymInt length, Scalar fill) -> Tensor",
     meta=_to_padded_meta,
     reference=reference.to_padded,
-    kernels={"cpu": cpu.to_padded},
+    kernels={"cpu": cpu.to_padded, "cuda": cuda.to_padded},
+    triton=late_kernel("copy", "padding.triton.to_padded"),
     decomposition=reference.to_padded,
     flops=no_flops,
     vmap=vmap_as_feature,
@@ -75,6 +77,7 @@ _from_padded = define_op(
     meta=_from_padded_meta,
     reference=reference.from_padded,
     kernels={"cpu": cpu.from_padded},
+    triton=late_kernel("copy", "padding.triton.from_padded"),
     decomposition=reference.from_padded,
     flops=no_flops,
     vmap=vmap_as_feature,

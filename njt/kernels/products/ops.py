@@ -13,6 +13,7 @@ from njt.kernels.checks import sequence_count
 from njt.kernels.define import TensorSpec, define_op
 from njt.kernels.products import cpu, export, reference
 from njt.kernels.sizes import require
+from njt.kernels.triton_switch import late_kernel
 from njt.kernels.vmap import mapped_to, refuse_mapped_offsets
 
 
@@ -120,6 +121,7 @@ _matmul = define_op(
     meta=_matmul_meta,
     reference=reference.matmul,
     kernels={"cpu": cpu.product("segment_matmul", 1)},
+    triton=late_kernel("product", "products.triton.matmul"),
     decomposition=export.matmul,
     flops=_matmul_flops,
     vmap=_vmap_as_groups(1, 1, 1),
@@ -146,6 +148,7 @@ _contract = define_op(
     meta=_contract_meta,
     reference=reference.contract,
     kernels={"cpu": cpu.product("segment_contract", 1)},
+    triton=late_kernel("product", "products.triton.contract"),
     decomposition=export.contract,
     flops=_matmul_flops,
     vmap=_vmap_as_groups(1, 1, 1),
@@ -181,6 +184,7 @@ _pair_product = define_op(
     meta=_pair_product_meta,
     reference=reference.pair_product,
     kernels={"cpu": cpu.product("pair_product", 2)},
+    triton=late_kernel("product", "products.triton.pair_product"),
     decomposition=export.pair_product,
     flops=_pair_product_flops,
     vmap=_vmap_as_groups(1, 1, 0),
@@ -215,6 +219,7 @@ _pair_apply = define_op(
     meta=_pair_apply_meta,
     reference=reference.pair_apply,
     kernels={"cpu": cpu.product("pair_apply", 2, flags=1)},
+    triton=late_kernel("product", "products.triton.pair_apply"),
     decomposition=export.pair_apply,
     flops=_matmul_flops,
     vmap=_vmap_as_groups(0, 1, 1),

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from njt.kernels.checks import check_offsets
+from njt.kernels.host_lengths import read_lengths
 from njt.kernels.indices import lengths_of
 from njt.kernels.length_classes import class_rows, length_classes, put_padded, take_padded
 
@@ -57,7 +58,7 @@ def _matrices(values: Tensor, rows: Padded) -> Tensor:
 
 def _classes(offsets: Tensor, total: int) -> Iterator[tuple[Tensor, Padded]]:
     check_offsets(offsets, total)
-    for members, (length,) in length_classes(lengths_of(offsets)):
+    for members, (length,) in length_classes(read_lengths(offsets), device=offsets.device):
         yield members, class_rows(offsets, members, length)
 
 
@@ -67,12 +68,13 @@ def _pair_classes(
     """The rows, the columns and the cells (members, rows, columns) of each class."""
     check_offsets(row_offsets, total_rows)
     check_offsets(col_offsets, total_cols)
-    heights, widths = lengths_of(row_offsets), lengths_of(col_offsets)
-    sizes = heights * widths
-    if sizes.sum() != cells:
-        raise ValueError(f"the offsets describe {int(sizes.sum())} cells, not {cells}")
+    on_host = read_lengths(row_offsets), read_lengths(col_offsets)
+    if (described := int(torch.dot(*on_host))) != cells:
+        raise ValueError(f"the offsets describe {described} cells, not {cells}")
+    widths = lengths_of(col_offsets)
+    sizes = lengths_of(row_offsets) * widths
     firsts = sizes.cumsum(0) - sizes
-    for members, (height, width) in length_classes(heights, widths):
+    for members, (height, width) in length_classes(*on_host, device=sizes.device):
         rows = class_rows(row_offsets, members, height)
         cols = class_rows(col_offsets, members, width)
         down = torch.arange(height, device=sizes.device) * widths[members, None]

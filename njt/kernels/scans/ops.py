@@ -12,7 +12,8 @@ from njt.kernels.checks import check_alike, check_choice, check_dtype, packed_sh
 from njt.kernels.define import TensorSpec, define_op, no_flops
 from njt.kernels.dtypes import upcast_to_float32, upcast_to_widest
 from njt.kernels.indices import as_column, segment_ids
-from njt.kernels.scans import cpu, export, reference
+from njt.kernels.scans import cpu, cuda, export, reference
+from njt.kernels.triton_switch import late_kernel
 from njt.kernels.vmap import vmap_as_feature
 
 
@@ -90,7 +91,8 @@ _scan = define_op(
     "segment_scan(Tensor values, Tensor offsets, str how, bool reverse) -> Tensor",
     meta=_scan_meta,
     reference=reference.scan,
-    kernels={"cpu": cpu.scan},
+    kernels={"cpu": cpu.scan, "cuda": cuda.scan},
+    triton=late_kernel("scan", "scans.triton.scan"),
     decomposition=export.scan,
     flops=no_flops,
     vmap=vmap_as_feature,
@@ -127,6 +129,7 @@ _recurrence = define_op(
     meta=_recurrence_meta,
     reference=reference.recurrence,
     kernels={},
+    triton=late_kernel("scan", "scans.triton.recurrence"),
     decomposition=export.recurrence,
     flops=no_flops,
     vmap=vmap_as_feature,
@@ -164,7 +167,7 @@ _argsort = define_op(
     "segment_argsort(Tensor values, Tensor offsets, bool descending) -> Tensor",
     meta=_argsort_meta,
     reference=reference.argsort,
-    kernels={"cpu": cpu.argsort},
+    kernels={"cpu": cpu.argsort, "cuda": cuda.argsort},
     decomposition=export.argsort,
     flops=no_flops,
     vmap=vmap_as_feature,

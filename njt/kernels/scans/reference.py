@@ -7,6 +7,7 @@ from torch import Tensor
 
 from njt.kernels.checks import check_offsets
 from njt.kernels.dtypes import upcast_to_float32, upcast_to_widest
+from njt.kernels.host_lengths import read_lengths
 from njt.kernels.indices import as_column, checked_ids, lengths_of, positions_of
 from njt.kernels.length_classes import class_rows, length_classes, put_padded, take_padded
 
@@ -14,22 +15,36 @@ State = list[Tensor]
 
 
 def scan(values: Tensor, offsets: Tensor, how: str, reverse: bool) -> Tensor:
+    if how != "sum":  # overflow and complex phases depend on the order of the terms
+        dense = torch.cumprod if how == "prod" else torch.logcumsumexp
+        return dense_scan(values, offsets, dense, reverse)
     if reverse:
         return scan(values.flip(0), values.shape[0] - offsets.flip(0), how, False).flip(0)
-    if how == "sum":
-        starts = _starts(values, offsets)
-        return _tree_scan(
-            [upcast_to_widest(values)], starts, lambda left, right: [left[0] + right[0]]
-        )[0]
-    # Overflow and complex phases depend on the order of the terms, so these use the dense op.
+    starts = _starts(values, offsets)
+    return _tree_scan([upcast_to_widest(values)], starts, lambda a, b: [a[0] + b[0]])[0]
+
+
+def dense_scan(
+    values: Tensor, offsets: Tensor, dense: Callable[..., Tensor], reverse: bool
+) -> Tensor:
+    """`dense` along each class of lengths, padded."""
     check_offsets(offsets, values.shape[0])
-    dense = torch.cumprod if how == "prod" else torch.logcumsumexp
     values = upcast_to_float32(values)
-    out = torch.empty_like(values)
-    for members, (length,) in length_classes(lengths_of(offsets)):
+    out = values.new_empty(values.shape)
+    for members, (length,) in length_classes(read_lengths(offsets), device=offsets.device):
         rows, real = class_rows(offsets, members, length)
+        if reverse:
+            rows = (offsets[members] + offsets[members + 1] - 1)[:, None] - rows
         put_padded(out, rows, real, dense(take_padded(values, rows, real), 1).to(out.dtype))
     return out
+
+
+def last_product(values: Tensor, offsets: Tensor) -> Tensor:
+    """The product of each sequence, for values with at least one row."""
+    starts = _starts(values, offsets)
+    (running,) = _tree_scan([upcast_to_widest(values)], starts, lambda a, b: [a[0] * b[0]])
+    last = running.index_select(0, (offsets[1:] - 1).clamp(min=0))
+    return last.masked_fill(as_column(lengths_of(offsets) == 0, last), 1)
 
 
 def recurrence(factors: Tensor, terms: Tensor, offsets: Tensor, reverse: bool) -> Tensor:

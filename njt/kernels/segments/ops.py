@@ -14,8 +14,9 @@ from njt.kernels.define import TensorSpec, define_op, no_flops
 from njt.kernels.dtypes import upcast_to_float32
 from njt.kernels.indices import as_column, lengths_of, segment_ids
 from njt.kernels.scans.ops import product_before
-from njt.kernels.segments import cpu, reference
+from njt.kernels.segments import cpu, cuda, reference
 from njt.kernels.sizes import require
+from njt.kernels.triton_switch import late_kernel
 from njt.kernels.vmap import vmap_as_feature
 
 
@@ -96,7 +97,8 @@ _reduce = define_op(
     "segment_reduce(Tensor values, Tensor offsets, str how) -> Tensor",
     meta=_reduce_meta,
     reference=reference.reduce,
-    kernels={"cpu": cpu.reduce},
+    kernels={"cpu": cpu.reduce, "cuda": cuda.reduce},
+    triton=late_kernel("reduce", "segments.triton.reduce"),
     decomposition=reference.reduce,
     flops=no_flops,
     vmap=vmap_as_feature,
@@ -114,7 +116,8 @@ _argreduce = define_op(
     "segment_argreduce(Tensor values, Tensor offsets, str how) -> Tensor",
     meta=_argreduce_meta,
     reference=reference.argreduce,
-    kernels={"cpu": cpu.argreduce},
+    kernels={"cpu": cpu.argreduce, "cuda": cuda.argreduce},
+    triton=late_kernel("reduce", "segments.triton.argreduce"),
     decomposition=reference.argreduce,
     flops=no_flops,
     vmap=vmap_as_feature,
@@ -150,7 +153,8 @@ _extremum_backward = define_op(
     " -> Tensor",
     meta=_extremum_meta,
     reference=reference.extremum_backward,
-    kernels={"cpu": cpu.extremum_backward},
+    kernels={"cpu": cpu.extremum_backward, "cuda": cuda.extremum_backward},
+    triton=late_kernel("reduce", "segments.triton.extremum_backward"),
     decomposition=reference.extremum_backward,
     flops=no_flops,
     vmap=vmap_as_feature,
@@ -184,6 +188,7 @@ _broadcast = define_op(
     meta=_broadcast_meta,
     reference=reference.broadcast,
     kernels={"cpu": cpu.broadcast},
+    triton=late_kernel("copy", "padding.triton.broadcast"),
     decomposition=reference.broadcast,
     flops=no_flops,
     vmap=vmap_as_feature,
@@ -227,7 +232,8 @@ _softmax = define_op(
     "segment_softmax(Tensor values, Tensor offsets, bool log) -> Tensor",
     meta=_softmax_meta,
     reference=reference.softmax,
-    kernels={"cpu": cpu.softmax},
+    kernels={"cpu": cpu.softmax, "cuda": cuda.softmax},
+    triton=late_kernel("softmax", "segments.triton.softmax"),
     decomposition=reference.softmax,
     flops=no_flops,
     vmap=vmap_as_feature,
@@ -268,7 +274,8 @@ _softmax_backward = define_op(
     "segment_softmax_backward(Tensor grad, Tensor result, Tensor offsets, bool log) -> Tensor",
     meta=_softmax_backward_meta,
     reference=reference.softmax_backward,
-    kernels={"cpu": cpu.softmax_backward},
+    kernels={"cpu": cpu.softmax_backward, "cuda": cuda.softmax_backward},
+    triton=late_kernel("softmax", "segments.triton.softmax_backward"),
     decomposition=reference.softmax_backward,
     flops=no_flops,
     vmap=vmap_as_feature,

@@ -1,10 +1,15 @@
 """Reductions, broadcast and softmax in plain PyTorch. All scatter, so none reads the device."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from njt.kernels.dtypes import upcast_to_float32, upcast_to_widest
 from njt.kernels.indices import as_column, checked_ids, lengths_of, positions_of
+
+# `reduce`, or a faster function that gives the same.
+Fold = Callable[[Tensor, Tensor, str], Tensor]
 
 _BLOCK = 1024
 
@@ -21,42 +26,43 @@ def reduce(values: Tensor, offsets: Tensor, how: str) -> Tensor:
     return _extremum(values, ids, count, how)
 
 
-def argreduce(values: Tensor, offsets: Tensor, how: str) -> Tensor:
+def argreduce(values: Tensor, offsets: Tensor, how: str, fold: Fold = reduce) -> Tensor:
     total, count = values.shape[0], offsets.shape[0] - 1
     ids = checked_ids(offsets, total)
-    best = _extremum(values, ids, count, how).index_select(0, ids)
-    wins = (values == best) | (values != values)
+    wins = (values == fold(values, offsets, how).index_select(0, ids)) | (values != values)
     candidates = torch.where(wins, as_column(positions_of(offsets, ids), values), total)
     first = _scatter(candidates, ids, count, "amin", total)
     return first.masked_fill(first == total, 0)
 
 
-def extremum_backward(grad: Tensor, values: Tensor, result: Tensor, offsets: Tensor) -> Tensor:
-    ids = checked_ids(offsets, values.shape[0])
-    ties = values == result.index_select(0, ids)
-    share = upcast_to_float32(grad) / _sum(ties, ids, grad.shape[0])
-    return share.index_select(0, ids) * ties
+def extremum_backward(
+    grad: Tensor, values: Tensor, result: Tensor, offsets: Tensor, fold: Fold = reduce
+) -> Tensor:
+    ids, grad = checked_ids(offsets, values.shape[0]), upcast_to_float32(grad)
+    ties = (values == result.index_select(0, ids)).to(grad.dtype)
+    return (grad / fold(ties, offsets, "sum").to(grad.dtype)).index_select(0, ids) * ties
 
 
 def broadcast(rows: Tensor, offsets: Tensor, total: int) -> Tensor:
     return rows[checked_ids(offsets, total)]
 
 
-def softmax(values: Tensor, offsets: Tensor, log: bool) -> Tensor:
-    ids, count = checked_ids(offsets, values.shape[0]), offsets.shape[0] - 1
-    values = upcast_to_float32(values)
-    shifted = values - _extremum(values, ids, count, "amax").index_select(0, ids)
+def softmax(values: Tensor, offsets: Tensor, log: bool, fold: Fold = reduce) -> Tensor:
+    ids, values = checked_ids(offsets, values.shape[0]), upcast_to_float32(values)
+    shifted = values - fold(values, offsets, "amax").index_select(0, ids)
     weights = shifted.exp()
-    sums = _sum(weights, ids, count).to(values.dtype)
+    sums = fold(weights, offsets, "sum").to(values.dtype)
     if log:
         return shifted - sums.log().index_select(0, ids)
     return weights / sums.index_select(0, ids)
 
 
-def softmax_backward(grad: Tensor, result: Tensor, offsets: Tensor, log: bool) -> Tensor:
-    ids, count = checked_ids(offsets, grad.shape[0]), offsets.shape[0] - 1
+def softmax_backward(
+    grad: Tensor, result: Tensor, offsets: Tensor, log: bool, fold: Fold = reduce
+) -> Tensor:
+    ids = checked_ids(offsets, grad.shape[0])
     grad, result = upcast_to_float32(grad), upcast_to_float32(result)
-    sums = _sum(grad if log else grad * result, ids, count).to(grad.dtype).index_select(0, ids)
+    sums = fold(grad if log else grad * result, offsets, "sum").to(grad.dtype).index_select(0, ids)
     return grad - result.exp() * sums if log else result * (grad - sums)
 
 

@@ -1,0 +1,32 @@
+"""PyTorch's dense fused attention on a few classes of length, for any accelerator."""
+
+from collections.abc import Iterator
+
+import torch
+
+from njt.attention.backends import tiled
+from njt.attention.call import Call
+from njt.attention.facts import TRANSFORMS, CallFacts, Environment
+from njt.kernels.attention import padded_attention
+from njt.kernels.attention.ops import Results
+
+
+def unsupported_reasons(facts: CallFacts, environment: Environment) -> Iterator[str]:
+    if facts.dtype is torch.float64:
+        yield "no fused dense kernel takes torch.float64"
+    lacking = [name for name in ("softcap", "max_scores", TRANSFORMS) if name in facts.unfused]
+    if lacking := [*lacking, *["lse"] * facts.lse]:
+        yield f"it has no {' or '.join(lacking)}"
+    if environment.is_capturing:
+        yield "it plans by the lengths, which a CUDA graph would keep"
+    yield from tiled.unsupported_reasons(facts, environment)
+
+
+def reads_gaps(call: Call) -> bool:
+    return False
+
+
+def run(call: Call) -> Results:
+    operands = call.q, call.k, call.v, call.queries.offsets, call.keys.offsets, call.options
+    biases = {"alibi_slopes": call.alibi_slopes, "key_bias": call.key_bias, "sinks": call.sinks}
+    return padded_attention(*operands, **biases), None, None

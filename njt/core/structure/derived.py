@@ -1,0 +1,81 @@
+"""Caches for what derives from an immutable structure."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+from torch import Tensor
+
+from njt._torch.functorch import functorch_is_active, outside_transforms, without_functorch_wrappers
+from njt._torch.symbolic import is_traced
+from njt.kernels import streams
+
+_T = TypeVar("_T")
+
+
+class derived_on_host(Generic[_T]):
+    """A property of an immutable structure that is computed once, except in a traced graph.
+
+    There a cached tensor could leak from one subgraph to another, and the compiler merges
+    repeated work anyway.
+    """
+
+    def __init__(self, compute: Callable[[Any], _T]) -> None:
+        self.compute, self.__doc__ = compute, compute.__doc__
+
+    def __get__(self, structure: Any, owner: type | None = None) -> _T:
+        if structure is None:
+            return self  # type: ignore[return-value]
+        if structure.traced:
+            return self.compute(structure)
+        with outside_transforms():
+            return self.cached(structure)
+
+    def cached(self, structure: Any) -> _T:
+        value = vars(structure)[self.compute.__name__] = self.compute(structure)
+        return value
+
+
+class derived(derived_on_host[_T]):
+    """The same for what lives on the structure's device, where each stream has its own copy."""
+
+    def cached(self, structure: Any) -> _T:
+        if structure.device.type == "cpu":
+            return super().cached(structure)
+        cache, name = stream_cache(structure, structure.device), self.compute.__name__
+        if name not in cache:
+            cache[name] = self.compute(structure)
+        return cache[name]
+
+
+class derived_while_used(derived[Tensor]):
+    """As `derived`, for a tensor too large to keep: it is shared only while something holds it."""
+
+    def cached(self, structure: Any) -> Tensor:
+        cache, name = stream_cache(structure, structure.device), self.compute.__name__
+        tensor = cache[name]() if name in cache else None
+        if tensor is None:
+            tensor = self.compute(structure)
+            cache[name] = weakref.ref(tensor)
+        return tensor
+
+
+def stream_cache(structure: Any, device: Any) -> dict[Any, Any]:
+    """Where `structure` may keep tensors that the current stream of `device` writes.
+
+    Another stream could read them too early. What a captured graph writes is not there yet at all.
+    """
+    if streams.is_capturing(device):
+        return {}
+    caches = vars(structure).setdefault("_stream_caches", {})
+    return caches.setdefault((device, streams.current_stream(device)), {})
+
+
+def make_cacheable(indices: Tensor) -> Tensor:
+    """`indices`, fit to outlive the inference mode or `torch.func` transform that made them."""
+    if functorch_is_active():
+        indices = without_functorch_wrappers(indices)
+    if indices.is_inference() and not is_traced(indices):
+        with outside_transforms():
+            return indices.clone()
+    return indices

@@ -1,0 +1,31 @@
+"""What njt must know of a device's queue: copies that do not wait, streams and graph capture."""
+
+import torch
+from torch import Tensor
+
+from njt._torch.symbolic import is_traced
+
+# A captured copy reads its source again at each replay.
+_sources_of_captured_copies: list[Tensor] = []
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether work for `device` is being recorded in a CUDA graph, and not run."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def current_stream(device: torch.device) -> object:
+    """Equal for two calls whose work on `device` runs in order."""
+    has_streams = device.type in ("cuda", "xpu")
+    return torch.accelerator.current_stream(device) if has_streams else None
+
+
+def upload(indices: Tensor, device: torch.device) -> Tensor:
+    """`indices.to(device)`, which from the host does not wait for the work that is queued."""
+    if not indices.is_cpu or device.type in ("cpu", "meta", "mps") or is_traced(indices):
+        return indices.to(device)  # MPS would read a source that may be freed by then
+    if device.type in ("cuda", "xpu"):
+        indices = indices.contiguous().pin_memory()
+        if is_capturing(device):
+            _sources_of_captured_copies.append(indices)
+    return indices.to(device, non_blocking=True)

@@ -1,0 +1,1 @@
+"""What the Triton kernels of segments, scans, padding and products share."""

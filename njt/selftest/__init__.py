@@ -1,0 +1,1 @@
+"""`python -m njt.selftest`: proves njt's Triton kernels on this GPU, and turns them on."""
