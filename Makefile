@@ -11,7 +11,7 @@ NATIVE_SOURCES := CMakeLists.txt $(wildcard csrc/* csrc/*/*)
 export NJT_REQUIRE_KERNELS := 1
 
 .PHONY: demo test test-core test-compile-all test-inductor test-properties test-install \
-  test-clang test-abi3 sweep lint sanitize neon bench
+  test-triton test-triton-all test-gpu test-clang test-abi3 sweep lint sanitize neon bench
 
 demo: $(VENV)/njt-$(TORCH).stamp
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -29,6 +29,20 @@ test-compile-all: $(VENV)/test-$(TORCH).stamp
 
 test-inductor: $(VENV)/test-$(TORCH).stamp
 	$(MAKE) test ARGS="tests/compile/test_database.py --inductor-tenth -k test_inductor"
+
+# The Triton kernels on the interpreter, and compiled for GPUs that need not be there.
+test-triton: $(VENV)/test-$(TORCH).stamp $(VENV)/interpreter-$(TORCH).stamp
+	TRITON_INTERPRET=1 NJT_TRITON=1 $(MAKE) test ARGS="tests/triton $(ARGS)"
+
+test-triton-all:
+	$(MAKE) test-triton ARGS=--triton-all
+
+# All that needs a GPU.
+GPU_JOBS ?= 8
+test-gpu: $(VENV)/test-$(TORCH).stamp
+	$(BIN)/python -m njt.selftest --jobs $(GPU_JOBS)
+	NJT_TRITON=0 OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n $(GPU_JOBS) --dist worksteal \
+	  -k "(gpu or cuda or triton) and not stand-ins and not ahead_of_time"
 
 MINUTES ?= 20
 test-properties: $(VENV)/test-$(TORCH).stamp

@@ -9,3 +9,8 @@ def pytest_addoption(parser):
         action="store_true",
         help="compile a seeded tenth of the op database on Inductor",
     )
+    parser.addoption(
+        "--triton-all",
+        action="store_true",
+        help="run and compile the Triton kernels in every dtype and regime, not a quick part",
+    )

@@ -48,7 +48,8 @@ def pack_paged_operands(
     )
 
     # With no keys at all, the pools are checked and cast as any dense keys are.
-    operands = pack_operands(q, *(x.new_empty(1, x.shape[2], 0, x.shape[3]) for x in (k, v)), True)
+    no_keys, no_values = (x.new_empty(1, x.shape[2], 0, x.shape[3]) for x in (k, v))
+    operands = pack_operands(q, no_keys, no_values, grouped=True)
     k, v = (x.flatten(0, 1).to(operands.q.dtype) for x in (k, v))
     keys = Ragged.from_lengths(lengths).to(q.device)
     starts = torch.arange(count + 1, device=q.device) * room

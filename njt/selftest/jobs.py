@@ -56,8 +56,8 @@ def checking_jobs(device: torch.device) -> Iterator[Job]:
                     yield Job(TMA, *case, ("table",))
     for workload in timing.WORKLOADS:
         for variant in variants_on(device)[1::2] if workload.has_variants else ():
-            regime, size, _ = tile_key(workload).split()
-            case = "attention", _name(workload.dtype), regime, int(size)
+            regime, width, _ = tile_key(workload).split()
+            case = "attention", _name(workload.dtype), regime, int(width)
             yield Job(variant_group(workload, variant), *case, (variant,))
     for family, dtypes in DTYPES.items():
         for dtype in dtypes if family != "attention" else ():

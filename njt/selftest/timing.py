@@ -17,7 +17,7 @@ class Workload(NamedTuple):
 
     name: str
     dtype: torch.dtype
-    count: int
+    sequences: int
     median: int
     shape: tuple[int, ...]
     has_variants: bool = False
@@ -30,7 +30,7 @@ class Workload(NamedTuple):
     def label(self) -> str:
         dtype = str(self.dtype).removeprefix("torch.")
         name = " ".join(self.name.split()[:2])
-        return f"{name}: {self.count} x ~{self.median} x {self.shape}, {dtype}"
+        return f"{name}: {self.sequences} x ~{self.median} x {self.shape}, {dtype}"
 
 
 HALF = torch.float16 if IS_INTERPRETED else torch.bfloat16
@@ -46,13 +46,15 @@ WORKLOADS = [
     Workload("product", HALF, 1024, 48, (256,)),
 ]
 if IS_INTERPRETED:  # its times mean nothing, so they only try the code
-    WORKLOADS = [w._replace(count=2, median=5, shape=(1, 16)[-len(w.shape) :]) for w in WORKLOADS]
+    WORKLOADS = [
+        w._replace(sequences=2, median=5, shape=(1, 16)[-len(w.shape) :]) for w in WORKLOADS
+    ]
 
 
 def step_of(workload: Workload, device: torch.device) -> Callable[[], Any]:
     """A call and its backward pass."""
     generator = torch.Generator().manual_seed(0)
-    spread = (0.8 * torch.randn(workload.count, generator=generator)).exp()
+    spread = (0.8 * torch.randn(workload.sequences, generator=generator)).exp()
     lengths = (workload.median * spread).long().clamp(1, 8 * workload.median)
 
     def batch(*shape: int) -> Any:
@@ -62,10 +64,12 @@ def step_of(workload: Workload, device: torch.device) -> Callable[[], Any]:
     x, width = batch(*workload.shape), workload.shape[-1]
     if "decode" in workload.name:
         keys = x.detach().transpose(1, 2)
-        q = x.values().new_ones(workload.count, 4 * workload.shape[0], 1, width)
+        q = x.values().new_ones(workload.sequences, 4 * workload.shape[0], 1, width)
         return lambda: njt.varlen_attention(q, keys, keys, causal="bottom_right")
     weights = (
-        x.values().new_ones(workload.count, width, width) if workload.family == "product" else None
+        x.values().new_ones(workload.sequences, width, width)
+        if workload.family == "product"
+        else None
     )
     calls: dict[str, Callable[[], Any]] = {
         "attention": lambda: njt.varlen_attention(*[x.transpose(1, 2)] * 3, causal=True),

@@ -15,7 +15,7 @@ def sequences(lengths, *shape, dtype=torch.float64, device="cpu"):
     return [torch.randn(n, *shape).to(device, dtype).requires_grad_() for n in lengths]
 
 
-def attention(q, k, v, modify=None, scale=None):
+def attention(q, k, v, modify=None, scale=None, sinks=None):
     """The output, lse and max scores for (heads, length, size) tensors.
 
     `modify` takes the scaled scores (heads, rows, columns), then grids of h, i and j.
@@ -28,14 +28,19 @@ def attention(q, k, v, modify=None, scale=None):
             *(torch.arange(n, device=q.device) for n in scores.shape), indexing="ij"
         )
         scores = modify(scores, *grids)
+    highest = torch.nn.functional.pad(scores.detach(), (0, 1), value=-math.inf).amax(-1)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.double()[:, None, None].expand(-1, q.shape[1], 1)], 2)
+        v = torch.nn.functional.pad(v, (0, 0, 0, 1))
     blind = (scores == -math.inf).all(-1)
     scores = scores.masked_fill(blind[..., None], 0)
     out = (scores.softmax(-1) @ v).masked_fill(blind[..., None], 0)
-    highest = torch.nn.functional.pad(scores.detach(), (0, 1), value=-math.inf).amax(-1)
-    return out, *(t.masked_fill(blind, -math.inf) for t in (scores.logsumexp(-1), highest))
+    return out, scores.logsumexp(-1).masked_fill(blind, -math.inf), highest
 
 
-def varlen(q, k, v, b, causal=False, scale=None, window=None, softcap=None, alibi_slopes=None):
+def varlen(
+    q, k, v, b, causal=False, scale=None, window=None, softcap=None, alibi_slopes=None, sinks=None
+):
     """`njt.varlen_attention` on sequence `b`."""
 
     def modify(scores, h, i, j):
@@ -49,7 +54,7 @@ def varlen(q, k, v, b, causal=False, scale=None, window=None, softcap=None, alib
         right = 0 if causal else right
         return scores.masked_fill((ahead < -left) | (ahead > right), -math.inf)
 
-    return attention(q, k, v, modify, scale)
+    return attention(q, k, v, modify, scale, sinks)
 
 
 def assert_close(got, want, dtype):
@@ -114,7 +119,9 @@ class Operands:
         assert (aux.lse is not None, aux.max_scores is not None) == (lse, max_scores)
         want = [varlen(*row, b, **options) for b, row in enumerate(self.each)]
         asked = [0] + [1] * lse + [2] * max_scores
-        self.check([(out, *aux)[i] for i in asked], [[row[i] for i in asked] for row in want])
+        learned = [options["sinks"]] if options.get("sinks") is not None else []
+        got = [(out, *aux)[i] for i in asked]
+        self.check(got, [[row[i] for i in asked] for row in want], *learned)
 
 
 def random_case(seed, dtypes, device="cpu", fused_only=False):
@@ -137,4 +144,5 @@ def random_case(seed, dtypes, device="cpu", fused_only=False):
         options["softcap"] = pick([None, 1.5])
         options["alibi_slopes"] = pick([None, slopes, slopes[0]])
         options["max_scores"] = pick([False, True])
+    options["sinks"] = pick([None, None, torch.randn(heads[0], **kind).requires_grad_()])
     return operands, options

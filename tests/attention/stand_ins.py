@@ -129,6 +129,8 @@ class StandIns:
         scale = keywords.pop("scale", None)
         left, right = (keywords.pop(f"window_size_{side}", -1) for side in ("left", "right"))
         demand(not keywords, f"unexpected {keywords}")
+        demand(scale is None or scale > 0, "a positive scale")
+        demand(max(left, right) + max(max_q, max_k) < 2**31, "a window within int32")
         left, right = (-1 if n >= max_k else n for n in (left, right))
         right = 0 if causal else max_k if left >= 0 > right else right
         return Problem(q, k, v, rows, columns, scale, Mask(left, right, True), p, seed)
@@ -154,12 +156,14 @@ class StandIns:
         q, k, v = q[0], k[0], v[0]
         check_operands(q, k, v, (*HALF, torch.float32))
         demand(q.shape[1] == k.shape[1], "no grouped heads")
+        demand(k.stride(1) and v.stride(1), "a head stride of 0 drops the causal mask")
         demand(p == 0, "forward and backward disagree on dropout")
         rows = spans_of(cu_q, max_q, len(q))
         columns = spans_of(cu_k, max_k, len(k), keywords.pop("seqlen_k", None))
         if mask_type == 2:
             demand((cu_q.diff() <= cu_k.diff()).all(), "no more queries than keys")
         window, scale = keywords.pop("window_size", None), keywords.pop("scale", None)
+        demand((window or 0) + max_k < 2**31, "a window within int32")
         demand(mask_type or not window, "a window needs a causal mask")
         demand(not keywords, f"unexpected {keywords}")
         mask = Mask(window - 1 if window else -1, 0 if mask_type else -1, mask_type == 2)

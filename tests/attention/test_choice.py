@@ -9,12 +9,14 @@ from njt.attention import facts
 from njt.attention.choice import choose
 from njt.attention.facts import CallFacts, Environment
 from njt.kernels import native
+from njt.kernels.triton_switch import EVERYTHING
 from tests.attention import dense
 from tests.attention.dense import Operands
 
 HALF = CallFacts(dtype=torch.float16, trains=True)
 H100 = Environment("cuda", capability=(9, 0), native=False, torch_version=(2, 14, 1))
 CUDNN = {"cudnn_requested": True}
+SLOW_TRITON = EVERYTHING._replace(lost=frozenset(["attention long 2"]))
 
 
 @pytest.mark.parametrize(
@@ -24,26 +26,40 @@ CUDNN = {"cudnn_requested": True}
         ({"dtype": torch.float32}, {}, "efficient"),
         ({"dtype": torch.float64}, {}, "tiled"),
         ({}, {"capability": (7, 5)}, "efficient"),
-        ({"dtype": torch.bfloat16}, {"capability": (7, 5)}, "tiled"),
-        ({}, {"capability": (13, 0)}, "tiled"),
+        ({"dtype": torch.bfloat16}, {"capability": (7, 5)}, "padded"),
+        ({}, {"capability": (13, 0)}, "padded"),
         ({"head_size": 250}, {}, "flash"),
         ({"value_size": 257}, {}, "efficient"),
         ({"head_size": 200}, {"capability": (8, 6)}, "efficient"),
         ({"head_size": 200, "trains": False}, {"capability": (8, 6)}, "flash"),
         ({"head_size": 256}, {"capability": (8, 9)}, "flash"),
-        ({"head_size": 256, "dropout": True}, {"capability": (8, 9)}, "tiled"),
+        ({"head_size": 256, "dropout": True}, {"capability": (8, 9)}, "padded"),
         ({"fits_bottom_right": False}, {}, "efficient"),
-        ({"dtype": torch.float32, "fits_top_left": False}, {}, "tiled"),
-        ({"dtype": torch.float32, "dropout": True}, {}, "tiled"),
-        ({"dtype": torch.float32, "windowed": True}, {}, "tiled"),
+        ({"dtype": torch.float32, "fits_top_left": False}, {}, "padded"),
+        ({"dtype": torch.float32, "dropout": True}, {}, "padded"),
+        ({"dtype": torch.float32, "windowed": True}, {}, "padded"),
         ({"dtype": torch.float32, "windowed": True, "causal": True}, {}, "efficient"),
         ({"unfused": ("softcap",)}, CUDNN, "tiled"),
+        ({"unfused": ("softcap",)}, {"has_flex": True}, "flex"),
+        ({"unfused": ("softcap",), "dropout": True}, {"has_flex": True}, "tiled"),
+        ({"unfused": ("alibi_slopes", "attn_mask")}, {}, "padded"),
+        ({}, {"triton": EVERYTHING}, "triton"),
+        ({}, {"triton": EVERYTHING, "enabled": ("cudnn", "flash", "efficient", "math")}, "triton"),
+        ({}, {"triton": EVERYTHING, "enabled": ("flash",)}, "flash"),
+        ({}, {"triton": SLOW_TRITON}, "flash"),
+        ({"regime": "short"}, {"triton": SLOW_TRITON}, "triton"),
+        ({"unfused": ("softcap",)}, {"triton": SLOW_TRITON}, "triton"),
+        ({"head_size": 264}, {"triton": EVERYTHING}, "efficient"),
         ({"unfused": ("attn_mask",), "pair_mask": True}, {}, "math"),
-        ({"too_many_rows": True}, CUDNN, "tiled"),
-        ({"too_many_sequences": True}, CUDNN, "tiled"),
-        ({"dropout": True}, {"flash_implementation": "FA3"}, "tiled"),
+        ({"too_many_rows": True}, CUDNN, "padded"),
+        ({"too_many_sequences": True}, CUDNN, "padded"),
+        ({"dropout": True}, {"flash_implementation": "FA3"}, "padded"),
         ({"windowed": True}, {"flash_implementation": "FA4"}, "flash"),
-        ({"windowed": True}, {"flash_implementation": "FA4", "torch_version": (2, 11, 0)}, "tiled"),
+        (
+            {"windowed": True},
+            {"flash_implementation": "FA4", "torch_version": (2, 11, 0)},
+            "padded",
+        ),
         ({}, CUDNN, "cudnn"),
         ({}, {**CUDNN, "capability": (8, 0)}, "flash"),
         ({}, {**CUDNN, "torch_version": (2, 14, 0)}, "flash"),
@@ -56,9 +72,9 @@ CUDNN = {"cudnn_requested": True}
         ({}, {**CUDNN, "enabled": ("flash", "cudnn")}, "flash"),
         ({}, {"enabled": ("math", "flash")}, "math"),
         ({"dtype": torch.float32}, {"enabled": ("flash",)}, None),
-        ({"dtype": torch.float32}, {"enabled": ("flash", "math")}, "tiled"),
+        ({"dtype": torch.float32}, {"enabled": ("flash", "math")}, "padded"),
         ({}, {"enabled": ()}, None),
-        ({}, {"capability": None, "device_type": "mps"}, "tiled"),
+        ({}, {"capability": None, "device_type": "mps"}, "padded"),
     ],
     ids=str,
 )
@@ -119,4 +135,8 @@ def test_more_rows_than_int32_holds_stay_off_the_kernels(monkeypatch):
     values = torch.zeros(1, 1, 8, dtype=torch.float16).expand(2**31, 1, 8)
     x = njt.nested_tensor_from_jagged(values, torch.tensor([0, 5, 2**31])).transpose(1, 2)
     found = njt.explain_attention(x, x, x)
-    assert found.backend == "tiled" and "2^30 rows" in dict(found.declined)["flash"]
+    assert found.backend == "padded" and "2^30 rows" in dict(found.declined)["flash"]
+
+
+def test_an_explanation_names_the_self_test():
+    assert "python -m njt.selftest" in str(choose(HALF, H100))

@@ -14,7 +14,7 @@ from njt.attention import choice, facts
 from njt.core.autograd import wrap
 from njt.core.structure.layout import Layout
 from njt.core.structure.ragged import Ragged
-from njt.kernels.attention import Options, cuda_attention
+from njt.kernels.attention import Options, cuda_attention, cuda_launch
 from njt.kernels.attention.cuda_adapters import Launch
 from tests.attention import dense, stand_ins
 from tests.attention.dense import Operands
@@ -64,6 +64,7 @@ def pretend(monkeypatch, torch_version=(2, 14, 1)):
 @pytest.fixture(params=["stand-ins", pytest.param("gpu", marks=no_gpu)])
 def machine(request, monkeypatch):
     monkeypatch.delenv(facts.CUDNN_FLAG, raising=False)
+    monkeypatch.setenv("NJT_TRITON", "0")
     monkeypatch.setattr(choice, "_warned", set())
     if request.param == "gpu":
         yield Machine("cuda", monkeypatch)
@@ -122,6 +123,37 @@ class TestFlashAndEfficient:
         with machine.only(kernel), torch.set_grad_enabled(grad):
             check_decoding_from_a_cache(torch.float16, machine.device, heads)
 
+    def test_one_key_head(self, machine, kernel):
+        with machine.only(kernel), torch.no_grad():
+            machine.operands([1, 65, 7], heads=(4, 1)).check_varlen(causal=True)
+
+    def test_a_window_beyond_int32(self, machine, kernel):
+        with machine.only(kernel):
+            for left in 2**31 - 1, 10**12:
+                machine.operands(LENGTHS).check_varlen(causal=True, window=(left, 0))
+
+    @pytest.mark.parametrize("lse", [False, True])
+    def test_sinks(self, machine, kernel, lse):
+        sinks = torch.randn(2, device=machine.device, requires_grad=True)
+        with machine.only(kernel):
+            machine.operands([3, 4, 0], [5, 0, 2]).check_varlen(sinks=sinks, lse=lse)
+
+    @pytest.mark.parametrize("factor", [65536.0, 2.0**-22])
+    def test_the_gradient_of_lse_is_not_rounded_to_float16(self, machine, kernel, factor):
+        size = 1 / 64 if factor > 1 else 512
+        q = torch.randn(2, 5, 8).mul(min(size, 1 / size)).to(machine.device, torch.float16)
+        k = torch.randn(2, 5, 8).mul(size).to(q)
+        batch = [
+            njt.as_nested_tensor(x[None].transpose(1, 2)).transpose(1, 2)
+            for x in (q.requires_grad_(), k)
+        ]
+        with machine.only(kernel):
+            aux = njt.varlen_attention(*batch, batch[1], return_aux=njt.AuxRequest(lse=True))[1]
+            (got,) = torch.autograd.grad(aux.lse.values().sum() * factor * 1.1, q)
+        wide = q.detach().double().requires_grad_()
+        (want,) = torch.autograd.grad(dense.attention(wide, k, k)[1].sum() * factor * 1.1, wide)
+        assert (got - want).norm() < 1e-2 * want.norm()
+
     def test_packed_qkv(self, machine, kernel):
         with machine.only(kernel):
             machine.operands(LENGTHS).check_varlen(packed, causal=True)
@@ -132,6 +164,44 @@ def test_a_window_wider_than_the_keys_still_hides_them_from_early_queries(machin
         for window in (None, 4), (2, None):
             operands = machine.operands([30, 2], [3, 4])
             operands.check_varlen(causal="bottom_right", window=window)
+
+
+def test_what_flash_gets_wrong_goes_elsewhere(machine):
+    operands = machine.operands(LENGTHS)
+    assert not njt.varlen_attention(*operands.jagged, dropout_p=1.0).values().any()
+    for scale in 0.0, -0.125:
+        machine.operands(LENGTHS).check_varlen(causal=True, scale=scale)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "dtype"), [([4] * 16384, torch.float16), ([8192] + [16] * 511, torch.float32)]
+)
+def test_training_avoids_a_kernel_whose_workspace_would_dwarf_the_batch(
+    monkeypatch, lengths, dtype
+):
+    monkeypatch.setattr(facts, "gpu_capability", lambda device: (9, 0))
+    values = torch.zeros(1, 8, 64, dtype=dtype, requires_grad=True).expand(sum(lengths), 8, 64)
+    x = njt.nested_tensor_from_jagged(values, lengths=lengths).transpose(1, 2)
+    assert njt.explain_attention(x, x, x).backend == "padded"
+    with torch.no_grad():
+        assert njt.explain_attention(x, x, x).backend in ("flash", "efficient")
+
+
+def test_a_graph_that_makes_many_long_lengths_reads_the_longest(monkeypatch):
+    def attend(values, offsets):
+        x = njt.nested_tensor_from_jagged(values, offsets).transpose(1, 2)
+        return njt.varlen_attention(x, x, x).values()
+
+    monkeypatch.setattr(cuda_launch, "_MOST_SLOTS", 1000)
+    compiled = torch.compile(attend, backend="aot_eager", fullgraph=True)
+    with pretend(monkeypatch) as machine, machine.only("flash"):
+        compiled(torch.randn(160, 2, 8).half(), torch.arange(21) * 8)
+    assert machine.log.longest == [(8, 8)]
+
+
+def test_a_cuda_graph_cannot_keep_the_longest_length():
+    for op in torch.ops.njt.cuda_attention, torch.ops.njt.cuda_attention_backward:
+        assert torch.Tag.cudagraph_unsafe in op.default.tags
 
 
 def test_dropout_runs_on_flash(machine):

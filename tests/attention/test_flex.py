@@ -1,15 +1,17 @@
 """njt.flex_attention: the tiles that a CPU runs, and the FlexAttention route that a GPU takes."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
-from torch.nn.attention.flex_attention import create_block_mask
+from torch.nn.attention.flex_attention import create_block_mask, noop_mask
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import njt
-from njt.attention import facts
+from njt.attention import choice, facts
 from njt.attention.flex import blocks, tiled
+from njt.core.structure.ragged import Ragged
 from tests.attention import dense
 from tests.attention.dense import Operands
 
@@ -180,24 +182,87 @@ def test_the_gpu_route(name):
     check(operands, *MODS[name])
 
 
-def test_the_block_mask_is_the_one_that_pytorch_finds_by_looking_at_every_score():
-    q_ids, k_ids = (
-        torch.arange(6).repeat_interleave(torch.tensor(lengths))
-        for lengths in ([300, 0, 84, 5, 260, 30], [128, 200, 400, 1, 290, 100])
+@pytest.mark.parametrize("window", [None, 100])
+def test_the_block_mask_is_the_one_that_pytorch_finds_by_looking_at_every_score(window):
+    queries, keys = (
+        Ragged.from_lengths(torch.tensor(lengths))
+        for lengths in ([300, 0, 84, 5, 520, 30], [128, 200, 400, 1, 590, 100])
     )
 
-    def together(b, h, row, column):
-        return q_ids[row] == k_ids[column]
+    def shown(b, h, row, column):
+        near = (queries.positions[row] - keys.positions[column]).abs() < (window or 999) * (
+            1 + 2 * h
+        )
+        return (queries.ids[row] == keys.ids[column]) & near
+
+    def grid(counts, indices, width):
+        listed = (torch.arange(indices.shape[3]) < counts[..., None]).int()
+        return (
+            listed.new_zeros(*counts.shape, width)
+            .scatter_add(3, indices.long(), listed)
+            .expand(1, 2, -1, -1)
+        )
 
     def grids(mask):
-        full = mask.from_kv_blocks(mask.full_kv_num_blocks, mask.full_kv_indices)
-        return mask.to_dense().bool(), full.to_dense().bool()
+        height, width = mask.kv_num_blocks.shape[2], mask.q_num_blocks.shape[2]
+        partial, full = (
+            grid(mask.kv_num_blocks, mask.kv_indices, width),
+            grid(mask.full_kv_num_blocks, mask.full_kv_indices, width),
+        )
+        assert torch.equal(partial.mT, grid(mask.q_num_blocks, mask.q_indices, height))
+        assert torch.equal(full.mT, grid(mask.full_q_num_blocks, mask.full_q_indices, height))
+        return partial + full, full
 
-    visited, full = grids(blocks.blocks_between_sequences(q_ids, k_ids, together))
-    needed, whole = grids(create_block_mask(together, 1, 1, len(q_ids), len(k_ids), "cpu"))
+    visited, full = grids(
+        blocks.block_mask(queries, keys, shown, 2, window and blocks._any_and_all)
+    )
+    needed, whole = grids(create_block_mask(shown, 1, 2, queries.total, keys.total, "cpu"))
     assert torch.equal(full, whole) and whole.any()
-    assert (visited >= needed).all()
-    assert (visited & ~needed).sum() <= 2  # blocks of keys whose sequence has no queries
+    assert (visited >= needed).all() and visited.max() == 1
+    # Without a search, those of keys whose sequence has no queries may be visited.
+    assert (visited - needed).sum() <= (0 if window else 4)
+
+
+def test_the_block_mask_grows_with_the_sequences_and_not_with_the_square_of_the_total():
+    ragged, looked_at = Ragged.from_lengths(torch.full((4000,), 250)), []
+
+    def search(mask, heads, rows, columns, ends):
+        looked_at.append(len(rows))
+        return torch.ones(2, heads, len(rows), dtype=torch.bool)
+
+    mask = blocks.block_mask(ragged, ragged, noop_mask, 1, search)
+    assert mask.kv_indices.shape[3] == mask.q_indices.shape[3] == 5
+    assert sum(looked_at) <= 5 * mask.kv_indices.shape[2]
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_the_gpu_route_looks_up_only_keys_that_exist(monkeypatch):
+    monkeypatch.setattr(facts, "gpu_capability", lambda device: (9, 0))
+    operands = Operands([3, 3, 0], [5, 0, 0], dtype=torch.float32)
+    keep, starts = torch.tensor([1, 0, 1, 1, 0]).bool(), operands.jagged[1].offsets()
+    mods = None, lambda b, h, i, j: keep[starts[b] + j]
+    with torch.no_grad():
+        operands.check([njt.flex_attention(*operands.jagged, *mods)], reference(operands, *mods))
+
+
+@pytest.mark.parametrize("use", [lambda t, i, j: t.sum(), lambda t, i, j: t[i] * t[j]])
+def test_what_inductor_cannot_learn_is_learned_on_tiles(monkeypatch, use):
+    monkeypatch.setattr(facts, "gpu_capability", lambda device: (9, 0))
+    operands, table = Operands([3, 5], dtype=torch.float32), torch.rand(5, requires_grad=True)
+    want = [dense.attention(*row, lambda s, h, i, j: s * use(table, i, j)) for row in operands.each]
+    got = njt.flex_attention(*operands.jagged, lambda s, b, h, i, j: s * use(table, i, j))
+    operands.check([got], want, table)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("seed", range(6))
+def test_varlen_options_through_flex(seed):
+    with torch.no_grad():  # PyTorch has no backward on a CPU
+        operands, options = dense.random_case(seed, [torch.float32])
+    options |= {"max_scores": False, "softcap": 1.5}
+    flex_only = choice.Choice("flex", ())
+    with torch.no_grad(), mock.patch.object(choice, "choose", lambda *_: flex_only):
+        operands.check_varlen(**options)
 
 
 def test_a_captured_jagged_tensor_is_refused_with_a_way_out_that_works():

@@ -24,6 +24,8 @@ OPTIONS = [
     {"alibi_slopes": torch.tensor([0.5, 0.125])},
     {"alibi_slopes": torch.arange(10.0).view(5, 2) / 8, "causal": "bottom_right"},
     {"lse": True},
+    {"sinks": torch.tensor([0.5, -1.0], dtype=torch.float64, requires_grad=True)},
+    {"sinks": torch.tensor([2.0, 0.0], dtype=torch.float64, requires_grad=True), "lse": True},
     {"max_scores": True},
 ]
 

@@ -28,5 +28,7 @@ def reads_gaps(call: Call) -> bool:
 
 def run(call: Call) -> Results:
     operands = call.q, call.k, call.v, call.queries.offsets, call.keys.offsets, call.options
-    biases = {"alibi_slopes": call.alibi_slopes, "key_bias": call.key_bias, "sinks": call.sinks}
-    return padded_attention(*operands, **biases), None, None
+    out = padded_attention(
+        *operands, alibi_slopes=call.alibi_slopes, key_bias=call.key_bias, sinks=call.sinks
+    )
+    return out, None, None

@@ -24,16 +24,16 @@ def reads_gaps(call: Call) -> bool:
 
 def run(call: Call) -> Results:
     """njt's own op runs its C++ or Triton kernel where there is one, and the tiles elsewhere."""
-    biases: dict[str, Any] = {
+    extras: dict[str, Any] = {
         "alibi_slopes": call.alibi_slopes,
         "key_bias": call.key_bias,
         "sinks": call.sinks,
     }
     if call.qkv is not None:
-        return attention_qkvpacked(call.qkv, call.queries.offsets, call.options, **biases)
+        return attention_qkvpacked(call.qkv, call.queries.offsets, call.options, **extras)
     k_offsets, k_lengths = call.keys.offsets, None
     if call.key_starts is not None:
         k_offsets, k_lengths = call.key_starts, call.keys.lengths
     operands = call.q, call.k, call.v, call.queries.offsets, k_offsets
-    pages: dict[str, Any] = {"page_table": call.page_table, "page_size": call.page_size}
-    return attention(*operands, call.options, k_lengths=k_lengths, **biases, **pages)
+    extras |= {"page_table": call.page_table, "page_size": call.page_size}
+    return attention(*operands, call.options, k_lengths=k_lengths, **extras)

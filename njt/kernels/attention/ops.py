@@ -149,7 +149,7 @@ class _OpPair:
     def inputs(self, args: tuple) -> Inputs:
         """From the forward op's arguments."""
         first, last = self.tensor_count, self.tensor_count + _OPTION_COUNT
-        return Inputs(*args[:first], Options(*args[first:last]), *args[last:])  # type: ignore[call-arg, arg-type]
+        return Inputs(*args[:first], Options(*args[first:last]), *args[last:])  # type: ignore[call-arg]
 
     def to_qkv(self, grads: list[Tensor]) -> tuple[Tensor, ...]:
         """The gradients of the operands, viewed as those of q, k and v."""

@@ -84,13 +84,16 @@ class _Padded:
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         if q.shape[1] != k.shape[1]:  # not every fused kernel takes groups beside a mask
             k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-        options = {"dropout_p": self.inputs.options.dropout_p, "scale": self.inputs.score_scale}
+        options: dict[str, Any] = {
+            "dropout_p": self.inputs.options.dropout_p,
+            "scale": self.inputs.score_scale,
+        }
         if options["scale"] <= 0:  # some kernels scale after they mask
             q, options["scale"] = q * options["scale"], 1.0
         if self.is_plainly_causal:
             return F.scaled_dot_product_attention(q, k, v, is_causal=True, **options).transpose(
                 1, 2
-            )  # type: ignore[arg-type]
+            )
         bias = self._bias(key_bias)
         if sinks is not None:
             shape = *q.shape[:2], bias.shape[2]
@@ -100,7 +103,7 @@ class _Padded:
         highest = bias.detach().amax(3, keepdim=True)
         blind = highest == -math.inf
         bias = (bias - highest).masked_fill(blind, 0).to(q.dtype)
-        out = F.scaled_dot_product_attention(q, k, v, bias, **options)  # type: ignore[arg-type]
+        out = F.scaled_dot_product_attention(q, k, v, bias, **options)
         return out.masked_fill(blind, 0).transpose(1, 2)
 
     def _bias(self, key_bias: Tensor | None) -> Tensor:
@@ -185,7 +188,7 @@ def _with_gradient(block: _Padded, learns_bias: bool) -> tuple[Tensor, Any]:
         for at, operand in given.items()
         if operand is not None and (at < 3 or learns_bias)
     }
-    return torch.func.vjp(lambda some: block.attend(*(given | some).values()), present)[:2]  # type: ignore[return-value]
+    return torch.func.vjp(lambda some: block.attend(*(given | some).values()), present)[:2]
 
 
 def _differentiate(grad: Tensor, *args: Any) -> tuple[Tensor, ...]:

@@ -84,7 +84,7 @@ def to_padded(
 
 def _pack(source: Tensor, out: Tensor, form: tuple, offsets: Tensor, repeat: bool) -> Tensor:
     if out.numel():
-        launch = plan("copy", offsets, out.shape[0], source.shape[-1], source.itemsize)
+        launch = plan("copy", offsets, as_rows(out))
         _pack_kernel[launch.everything](
             source, _words(out), *form, *launch.batch, repeat, *launch.block, num_warps=launch.warps
         )

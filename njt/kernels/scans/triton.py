@@ -140,7 +140,7 @@ def _scan(op: str, x: Tensor, factors: Tensor | None, offsets: Tensor, reverse: 
     if out.numel() == 0:
         return out
     x = as_rows(x)
-    launch = plan("scan", offsets, *x.shape, x.itemsize)
+    launch = plan("scan", offsets, x)
     slots, width = launch.slots, x.shape[1]
     totals = x.new_empty((slots, width), dtype=accumulator_of(x.dtype))
     gains = None if factors is None else totals.new_empty(totals.shape)

@@ -34,21 +34,24 @@ def fold(values: Tensor, offsets: Tensor, how: str) -> Tensor:
         return reference.reduce(values, offsets, how)
     known = host_lengths_of(offsets)
     is_short = (len(values) if known is None else known.max_length_bound) <= _LONGEST_WALK
-    if is_short and values.itemsize == 2 and how in ("sum", "mean"):
-        return _bags(values, offsets, how)
     if how in ("amax", "amin"):
         return _segments(values, offsets, how[1:], is_short)
-    result = _segments(upcast_to_float32(values), offsets, how.replace("mean", "sum"), is_short)
-    return result / as_column(lengths_of(offsets), result) if how == "mean" else result
+    # A sum in float16 can overflow where the mean does not.
+    may_stay_half = how == "sum" or (how == "mean" and values.dtype is torch.bfloat16)
+    if is_short and values.itemsize == 2 and may_stay_half:
+        result = _sum_of_bags(values, offsets)
+    else:
+        result = _segments(upcast_to_float32(values), offsets, how.replace("mean", "sum"), is_short)
+    if how == "mean":
+        return upcast_to_float32(result) / as_column(lengths_of(offsets), result)
+    return result
 
 
-def _bags(values: Tensor, offsets: Tensor, how: str) -> Tensor:
+def _sum_of_bags(values: Tensor, offsets: Tensor) -> Tensor:
     """This kernel reads half precision and adds in float32, which spares a copy."""
     rows, table = torch.arange(len(values), device=values.device), values.reshape(len(values), -1)
-    result = F.embedding_bag(rows, table, offsets, mode=how, include_last_offset=True)
-    if how == "mean":
-        result.masked_fill_(lengths_of(offsets)[:, None] == 0, torch.nan)
-    return result.view(-1, *values.shape[1:])
+    sums = F.embedding_bag(rows, table, offsets, mode="sum", include_last_offset=True)
+    return sums.view(-1, *values.shape[1:])
 
 
 def _segments(values: Tensor, offsets: Tensor, how: str, is_short: bool) -> Tensor:

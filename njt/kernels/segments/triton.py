@@ -285,7 +285,7 @@ def _reduce(values: Tensor, offsets: Tensor, op: str, dtype: torch.dtype) -> Ten
     if out.numel() == 0:
         return out
     x = as_rows(values)
-    launch = plan("reduce", offsets, *x.shape, x.itemsize)
+    launch = plan("reduce", offsets, x)
     workspace, neutral = _workspace(op, x, launch), _neutral(op, x.dtype)
     _fold_kernel[launch.everything](
         x, None, out, x.stride(0), 0, *workspace, *launch.batch,
@@ -304,7 +304,7 @@ def _spread(
         return out
     x, y = as_rows(x), None if y is None else as_rows(y)
     strides = x.stride(0), 0 if y is None else y.stride(0)
-    launch = plan("spread", offsets, *x.shape, x.itemsize)
+    launch = plan("spread", offsets, x)
     workspace, neutral = _workspace(op, x, launch), _neutral(op, x.dtype)
     rest = *launch.batch, op, neutral, *launch.block
     if launch.slots:

@@ -135,9 +135,9 @@ class Plan(NamedTuple):
     everything: tuple[int]  # The grid of the slots and the sequences.
 
 
-def plan(kind: str, offsets: Tensor, total: int, width: int, itemsize: int) -> Plan:
-    """The launch of a row kernel of a `kind` that `tiles.for_rows` knows."""
-    count = offsets.shape[0] - 1
+def plan(kind: str, offsets: Tensor, packed: Tensor) -> Plan:
+    """The launch of a row kernel of a `kind` that `tiles.for_rows` knows, on (rows, width)."""
+    count, (total, width), itemsize = offsets.shape[0] - 1, packed.shape, packed.itemsize
     tall = total >= tiles.TALL * count
     rows, spans, cols, warps, chunk = tiles.for_rows(kind, width, itemsize, tall)
     groups = cdiv(total, chunk * spans) if total >= 2 * chunk else 0
