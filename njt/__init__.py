@@ -37,6 +37,7 @@ try:
     from njt.ops.conversions import to_padded_tensor
     from njt.ops.per_sequence import PerformanceWarning, map, strict
     from njt.ops.reductions import reduce
+    from njt.vectorize import check, vectorize
 finally:
     if _was_collecting:
         _gc.enable()
@@ -47,6 +48,7 @@ __all__ = [
     "JaggedTensor",
     "PerformanceWarning",
     "as_nested_tensor",
+    "check",
     "decomposition_table",
     "explain_attention",
     "flex_attention",
@@ -64,6 +66,7 @@ __all__ = [
     "to_padded_tensor",
     "varlen_attention",
     "varlen_attention_qkvpacked",
+    "vectorize",
 ]
 
 _hide_from_dynamo("njt.core", "njt.ops")

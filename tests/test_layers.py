@@ -17,12 +17,13 @@ SOURCES = {
 LAYERS = [
     "njt._C njt._torch njt._version",
     "njt.kernels",
-    "njt.core.rules njt.core.errors njt.core.out_argument",
+    "njt.core.rules njt.core.errors njt.core.out_argument njt.core.scope",
     "njt.core.structure",
     "njt.core",
     "njt.ops.common",
     "njt.ops",
     "njt.attention",
+    "njt.vectorize",
 ]
 # The only imports of njt inside functions. All but the last two go up, to a module that needs the
 # class whose method makes the call.

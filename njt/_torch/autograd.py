@@ -111,3 +111,18 @@ def is_registering_a_multi_grad_hook() -> bool:
     registers = torch.autograd.graph.register_multi_grad_hook.__code__
     frames = itertools.islice(traceback.walk_stack(sys._getframe()), 8)
     return any(frame.f_code is registers for frame, _ in frames)
+
+
+def saved_tensors_hooks() -> tuple[Callable, Callable] | None:
+    """The pack and unpack hooks that are in force, such as those of a checkpoint."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)  # type: ignore[attr-defined]
+
+
+def replace_saved_tensors_hooks(pack: Callable, unpack: Callable) -> None:
+    """Whoever set the present ones removes these in their place."""
+    torch._C._autograd._pop_saved_tensors_default_hooks()
+    torch._C._autograd._push_saved_tensors_default_hooks(pack, unpack)
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1

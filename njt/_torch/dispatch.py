@@ -36,6 +36,7 @@ def parallel_for_address() -> int:
 
 make_wrapper_subclass: Callable[..., Any] = Tensor._make_wrapper_subclass
 without_torch_function = torch._C.DisableTorchFunctionSubclass
+without_any_torch_function = torch._C.DisableTorchFunction
 disabled_torch_function: Any = torch._C._disabled_torch_function_impl
 with_torch_function = torch._C._EnableTorchFunction
 OpOverload = torch._ops.OpOverload

@@ -10,6 +10,7 @@ from torch.utils import _pytree
 
 # For attention.
 tree_leaves, tree_map = _pytree.tree_leaves, _pytree.tree_map
+tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 builtin_pad = torch._C._nn.pad  # what Dynamo records for F.pad
 
 

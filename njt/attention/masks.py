@@ -1,16 +1,33 @@
 """Turns an `attn_mask` into a bias on packed keys, or on the cells of packed scores."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from njt.attention.call import Call
 from njt.core.autograd import to_packed
 from njt.core.structure.grid import Grid
 from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import Size, guard_or_false, require
 from njt.core.tensor import JaggedTensor
 from njt.kernels.dtypes import autocast_operand
+
+
+class BandMask(NamedTuple):
+    """A mask that depends only on a key's distance from its query, which fused kernels take."""
+
+    left: int
+    right: int
+    alibi_slopes: Tensor | None = None
+
+    def applied_to(self, call: Call) -> Call:
+        right = 0 if call.options.right == 0 else self.right
+        options = call.options._replace(left=self.left, right=right)
+        slopes = self.alibi_slopes
+        slopes = None if slopes is None else slopes.expand(call.q.shape[1])
+        return call._replace(options=options, alibi_slopes=slopes)
 
 
 def _additive(mask: Tensor, like: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from njt.attention.call import Call
 from njt.attention.choice import attend
-from njt.attention.masks import to_bias
+from njt.attention.masks import BandMask, to_bias
 from njt.attention.operands import shared
 from njt.attention.sdpa import check_dropout
 from njt.core.autograd import to_packed, wrap
@@ -155,7 +155,9 @@ def _with_masks(call: Call, key_padding_mask: Tensor | None, attn_mask: Tensor |
         if key_padding_mask.ndim != 2:
             raise RuntimeError("key_padding_mask must have a batch and a length dim")
         key_bias = bias_of(key_padding_mask.unsqueeze(1), ())[0]
-    if attn_mask is not None:
+    if isinstance(attn_mask, BandMask):
+        call = attn_mask.applied_to(call)
+    elif attn_mask is not None:
         if not isinstance(attn_mask, JaggedTensor):
             raise RuntimeError(
                 "a dense attn_mask cannot fit sequences of different lengths. If it is the causal "

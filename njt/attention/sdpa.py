@@ -7,7 +7,7 @@ from torch import Tensor
 
 from njt.attention.call import Call
 from njt.attention.choice import attend
-from njt.attention.masks import to_bias
+from njt.attention.masks import BandMask, to_bias
 from njt.attention.operands import Operands, pack_operands
 from njt.core.autograd import packed_values_as, to_packed, wrap
 from njt.core.rules import Op, rule
@@ -20,9 +20,11 @@ def check_dropout(dropout_p: float) -> None:
         raise ValueError(f"dropout_p must be from 0 to 1, got {dropout_p}")
 
 
-def masked_call(operands: Operands, options: Options, attn_mask: Tensor | None) -> Call:
+def masked_call(operands: Operands, options: Options, attn_mask: Tensor | BandMask | None) -> Call:
     q, k, v, queries, keys, key_starts, heads, _ = operands
     key_bias = pair_bias = None
+    if isinstance(attn_mask, BandMask):
+        return attn_mask.applied_to(masked_call(operands, options, None))
     if attn_mask is not None:
         key_bias, pair_bias = to_bias(attn_mask, q, queries, keys, heads)
     return Call(q, k, v, queries, keys, options, None, key_bias, pair_bias, key_starts)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from njt._torch.dispatch import OpOverload, OpOverloadPacket
 from njt.core.rules import spelling_of
+from njt.core.scope import open_scopes, thread
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -38,6 +39,8 @@ def explaining(
             if torch.compiler.is_dynamo_compiling():
                 return function(*args, **kwargs)
             try:
+                if open_scopes and thread.active is not None:
+                    return thread.active.call_njt(function, args, kwargs)
                 return function(*args, **kwargs)
             except Exception as error:
                 explain(error, name, args[:shown], kwargs)
@@ -69,7 +72,8 @@ def _spelling(called: Any) -> str:
 
 def _describe(value: Any) -> str:
     if isinstance(value, Tensor):
-        return f"{'jagged' if hasattr(value, '_layout') else 'dense'}{list(value.shape)}"
+        kind = "jagged" if hasattr(value, "_layout") else getattr(value, "_kind", "dense")
+        return f"{kind}{list(value.shape)}"
     if isinstance(value, (list, tuple)):
         shown = [*map(_describe, value[:6]), *(["..."] if len(value) > 6 else [])]
         return f"[{', '.join(shown)}]" if isinstance(value, list) else f"({', '.join(shown)})"

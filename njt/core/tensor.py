@@ -26,6 +26,7 @@ from njt.core.compile.source import own_method
 from njt.core.errors import explain
 from njt.core.own_results import own_results
 from njt.core.rules import RULES
+from njt.core.scope import open_scopes, thread
 from njt.core.structure import validation
 from njt.core.structure.layout import Layout
 from njt.core.structure.ragged import Ragged
@@ -111,6 +112,8 @@ class JaggedTensor(Traceable):
     # Sizes
 
     def size(self, dim: int | None = None) -> Any:
+        if open_scopes and thread.active is not None:
+            return thread.active.size_of(self, dim)
         layout = self._layout
         sizes: list[Size] = list(self._data.shape)
         sizes[0] = layout.ragged.count

@@ -232,3 +232,16 @@ def test_the_older_container_is_recognised(is_older):
     file = io.BytesIO()
     torch.save(Probe(), file, _use_new_zipfile_serialization=not is_older)
     assert torch.load(io.BytesIO(file.getvalue()), weights_only=False) is is_older
+
+
+def test_the_hooks_on_saved_tensors_can_be_read_and_replaced():
+    x, seen = torch.ones(2, requires_grad=True), []
+    assert autograd.saved_tensors_hooks() is None and not autograd.in_backward()
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.neg):
+        assert autograd.saved_tensors_hooks() == (torch.clone, torch.neg)
+        autograd.replace_saved_tensors_hooks(
+            torch.clone, lambda t: seen.append(autograd.in_backward()) or t
+        )
+        y = x.sin()
+    y.sum().backward()
+    assert seen == [True] and autograd.saved_tensors_hooks() is None

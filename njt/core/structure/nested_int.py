@@ -25,7 +25,8 @@ if TYPE_CHECKING:
 _FIRST_ID = 1 << 40  # clear of the ids of torch.nested, whose tensors may share a graph with ours
 _NOT_A_NUMBER = (
     "is the size of a ragged dim, not a number: each sequence has its own length. "
-    "Use x.lengths(), x.max_length(), or table[x.positions()] to look up by position"
+    "Run code that needs one through njt.vectorize(model). Or use x.lengths(), x.max_length(), or "
+    "table[x.positions()] to look up by position"
 )
 EXPORT_RECIPE = (
     "torch.export cannot take or return a jagged tensor. Export a module that takes the two "

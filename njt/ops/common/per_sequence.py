@@ -88,21 +88,25 @@ def _dims_as_long_as_an_input(sizes: dict[int, list[int]], inputs: Sequence[Any]
     return []
 
 
+def allow_loop(name: str) -> None:
+    """Raises under `strict`, and otherwise warns once for each op."""
+    if _is_strict.get():
+        raise RuntimeError("this op runs once per sequence, which njt.strict() forbids")
+    if name not in _warned_about:
+        _warned_about.add(name)
+        message = f"njt has no packed form of {name} for this call, so it runs once per sequence"
+        warnings.warn(message, PerformanceWarning, stacklevel=6)
+
+
 def run_per_sequence(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
     """Run an op that treats the sequences independently on each, as a batch of one.
 
     Dense arguments go whole to every call, so none of them may have a batch dim.
     """
-    name = name_of(op)
-    if _is_strict.get():
-        raise RuntimeError("this op runs once per sequence, which njt.strict() forbids")
     batches = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, JaggedTensor)]
     if batches[0]._layout.ragged.traced:  # Dynamo breaks the graph at this error
         raise NotImplementedError("this op runs once per sequence, which a graph cannot do")
-    if name not in _warned_about:
-        _warned_about.add(name)
-        message = f"njt has no packed form of {name} for this call, so it runs once per sequence"
-        warnings.warn(message, PerformanceWarning, stacklevel=5)
+    allow_loop(name_of(op))
     if len({len(batch) for batch in batches}) > 1 or len(batches[0]) == 0:
         raise RuntimeError("this op needs batches of one size, with at least one sequence")
     parts = {id(batch): sequences(batch) for batch in batches}

@@ -1,0 +1,169 @@
+"""Under `torch.compile` a vectorized call is one node for Dynamo, which cannot trace a scope.
+
+The backend traces through the node as through eager code. So that the graph follows the model,
+each tensor that the function holds is an input of the node, and each simple setting a guard.
+"""
+
+import contextlib
+import enum
+import functools
+import itertools
+import weakref
+from collections.abc import Callable, Iterator
+from types import CellType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from njt._torch.dynamo import assume_constant_result
+from njt._torch.tensors import tree_flatten, tree_unflatten
+from njt.core.compile.source import source_hash
+from njt.vectorize.running import first_batch, run_in_a_scope
+
+_SETTINGS = (bool, int, float, str, type(None), torch.dtype)
+vectorized_by_id: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+class _Holdings(NamedTuple):
+    """Places, as a dict or list and a key. A closure's cell has the key None."""
+
+    tensors: list[tuple[Any, Any]]
+    settings: list[tuple[Any, Any]]
+    modules: list[tuple[Any, Any]]
+
+
+_holdings: dict[int, _Holdings] = {}
+_result_forms: dict[int, Any] = {}
+
+
+def _read(holder: Any, key: Any) -> Any:
+    return holder.cell_contents if key is None else holder[key]
+
+
+def _write(holder: Any, key: Any, value: Any) -> None:
+    if key is None:
+        holder.cell_contents = value
+    else:
+        holder[key] = value
+
+
+def _places_in(value: Any) -> list[tuple[Any, Any]]:
+    if isinstance(value, dict):
+        return [(value, key) for key in value if type(key) in (str, int)]
+    if isinstance(value, (list, tuple)):
+        return [(value, at) for at in range(len(value))]
+    if isinstance(value, FunctionType):
+        names = [name for name in value.__code__.co_names if name in value.__globals__]
+        cells = [cell for cell in value.__closure__ or () if cell != CellType()]
+        return [*((cell, None) for cell in cells), *((value.__globals__, name) for name in names)]
+    if isinstance(value, MethodType):
+        return _places_in([value.__self__])
+    if isinstance(value, functools.partial):
+        return _places_in([value.func, value.args, value.keywords])
+    if isinstance(value, (type, ModuleType, enum.Enum)) or not hasattr(value, "__dict__"):
+        return []
+    return _places_in(vars(value))
+
+
+def _holdings_of(root: Any) -> _Holdings:
+    found, waiting, seen = _Holdings([], [], []), [(root, 0)], {id(root)}
+    for value, depth in waiting:
+        for place in _places_in(value):
+            part = _read(*place)
+            if isinstance(part, Tensor):
+                found.tensors.append(place)
+            elif type(part) in _SETTINGS:
+                found.settings.extend([place] if part == part else [])
+            elif id(part) not in seen:
+                seen.add(id(part))
+                found.modules.extend([place] if isinstance(part, nn.Module) else [])
+                # A logger or a trainer would lead to all of the program.
+                steps = 0 if isinstance(part, nn.Module) else depth + 1
+                waiting += [(part, steps)] if steps <= 2 else []
+    return found
+
+
+def _prepare(key: int) -> tuple[str, tuple, tuple]:
+    """Runs when Dynamo traces a call."""
+    torch.compiler.allow_in_graph(_traced_call)
+    vectorized = vectorized_by_id[key]
+    if key not in _holdings:
+        for table in _holdings, _result_forms:
+            weakref.finalize(vectorized, table.pop, key, None)
+    _, settings, modules = _holdings[key] = _holdings_of(vectorized)
+    return source_hash(), *(
+        tuple(change(_read(*place)) for place in places)
+        for change, places in ((lambda x: x, settings), (id, modules))
+    )
+
+
+@contextlib.contextmanager
+def _holding(key: int, tensors: list[Tensor]) -> Iterator[None]:
+    holdings = _holdings[key]
+    places = [*holdings.tensors, *holdings.settings]
+    originals = [_read(*place) for place in places]
+    meanwhile = [*tensors, *originals[len(tensors) :]]
+    movable = [type(holder) is not tuple for holder, _ in places]
+    dicts = {id(holder): (holder, set(holder)) for holder, _ in places if isinstance(holder, dict)}
+    try:
+        for place, value in itertools.compress(zip(places, meanwhile), movable):
+            _write(*place, value)
+        yield
+        for place, value in itertools.compress(zip(places, meanwhile), movable):
+            now = _read(*place)
+            if now is not value and (isinstance(now, Tensor) or now != value):
+                raise RuntimeError(
+                    f"njt.vectorize: the function assigns to {place[1] or 'a nonlocal name'!r}, "
+                    "which a compiled graph would not do again. Run it once before compiling if "
+                    "that fills a cache"
+                )
+    finally:
+        for place, value in itertools.compress(zip(places, originals), movable):
+            _write(*place, value)
+        for holder, keys in dicts.values():
+            for added in [name for name in holder.keys() - keys if torch.is_tensor(holder[name])]:
+                del holder[added]
+
+
+def _traced_call(
+    key: int, version: str, tensors: list[Tensor], args: list[Any], kwargs: dict[str, Any]
+) -> list[Tensor]:
+    function = vectorized_by_id[key].njt_original()
+    with _holding(key, tensors):
+        batch = first_batch((args, kwargs))
+        result = run_in_a_scope(function, tuple(args), dict(kwargs), batch)[0]  # type: ignore[arg-type]
+    parts, form = tree_flatten(result)
+    others = [(at, part) for at, part in enumerate(parts) if not isinstance(part, Tensor)]
+    for _, part in others:
+        if type(part) not in _SETTINGS:
+            raise RuntimeError(
+                f"njt.vectorize: a compiled call cannot return a {type(part).__name__}. Return "
+                "tensors, in tuples, lists or dicts"
+            )
+    _result_forms[key] = form, others
+    return [part for part in parts if isinstance(part, Tensor)]
+
+
+def call_in_a_graph(vectorized: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+    """Dynamo traces this function."""
+    key = id(vectorized)
+    version, settings, modules = _prepare(key)
+    holdings = _holdings[key]
+    # Both always hold. To compare is what makes Dynamo guard on them.
+    assert all(_read(*place) == was for place, was in zip(holdings.settings, settings))
+    assert all(id(_read(*place)) == was for place, was in zip(holdings.modules, modules))
+    tensors = [_read(*place) for place in holdings.tensors]
+    parts = list(_traced_call(key, version, tensors, list(args), kwargs))
+    form, others = _result_form(key)
+    for at, other in others:
+        parts.insert(at, other)
+    return tree_unflatten(parts, form)
+
+
+def _result_form(key: int) -> Any:
+    return _result_forms[key]
+
+
+assume_constant_result(_prepare)
+assume_constant_result(_result_form)

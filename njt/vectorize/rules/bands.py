@@ -1,0 +1,92 @@
+"""Reads a causal mask, a window and ALiBi off a `Diagonals`, for the fused kernels."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from njt.attention.masks import BandMask
+from njt.kernels.streams import upload
+from njt.vectorize.calls import DECLINED, Call
+from njt.vectorize.diagonals import Diagonals, is_in_a_graph, on_the_host, require_within_reach
+from njt.vectorize.notes import is_batch
+from njt.vectorize.numbers import Length, alone
+from njt.vectorize.per_sequence import count_among, shape_of
+from njt.vectorize.rules.layers import attend, sdpa_arguments, time_first
+from njt.vectorize.rules.lazy_masks import keeps_lazy
+
+_HIDDEN = -1e9  # a weight this far below the main diagonal's is exactly 0
+
+
+def band_of(mask: Any, queries: Any, keys: Any, heads: list[Any], seen: bool) -> BandMask | None:
+    """`heads` are the dims before the lengths, and `seen` is the bool that lets a key be seen."""
+    if type(mask) is not Diagonals or sorted(mask.dims) != [mask.ndim - 2, mask.ndim - 1]:
+        return None
+    if not all(length.is_surely(size) for length in mask.lengths for size in (queries, keys)):
+        return None
+    if type(queries) is not Length or mask.ndim - 2 > len(heads):
+        return None
+    if any(n != 1 and n != size for n, size in zip(mask.line.shape[-3::-1], heads[::-1])):
+        return None
+    with on_the_host(mask.lengths):
+        line = mask.line.flatten(-2)
+        line = line if mask.dims[0] < mask.dims[1] else line.flip(-1)
+        band = _read(line == seen if line.dtype is torch.bool else line, mask.reach)
+        slopes = band and band.alibi_slopes
+        listed = None if slopes is None else slopes.expand(heads).flatten().tolist()
+    if band is not None and is_in_a_graph(mask.lengths):
+        require_within_reach(mask)
+    if band is None or listed is None:
+        return band
+    return band._replace(alibi_slopes=upload(torch.tensor(listed, dtype=torch.float32), mask.home))
+
+
+def _read(line: Tensor, reach: int) -> BandMask | None:
+    if not (line.dtype is torch.bool or line.is_floating_point()):
+        return None
+    is_bias = line.is_floating_point()
+    is_seen = ~(line <= max(_HIDDEN, torch.finfo(line.dtype).min)) if is_bias else line
+    rows = is_seen.flatten(0, -2) if line.ndim > 1 else is_seen[None]
+    places = rows[0].nonzero().flatten().tolist()
+    if not (rows == rows[0]).all() or reach not in places or places[-1] - places[0] >= len(places):
+        return None
+    first, last = places[0], places[-1]
+    band = BandMask(reach - first if first else -1, last - reach if last < 2 * reach else -1)
+    bias = line[..., first : last + 1].double()
+    if not is_bias or not bias.any():
+        return band
+    if line.dtype is torch.float64 or first == last:  # kernels keep slopes in float32
+        return None
+    away = torch.arange(first - reach, last - reach + 1, device="cpu").abs()
+    slopes = -bias[..., int(away.argmax())] / away.max()
+    is_linear = torch.allclose(bias, -slopes[..., None] * away, rtol=1e-6, atol=0)
+    return band._replace(alibi_slopes=slopes) if is_linear else None
+
+
+@keeps_lazy("scaled_dot_product_attention")
+def _sdpa(call: Call, x: Diagonals) -> Any:
+    arguments = sdpa_arguments(call)
+    query, mask = arguments["query"], arguments.get("attn_mask")
+    if mask is not x or arguments.get("is_causal") or x.dtype not in _mask_dtypes(query):
+        return DECLINED
+    *heads, queries, _ = map(alone, shape_of(query))
+    band = band_of(x, queries, shape_of(arguments["key"])[-2], heads, seen=True)
+    return DECLINED if band is None else attend(arguments, count_among(call.found), band)
+
+
+def _mask_dtypes(query: Tensor) -> tuple[torch.dtype, ...]:
+    return torch.bool, torch.float32, query.dtype
+
+
+@keeps_lazy("multi_head_attention_forward")
+def _multi_head(call: Call, x: Diagonals) -> Any:
+    query, key = call.args[:2]
+    if call.kwargs.get("attn_mask") is not x or is_batch(query):
+        return DECLINED
+    has_more_keys = call.args[7] is not None or call.args[9]  # bias_k, add_zero_attn
+    if has_more_keys or x.dtype not in _mask_dtypes(query):
+        return DECLINED
+    band = band_of(x, shape_of(query)[0], shape_of(key)[0], [call.args[4]], seen=False)
+    if band is None:
+        return DECLINED
+    return time_first(Call(call.op, call.args, call.kwargs | {"attn_mask": band}))

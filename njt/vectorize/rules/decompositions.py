@@ -1,0 +1,222 @@
+"""Ops that are defined by others. This is dense code, and runs in the scope as the user's does."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from njt.vectorize.calls import ALL, DECLINED, Call, decomposition, leaves
+from njt.vectorize.numbers import Length, is_literally
+from njt.vectorize.per_sequence import has_length, is_own
+
+
+def _sliced(x: Tensor, dim: int, start: Any, stop: Any) -> Tensor:
+    return x[(*[ALL] * (dim % x.ndim), slice(start, stop))]
+
+
+def _require(condition: Any, message: str) -> None:
+    try:
+        holds = bool(condition)
+    except RuntimeError:
+        raise RuntimeError(f"{message}, for some of the sequences") from None
+    if not holds:
+        raise RuntimeError(message)
+
+
+@decomposition("narrow")
+def _narrow(call: Call) -> Any:
+    x, dim, start, length = (
+        call.argument(*pair) for pair in enumerate(["input", "dim", "start", "length"])
+    )
+    start = start + x.shape[dim] if start < 0 else start
+    _require(start + length <= x.shape[dim], "start + length must not pass the size of the dim")
+    return _sliced(x, dim, start, start + length)
+
+
+@decomposition("select")
+def _select(call: Call) -> Any:
+    x = call.args[0]
+    return x[(*[ALL] * (call.argument(1, "dim") % x.ndim), call.argument(2, "index"))]
+
+
+@decomposition("index_select")
+def _index_select(call: Call) -> Any:
+    x, index = call.args[0], call.argument(2, "index")
+    return x[(*[ALL] * (call.argument(1, "dim") % x.ndim), index if index.ndim else index[None])]
+
+
+@decomposition("split split_with_sizes")
+def _split(call: Call) -> Any:
+    x, sizes, dim = call.args[0], call.argument(1, "split_size"), call.argument(2, "dim", 0)
+    if not has_length(sizes):
+        return DECLINED
+    if type(sizes) is Length:
+        sizes = [sizes] * int(x.shape[dim] // sizes)
+    _require(sum(sizes) == x.shape[dim], "the sizes must add up to that of the dim")
+    return tuple(_sliced(x, dim, sum(sizes[:at]), sum(sizes[: at + 1])) for at in range(len(sizes)))
+
+
+@decomposition("topk")
+def _topk(call: Call) -> Any:
+    x, k, dim = call.args[0], call.argument(1, "k"), call.argument(2, "dim", -1)
+    if type(k) is not Length:
+        return DECLINED
+    _require(k <= x.shape[dim], "k must not pass the size of the dim")
+    ordered = x.sort(dim=dim, descending=call.argument(3, "largest", True), stable=True)
+    return torch.return_types.topk([_sliced(part, dim, 0, k) for part in ordered])
+
+
+@decomposition("pad")
+def _pad(call: Call) -> Any:
+    x, widths = call.args[0], call.argument(1, "pad")
+    if not has_length(widths) or call.argument(2, "mode", "constant") != "constant":
+        return DECLINED
+    padded, value = x, call.argument(3, "value") or 0
+    for dim, before, after in zip(range(-1, -x.ndim - 1, -1), widths[::2], widths[1::2]):
+        for is_before, width in (True, before), (False, after):
+            if is_literally(width, 0):
+                continue
+            added, size = (width + abs(width)) // 2, padded.shape[dim]
+            dropped = added - width  # a negative width crops
+            if not (dropped.is_surely(0) if type(dropped) is Length else dropped == 0):
+                _require(dropped <= size, "a negative width must not pass the size of its dim")
+                padded = _sliced(
+                    padded, dim, *((dropped, size) if is_before else (0, size - dropped))
+                )
+            shape = list(padded.shape)
+            shape[dim] = added
+            padded = torch.cat([x.new_full(shape, value), padded][:: 1 if is_before else -1], dim)
+    return padded
+
+
+@decomposition("max_pool1d avg_pool1d max_pool2d avg_pool2d")
+def _pool_over_the_whole_length(call: Call) -> Any:
+    x, window = call.args[0], leaves([call.argument(1, "kernel_size")])
+    dims = int(call.name[-2])
+    window = window * dims if len(window) == 1 else window
+    padding, dilation = call.argument(3, "padding", 0), call.kwargs.get("dilation", 1)
+    if not has_length(window) or any(leaves([padding])) or set(leaves([dilation])) != {1}:
+        return DECLINED
+    for dim, size in zip(range(-dims, 0), window):
+        is_whole = (
+            size.is_surely(x.shape[dim])
+            if type(size) is Length
+            else is_literally(x.shape[dim], size)
+        )
+        if not is_whole or len(call.args) > 4:
+            return DECLINED
+    for dim in range(-dims, 0):  # the gradient of a maximum goes to its first place alone
+        x = (
+            x.max(dim, keepdim=True)[0]
+            if call.name.startswith("max")
+            else x.mean(dim, keepdim=True)
+        )
+    return x
+
+
+@decomposition("triu tril")
+def _triangle(call: Call) -> Any:
+    x, diagonal = call.args[0], call.argument(1, "diagonal", 0)
+    if type(diagonal) is not Length:
+        return DECLINED
+    rows, columns = (torch.arange(size, device=x.device) for size in x.shape[-2:])
+    above = columns - rows[:, None] - diagonal
+    return torch.where(above < 0 if call.name == "triu" else above > 0, x.new_zeros(()), x)
+
+
+@decomposition("roll")
+def _roll(call: Call) -> Any:
+    x, shift, dim = call.args[0], call.argument(1, "shifts"), call.argument(2, "dims")
+    if type(shift) is not Length or type(dim) is not int:
+        return DECLINED
+    size = x.shape[dim]
+    return x.index_select(dim, (torch.arange(size, device=x.device) - shift) % size)
+
+
+@decomposition("eye")
+def _eye(call: Call) -> Any:
+    options = {key: value for key, value in call.kwargs.items() if key not in ("n", "m")}
+    like, n = torch.eye(0, **options), call.argument(0, "n")
+    rows, columns = (
+        torch.arange(size, device=like.device) for size in (n, call.argument(1, "m", n))
+    )
+    return (rows[:, None] == columns).to(like.dtype)
+
+
+@decomposition("linspace")
+def _linspace(call: Call) -> Any:
+    names = "start", "end", "steps"
+    start, end, steps = (call.argument(*pair) for pair in enumerate(names))
+    like = torch.linspace(0, 1, 0, **{k: v for k, v in call.kwargs.items() if k not in names})
+    if not like.is_floating_point():
+        return DECLINED
+    counting = torch.arange(steps, device=like.device, dtype=torch.float64)
+    intervals = (steps + abs(steps - 2)) // 2  # steps - 1, or 1 for one step
+    return (counting * (end - start) / intervals + start).to(like.dtype)
+
+
+@decomposition("outer ger")
+def _outer(call: Call) -> Any:
+    a, b = call.tensors
+    return a[:, None] * b[None] if a.ndim == b.ndim == 1 else DECLINED
+
+
+@decomposition("baddbmm addmm")
+def _add_a_product(call: Call) -> Any:
+    added, a, b = (
+        call.tensors
+        if len(call.args) != 1
+        else (call.args[0], *map(call.kwargs.get, ("batch1", "batch2")))
+    )
+    beta, product = call.kwargs.get("beta", 1), (a @ b) * call.kwargs.get("alpha", 1)
+    return product + added * beta if beta else product
+
+
+@decomposition("hstack vstack")
+def _stack_along_a_fixed_dim(call: Call) -> Any:
+    parts = call.args[0]
+    if call.name == "hstack":
+        return torch.cat(parts, int(parts[0].ndim > 1))
+    return torch.cat([part if part.ndim > 1 else part.reshape(1, -1) for part in parts])
+
+
+@decomposition("meshgrid")
+def _meshgrid(call: Call) -> Any:
+    if len(call.tensors) != 2:
+        return DECLINED
+    a, b = call.tensors
+    if call.kwargs.get("indexing") == "xy":
+        return torch.broadcast_tensors(a[None], b[:, None])
+    return torch.broadcast_tensors(a[:, None], b[None])
+
+
+@decomposition("broadcast_tensors")
+def _broadcast_tensors(call: Call) -> Any:
+    ndim = max(x.ndim for x in call.tensors)
+    shapes = ([1] * (ndim - x.ndim) + list(x.shape) for x in call.tensors)
+    sizes = [next((n for n in each if not is_literally(n, 1)), 1) for each in zip(*shapes)]
+    return tuple(x.expand(sizes) for x in call.tensors)
+
+
+@decomposition("full_like")
+def _full_like(call: Call) -> Any:
+    x, value = call.args[0], call.argument(1, "fill_value")
+    if not is_own(value):
+        return DECLINED
+    options = {"dtype": x.dtype, "device": x.device} | call.kwargs
+    options.pop("fill_value", None)
+    return torch.full(x.shape, value, **options)
+
+
+@decomposition("layer_norm")
+def _layer_norm(call: Call) -> Any:
+    x, shape = call.args[0], call.argument(1, "normalized_shape")
+    if not has_length(shape) or len(call.tensors) > 1:
+        return DECLINED
+    variance, mean = torch.var_mean(x, list(range(-len(shape), 0)), correction=0, keepdim=True)
+    return (x - mean) * (variance + call.argument(4, "eps", 1e-5)).rsqrt()
+
+
+@decomposition("__contains__")
+def _contains(call: Call) -> Any:
+    return bool((call.args[0] == call.args[1]).any())
