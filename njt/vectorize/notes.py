@@ -45,14 +45,16 @@ class Note:
         is_pooled: It depends on a reduction over all sequences, so no one of them gives it alone.
         weight: For a mean over all sequences, its number of terms; for a sum, 0.
         copy: If it stands for a view.
+        base: For a view of such a copy, what keeps the copy alive.
     """
 
-    __slots__ = ("copy", "is_pooled", "kind", "reference", "tokens", "weight")
+    __slots__ = ("base", "copy", "is_pooled", "kind", "reference", "tokens", "weight")
 
     def __init__(self, reference: Any) -> None:
         self.reference, self.is_pooled = reference, False
         self.kind: Kind | None = None
         self.tokens: Any = None
+        self.base: Any = None
         self.weight: Callable[[], Any] | None = None
         self.copy: Copy | None = None
 

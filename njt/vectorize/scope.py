@@ -270,7 +270,11 @@ def _after(call: Call, known: list[tuple[Any, Note]], result: Any, written: Any)
         or call.name.endswith("_like")
     ):
         is_pooled = is_pooled and call.name in notes.CONVERSIONS and known[0][0] is call.found[0]
-    is_pooled = is_pooled or (call.is_pointwise and any(map(mixes_lengths, call.found)))
+    if call.name == "__getitem__" and notes.kind_of(call.args[0]) is notes.Kind.TOKENS:
+        # `logits[arange(B * T), labels]` pairs each token with itself.
+        is_pooled = noted(call.args[0]).is_pooled
+    if call.is_pointwise or call.name == "arange":
+        is_pooled = is_pooled or any(map(mixes_lengths, call.found))
     copies = [(x, note.copy) for x, note in known if note.copy is not None]
     if not (is_pooled or copies):
         return
@@ -281,8 +285,9 @@ def _after(call: Call, known: list[tuple[Any, Note]], result: Any, written: Any)
                 if len(call.tensors) == 1 and call.name in _KEEP_A_MEAN and known:
                     noted(each).weight = known[0][1].weight
             for x, copy in copies:
-                if not is_traced(notes.data_of(x)) and shares_memory(each, x):
-                    noted(each).copy = noted(each).copy or copy
+                is_view = not is_traced(notes.data_of(x)) and shares_memory(each, x)
+                if is_view and noted(each).copy is None:
+                    noted(each).copy, noted(each).base = copy, x
 
 
 _KEEP_A_MEAN = notes.CONVERSIONS | {"mul", "__mul__", "__rmul__", "neg", "__neg__"}
