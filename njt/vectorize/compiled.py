@@ -34,7 +34,8 @@ class _Holdings(NamedTuple):
 
 
 _holdings: dict[int, _Holdings] = {}
-_result_forms: dict[int, Any] = {}
+_result_forms: list[Any] = []  # it only grows, so Dynamo's guards on an element hold
+_last_form = [0]
 
 
 def _read(holder: Any, key: Any) -> Any:
@@ -89,8 +90,7 @@ def _prepare(key: int) -> tuple[str, tuple, tuple]:
     torch.compiler.allow_in_graph(_traced_call)
     vectorized = vectorized_by_id[key]
     if key not in _holdings:
-        for table in _holdings, _result_forms:
-            weakref.finalize(vectorized, table.pop, key, None)
+        weakref.finalize(vectorized, _holdings.pop, key)
     _, settings, modules = _holdings[key] = _holdings_of(vectorized)
     return source_hash(), *(
         tuple(change(_read(*place)) for place in places)
@@ -141,7 +141,9 @@ def _traced_call(
                 f"njt.vectorize: a compiled call cannot return a {type(part).__name__}. Return "
                 "tensors, in tuples, lists or dicts"
             )
-    _result_forms[key] = form, others
+    if (form, others) not in _result_forms:
+        _result_forms.append((form, others))
+    _last_form[0] = _result_forms.index((form, others))
     return [part for part in parts if isinstance(part, Tensor)]
 
 
@@ -155,15 +157,15 @@ def call_in_a_graph(vectorized: Callable[..., Any], args: tuple, kwargs: dict[st
     assert all(id(_read(*place)) == was for place, was in zip(holdings.modules, modules))
     tensors = [_read(*place) for place in holdings.tensors]
     parts = list(_traced_call(key, version, tensors, list(args), kwargs))
-    form, others = _result_form(key)
+    form, others = _result_forms[_form_just_traced()]
     for at, other in others:
         parts.insert(at, other)
     return tree_unflatten(parts, form)
 
 
-def _result_form(key: int) -> Any:
-    return _result_forms[key]
+def _form_just_traced() -> int:
+    return _last_form[0]
 
 
 assume_constant_result(_prepare)
-assume_constant_result(_result_form)
+assume_constant_result(_form_just_traced)

@@ -159,7 +159,9 @@ class Scope(TorchFunctionMode):
         known = [(x, self.notes[id(x)]) for x in found if id(x) in self.notes] if self.notes else []
         if not (has_own or has_count or known or JaggedTensor in types):
             result = op(*args, **kwargs)
-            if name_of(op) in _FACTORIES and not any(result is leaf for leaf in found):
+            if found and result is found[0]:
+                return result
+            if name_of(op) in _FACTORIES:
                 self._note_new(name_of(op), found, result)
             else:
                 self.made_here.discard(id(result))

@@ -54,9 +54,8 @@ def _lazily(call: Call) -> Any:
 
 
 def _may_keep(call: Call) -> bool:
-    if torch.is_grad_enabled() and any(
-        type(x) is not Diagonals and not differs(x) and x.requires_grad for x in call.tensors
-    ):
+    shared = [x for x in call.tensors if not differs(x)] if call.is_pointwise else []
+    if torch.is_grad_enabled() and any(x.requires_grad for x in shared):
         return False
     if not call.is_in_place:
         return True
