@@ -1,9 +1,10 @@
 """The public constructors."""
 
+import functools
 import itertools
 from array import array
 from collections.abc import Sequence
-from operator import attrgetter
+from operator import attrgetter, index
 from typing import Any
 
 import torch
@@ -17,7 +18,9 @@ from njt.core.autograd import as_view, wrap
 from njt.core.compile.graph_op import graph_op
 from njt.core.errors import public
 from njt.core.structure import validation
+from njt.core.structure.grid import Grid
 from njt.core.structure.layout import Gaps, Layout
+from njt.core.structure.nested_int import is_ragged_size
 from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import Size, guard_or_false, read_size, wrap_dim
 from njt.core.tensor import JaggedTensor
@@ -33,15 +36,16 @@ def nested_tensor(
     device: Any = None,
     requires_grad: bool = False,
     pin_memory: bool = False,
+    jagged_dim: int | Sequence[int] | None = None,
 ) -> JaggedTensor:
     """Copy tensors, arrays or lists into a new batch, with no autograd history.
 
-    They may differ in the size of one dim, which becomes the ragged one. If they all have one
-    shape, that is their first dim.
+    `jagged_dim` names the ragged dim, or two, by their places in the result: `(2, 3)` for
+    `(C, H, W)` images. By default they are the dims whose sizes differ, or dim 1 if none does.
     """
     _check_layout(layout)
     with torch.no_grad():
-        x: Any = _from_sequences(tensor_list, dtype, device)
+        x: Any = _from_sequences(tensor_list, dtype, device, _named_dims(jagged_dim))
     if forward_ad_is_active():
         x = x.detach()
     if pin_memory:
@@ -55,15 +59,25 @@ def as_nested_tensor(
     dtype: torch.dtype | None = None,
     device: Any = None,
     layout: torch.layout | None = None,
+    *,
+    jagged_dim: int | Sequence[int] | None = None,
 ) -> JaggedTensor:
-    """A batch that gradients flow through, from a list of tensors or a dense `(B, L, ...)` one."""
+    """A batch that gradients flow through, from a list of tensors or a dense `(B, L, ...)` one.
+
+    `jagged_dim` is as in `nested_tensor`. A batch that is jagged already must agree with it.
+    """
     _check_layout(layout)
+    dims = _named_dims(jagged_dim)
     if not isinstance(ts, Tensor):
-        return _from_sequences(ts, dtype, device)
+        return _from_sequences(ts, dtype, device, dims)
+    if ts.is_nested and ts.layout is not torch.jagged:
+        return _from_sequences(ts.unbind(), dtype, device, dims)
     if ts.is_nested:
         ts = from_torch(ts)
-    elif not isinstance(ts, JaggedTensor):
-        ts = _from_dense(ts)
+    if not isinstance(ts, JaggedTensor):
+        ts = _from_dense_along(ts, dims) if dims else _from_dense(ts)
+    elif dims:
+        _require_ragged_in(ts, dims)
     return ts.to(device=device, dtype=dtype)
 
 
@@ -144,7 +158,7 @@ def from_torch(nested: Tensor) -> JaggedTensor:
     if not (isinstance(nested, Tensor) and nested.is_nested):
         raise TypeError("expected a torch.nested tensor")
     if nested.layout is not torch.jagged:
-        return _from_sequences(nested.unbind(), None, None)
+        return _from_sequences(nested.unbind(), None, None, [])
     source: Any = nested
     dim = torch_nested_ragged_dim(nested)
     return _from_jagged(source.values(), source.offsets(), source.lengths(), dim, None, None)
@@ -176,6 +190,40 @@ def _padded_dim(dim: int, tensor: Tensor) -> int:
     return wrap_dim(dim, tensor.ndim)
 
 
+def _named_dims(jagged_dim: Any) -> list[int]:
+    """A `jagged_dim` argument as a list, which is empty for None."""
+    if jagged_dim is None:
+        return []
+    dims = list(jagged_dim) if isinstance(jagged_dim, (tuple, list)) else [jagged_dim]
+    if len(dims) not in (1, 2) or any(isinstance(dim, (bool, float, str)) for dim in dims):
+        raise TypeError(f"jagged_dim must be an int or a pair of ints, got {jagged_dim!r}")
+    return [index(dim) for dim in dims]
+
+
+def _ragged_dims(dims: Sequence[int], ndim: int) -> list[int]:
+    """The named dims of a batch that has `ndim`, counted from the front and in order."""
+    wrapped = sorted(dim % ndim for dim in dims)
+    if not all(-ndim <= dim < ndim for dim in dims) or 0 in wrapped:
+        raise ValueError(
+            f"jagged_dim counts the batch dim, so it must be from 1 to {ndim - 1}, got {list(dims)}"
+        )
+    if len(set(wrapped)) < len(wrapped):
+        raise ValueError(f"jagged_dim names dim {wrapped[0]} twice")
+    return wrapped
+
+
+def _require_ragged_in(x: JaggedTensor, dims: list[int]) -> None:
+    own = [dim for dim, size in enumerate(x.shape) if is_ragged_size(size)]
+    if own != _ragged_dims(dims, x.ndim):
+        raise ValueError(f"the batch is already ragged in dims {own}")
+
+
+def _packed_layout(raggeds: list[Ragged], dims: list[int], total: Size) -> Layout:
+    if len(dims) == 1:
+        return Layout(raggeds[0], dims[0])
+    return Layout.of_grid(Grid(raggeds[0], raggeds[1], total), *dims)
+
+
 def from_values(values: Tensor, layout: Layout) -> JaggedTensor:
     """A view of `values`, which lack the batch dim, in a trusted layout."""
     if torch.jit.is_tracing():
@@ -196,17 +244,33 @@ def from_rows(rows: Tensor, ragged: Ragged, dim: int = 1) -> JaggedTensor:
 # From a list
 
 
-def _from_sequences(sequences: Any, dtype: torch.dtype | None, device: Any) -> JaggedTensor:
+def _from_sequences(
+    sequences: Any, dtype: torch.dtype | None, device: Any, dims: list[int]
+) -> JaggedTensor:
     if isinstance(sequences, Tensor):
         raise TypeError("expected a list of sequences; for a tensor, use njt.as_nested_tensor")
     sequences = list(sequences)
+    if not sequences and dims not in ([], [1], [-1]):
+        raise ValueError("an empty list does not say how many dims the batch has")
     if not sequences or not isinstance(sequences[0], Tensor) or dtype or device is not None:
-        if all(isinstance(sequence, (list, tuple, range)) for sequence in sequences):
+        are_lists = all(isinstance(sequence, (list, tuple, range)) for sequence in sequences)
+        if are_lists and (dims in ([], [1]) or not sequences):
             x = _from_python_lists(sequences, dtype, device)
             if x is not None:
                 return x
-        sequences = [_as_tensor(sequence, dtype, device) for sequence in sequences]
-    return _from_tensors(sequences)
+        tensors = [_as_tensor(sequence, dtype, device) for sequence in sequences]
+        sequences = _made_alike(tensors, dims) if are_lists else tensors
+    return _from_tensors_along(sequences, dims) if dims else _from_tensors(sequences)
+
+
+def _made_alike(tensors: list[Tensor], dims: list[int]) -> list[Tensor]:
+    """Tensors that were lists take one dtype. An empty list also takes the dims that it lacks."""
+    filled = [tensor for tensor in tensors if tensor.numel()] or tensors
+    dtype = functools.reduce(torch.promote_types, [tensor.dtype for tensor in filled])
+    shape = max((tensor.shape for tensor in tensors), key=len)
+    ragged = _ragged_dims(dims, len(shape) + 1)
+    lacking = [0 if dim in ragged else size for dim, size in enumerate(shape, 1)]
+    return [(t if t.numel() else t.view(*t.shape, *lacking[t.ndim :])).to(dtype) for t in tensors]
 
 
 def _as_tensor(sequence: Any, dtype: torch.dtype | None, device: Any) -> Tensor:
@@ -227,20 +291,32 @@ def _from_python_lists(lists: list[Any], dtype: torch.dtype | None, device: Any)
     return _from_jagged(values, offsets, None, 1, None, None)
 
 
-def _join_tensors(tensors: list[Tensor]) -> JaggedTensor:
-    x = _join_along_first_dim(tensors)
+def _join_tensors(tensors: list[Tensor], dims: Sequence[int] = ()) -> JaggedTensor:
+    x = _join_along_first_dim(tensors) if list(dims) in ([], [1]) else None
     if x is not None:
         return x
     tensors = [_as_tensor(tensor, None, None) for tensor in tensors]
-    dim = _differing_dim(tensors)
-    values = torch.cat(tensors, dim)
-    lengths = [tensor.shape[dim] for tensor in tensors]
-    if is_traced(values):
-        vector = torch.stack([values.new_full((), n, dtype=torch.int64) for n in lengths])
+    _check_alike(tensors)
+    return from_values(*join(tensors, _differing_dims(tensors, dims)))
+
+
+def join(tensors: list[Tensor], dims: list[int]) -> tuple[Tensor, Layout]:
+    """The values and the layout of a batch of `tensors` that is ragged in `dims`, which rise."""
+    major = dims[0]
+    if len(dims) == 1:
+        values = torch.cat(tensors, major - 1)
     else:
-        vector = torch.tensor(lengths, device="cpu")
-    ragged = Ragged.from_lengths(vector, values.shape[dim]).to(values.device)
-    return from_values(values, Layout(ragged, dim + 1))
+        blocks = [t.movedim(dims[1] - 1, major).flatten(major - 1, major) for t in tensors]
+        values = torch.cat(blocks, major - 1).unsqueeze(dims[1] - 1)
+    raggeds = []
+    for dim in dims:
+        lengths = [tensor.shape[dim - 1] for tensor in tensors]
+        if is_traced(values):
+            vector = torch.stack([values.new_full((), n, dtype=torch.int64) for n in lengths])
+        else:
+            vector = torch.tensor(lengths, device="cpu")
+        raggeds.append(Ragged.from_lengths(vector, sum(lengths)).to(values.device))
+    return values, _packed_layout(raggeds, dims, values.shape[major - 1])
 
 
 def _join_along_first_dim(tensors: list[Tensor]) -> JaggedTensor | None:
@@ -262,8 +338,8 @@ def _join_along_first_dim(tensors: list[Tensor]) -> JaggedTensor | None:
     return from_values(values, Layout(ragged.to(values.device), 1))
 
 
-def _differing_dim(tensors: list[Tensor]) -> int:
-    first, found = tensors[0], None
+def _check_alike(tensors: list[Tensor]) -> None:
+    first = tensors[0]
     for at, tensor in enumerate(tensors):
         _check_dense(f"sequence {at}", tensor)
         if tensor.ndim == 0:
@@ -274,28 +350,43 @@ def _differing_dim(tensors: list[Tensor]) -> int:
                     f"the sequences must have one {field}, but sequence 0 has "
                     f"{getattr(first, field)} and sequence {at} has {getattr(tensor, field)}"
                 )
-        # The first dim is not compared in a graph, which would then depend on the lengths.
-        for dim in range(int(is_traced(tensor)), tensor.ndim):
-            if dim != found and guard_or_false(tensor.shape[dim] != first.shape[dim]):
-                if found is not None:
+
+
+def _differing_dims(tensors: list[Tensor], named: Sequence[int]) -> list[int]:
+    """The ragged dims of the batch: those named, or else those in which the sizes differ."""
+    first = tensors[0]
+    found = _ragged_dims(named, first.ndim + 1)
+    # Dim 1 comes last, and only if it matters: a graph that compared it would depend on lengths.
+    for dim in (*range(2, first.ndim + 1), 1):
+        if dim in found or (dim == 1 and not found):
+            continue
+        for at, tensor in enumerate(tensors):
+            if guard_or_false(tensor.shape[dim - 1] != first.shape[dim - 1]):
+                if named or len(found) == 2:
+                    allowed = f"only in dims {found}" if named else "in two dims at most"
                     raise ValueError(
-                        f"the sequences may differ in one dim only, but they differ in dims "
-                        f"{found} and {dim}: sequence 0 has shape {list(first.shape)} and "
-                        f"sequence {at} has {list(tensor.shape)}"
+                        f"the sequences may differ {allowed}, but they also differ in dim {dim} of "
+                        f"the batch: sequence 0 has shape {list(first.shape)} and sequence {at} "
+                        f"has {list(tensor.shape)}"
                     )
-                found = dim
-    return found or 0
+                found.append(dim)
+                break
+    return sorted(found) or [1]
 
 
 # From one dense tensor
 
 
-def _view_of_dense(dense: Tensor) -> JaggedTensor:
+def _view_of_dense(dense: Tensor, dims: Sequence[int] = (1,)) -> JaggedTensor:
     _check_dense("the batch", dense)
     _padded_dim(1 if dense.ndim > 1 else 0, dense)
+    dims = _ragged_dims(dims, dense.ndim)
     where = dense.device if is_traced(dense) else torch.device("cpu")
-    ragged = Ragged.uniform(dense.shape[0], dense.shape[1], where).to(dense.device)
-    return as_view(from_values(dense.flatten(0, 1), Layout(ragged, 1)))
+    raggeds = [Ragged.uniform(dense.shape[0], dense.shape[d], where).to(dense.device) for d in dims]
+    start, end = dims[0] - 1, dims[0] + len(dims) - 1
+    values = dense.movedim([0, *dims], list(range(start, end + 1))).flatten(start, end)
+    layout = _packed_layout(raggeds, dims, values.shape[start])
+    return as_view(from_values(values if len(dims) == 1 else values.unsqueeze(dims[1] - 1), layout))
 
 
 def _view_of_values(
@@ -367,7 +458,13 @@ def _copy_by_mask(padded: Tensor, mask: Tensor, dim: int) -> JaggedTensor:
 
 
 _from_tensors = graph_op("jagged_from_list(Tensor[] tensors) -> Tensor", _join_tensors)
+_from_tensors_along = graph_op(
+    "jagged_from_list_along(Tensor[] tensors, int[] dims) -> Tensor", _join_tensors
+)
 _from_dense = graph_op("jagged_from_dense(Tensor dense) -> Tensor", _view_of_dense)
+_from_dense_along = graph_op(
+    "jagged_from_dense_along(Tensor dense, int[] dims) -> Tensor", _view_of_dense
+)
 _from_jagged = graph_op(
     "jagged_from_values(Tensor values, Tensor? offsets, Tensor? lengths, int dim, SymInt? least, "
     "SymInt? most) -> Tensor",

@@ -137,7 +137,6 @@ def test_bad_structures_are_refused(arguments, error, message):
 @pytest.mark.parametrize(
     ("other", "message"),
     [
-        (torch.zeros(3, 5), r"differ in dims 0 and 1: .* sequence 1 has \[3, 5\]"),
         (torch.zeros(3, 4, dtype=torch.int64), "sequence 1 has torch.int64"),
         (torch.zeros(3, 4, device="meta"), "sequence 1 has meta"),
         (torch.zeros(3), "one ndim"),

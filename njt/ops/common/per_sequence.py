@@ -9,10 +9,8 @@ from typing import Any
 import torch
 
 from njt.core.autograd import wrap
+from njt.core.construction import join
 from njt.core.rules import Op, name_of
-from njt.core.structure.grid import Grid
-from njt.core.structure.layout import Layout
-from njt.core.structure.ragged import Ragged
 from njt.core.tensor import JaggedTensor
 from njt.ops.common.sequences import sequences
 
@@ -65,16 +63,8 @@ def batch_results(results: list[Any], inputs: Sequence[Any], jagged_dim: int | N
         return torch.stack(results)
     if len(dims) > 2:
         raise RuntimeError(f"the results differ in more than two dims: {dims}")
-    raggeds = [
-        Ragged.from_lengths(torch.tensor(sizes[dim], device="cpu")).to(results[0].device)
-        for dim in dims
-    ]
-    if len(dims) == 1:
-        return wrap(torch.cat(results, dims[0] - 1).unsqueeze(0), Layout(raggeds[0], dims[0]))
-    major, minor = dims
-    blocks = [result.movedim(minor - 1, major).flatten(major - 1, major) for result in results]
-    data = torch.cat(blocks, major - 1).unsqueeze(0).unsqueeze(minor)
-    return wrap(data, Layout.of_grid(Grid(raggeds[0], raggeds[1]), major, minor))
+    values, layout = join(results, dims)
+    return wrap(values.unsqueeze(0), layout)
 
 
 def _dims_as_long_as_an_input(sizes: dict[int, list[int]], inputs: Sequence[Any]) -> list[int]:
