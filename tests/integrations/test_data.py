@@ -1,11 +1,13 @@
 import collections
 import dataclasses
 import functools
+import pickle
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch.testing import assert_close
@@ -23,6 +25,27 @@ Pair = collections.namedtuple("Pair", "tokens label")
 class Clip:
     frames: torch.Tensor
     name: str
+
+
+@dataclasses.dataclass
+class Review:
+    ids: list
+    stars: float
+    scale: dataclasses.InitVar[int]
+    count: int = dataclasses.field(init=False)
+
+    def __post_init__(self, scale):
+        self.stars /= scale
+        self.count, self.first = len(self.ids), self.ids[0]
+
+    @functools.cached_property
+    def doubled(self):
+        return self.stars * 2
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    clip: Clip
 
 
 def assert_batch(batch, sequences):
@@ -72,6 +95,32 @@ def test_records_are_joined_field_by_field():
     assert batch["rest"][1] == [[], ["x"]]
 
 
+def test_a_dataclass_is_not_initialised_again():
+    samples = [Review([7, 8, 9], 5.0, 10), Review([4], 2.5, 10)]
+    assert samples[0].doubled == 1
+    for batch in (collate(samples), pickle.loads(pickle.dumps(collate(samples)))):
+        assert isinstance(batch, Review) and list(vars(batch)) == list(vars(samples[1]))
+        assert batch.ids.tolist() == [[7, 8, 9], [4]]
+        assert (batch.stars.tolist(), batch.doubled.tolist()) == ([0.5, 0.25], [1, 0.5])
+        assert (batch.count.tolist(), batch.first.tolist()) == ([3, 1], [7, 4])
+
+
+@pytest.mark.parametrize("dtype", ["int64", "Int64", "int64[pyarrow]", "object", "category"])
+def test_a_pandas_series_is_a_sequence(dtype):
+    table = pd.DataFrame({"user": [1, 0, 1, 1], "item": pd.Series([5, 6, 7, 8], dtype=dtype)})
+    histories = [items for _, items in table.groupby("user")["item"]] + [table["item"][:0]]
+    batch = collate([{"items": items} for items in histories])["items"]
+    assert (batch.tolist(), batch.dtype) == ([[6], [5, 7, 8], []], torch.int64)
+
+
+def test_a_pandas_row_is_a_record_and_a_column_is_samples():
+    table = pd.DataFrame({"ids": [[1, 2], [3]], "label": [0, 1], "name": ["a", "b"]}, [7, 5])
+    batch = collate([table.iloc[1], table.iloc[0]])
+    assert (batch["ids"].tolist(), batch["label"].tolist()) == ([[3], [1, 2]], [1, 0])
+    assert batch["name"] == ["b", "a"]
+    assert collate(table["ids"]).tolist() == [[1, 2], [3]]
+
+
 def test_named_fields_are_stacked_and_cast():
     samples = [({"box": [1, 2], "scores": []}, torch.full((3,), n), 0.1) for n in range(2)]
     dtypes = {"0.scores": torch.float16, 2: torch.float32}
@@ -97,6 +146,7 @@ def test_an_empty_sequence_does_not_decide_the_dtype():
         ([torch.ones(2, 3), torch.ones(2, 4)], {}, r"sample 1 has elements of shape \[4\]"),
         ([torch.ones(2), torch.ones(2).long()], {}, "sample 1 has torch.int64"),
         ([{"a": [1]}, {"a": [1, 2]}], {"dense": ["a"]}, "field 'a', .*sample 1 has length 2"),
+        ([pd.Series([1]), pd.Series([None], dtype="Int64")], {}, "sample 1 has a missing value"),
         ([{"a": [1]}], {"dense": ["b"]}, "no field 'b'"),
     ],
 )
@@ -126,7 +176,15 @@ def test_workers_deliver_the_batches(start_method):
         assert batch["x"].is_pinned() == torch.cuda.is_available()
 
 
-def test_the_loader_pins_the_values():
+@pytest.mark.parametrize(
+    ("sample", "field"),
+    [
+        (lambda x: {"x": x}, lambda batch: batch["x"]),
+        (lambda x: Clip(x, "a"), lambda batch: batch.frames),
+        (lambda x: (Slotted(Clip(x, "a")),), lambda batch: batch[0].clip.frames),
+    ],
+)
+def test_the_loader_pins_the_values(sample, field):
     class PinByCopying(TorchDispatchMode):
         """Stands in for an accelerator."""
 
@@ -137,11 +195,11 @@ def test_the_loader_pins_the_values():
             return self.pinned
 
     sequences = [torch.ones(2), torch.zeros(3)]
-    batch = collate([{"x": sequence} for sequence in sequences])
+    batch = pickle.loads(pickle.dumps(collate([*map(sample, sequences)])))  # as from a worker
     with PinByCopying() as mode:
         pinned = pin_memory(batch)
-    assert_batch(pinned["x"], sequences)
-    assert pinned["x"].values().data_ptr() == mode.pinned.data_ptr()
+    assert_batch(field(pinned), sequences)
+    assert field(pinned).values().data_ptr() == mode.pinned.data_ptr()
 
 
 def skewed_lengths(count):
@@ -190,6 +248,52 @@ def test_the_order_depends_on_the_seed_and_epoch_alone():
     assert order(0, 1) == order(0, 1)
     assert len({order(0, 0), order(0, 1), order(1, 0)}) == 3
     assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.filterwarnings("ignore:.*repeats", "ignore:.*over max_tokens")
+@pytest.mark.parametrize("world_size", [1, 3])
+@pytest.mark.parametrize(
+    ("lengths", "options"),
+    [
+        (skewed_lengths(300), {}),
+        (skewed_lengths(300), {"max_sequences": 5}),
+        ([0, 50, 64, 78, 200] * 12, {"too_long": "alone"}),
+        ([43, 43, 42, 64, 64] * 2, {}),  # which few orders pack as tightly as the best
+    ],
+)
+def test_every_epoch_has_as_many_steps_as_the_first(lengths, options, world_size):
+    for seed in range(6):
+        options = options | {"seed": seed, "world_size": world_size}
+        sampler = TokenBatchSampler(lengths, 128, shard=False, **options)
+        count = len(sampler)
+        for epoch in range(1, 6):
+            sampler.set_epoch(epoch)
+            batches = list(sampler)
+            assert len(batches) == len(sampler) == count
+            assert sorted(i for batch in batches for i in batch) == list(range(len(lengths)))
+            assert all(0 < len(batch) <= options.get("max_sequences", 128) for batch in batches)
+            assert all(sum(lengths[i] for i in b) <= 128 for b in batches if len(b) > 1)
+        resumed = TokenBatchSampler(lengths, 128, rank=world_size - 1, **options)
+        resumed.set_epoch(5)
+        assert list(resumed) == batches[world_size - 1 :: world_size]
+
+
+@pytest.mark.parametrize("kind", [torch.tensor, lambda n: torch.tensor([n]), np.int64, float])
+def test_a_seed_or_an_epoch_counts_by_its_value(kind):
+    samplers = [TokenBatchSampler(skewed_lengths(50), 200, seed=seed) for seed in (7, kind(7))]
+    samplers[0].set_epoch(2)
+    samplers[1].set_epoch(kind(2))
+    assert list(samplers[0]) == list(samplers[1])
+
+
+@pytest.mark.parametrize("value", ["7", None, float("nan"), torch.tensor([1, 2])])
+def test_any_other_seed_or_epoch_is_refused(value):
+    with pytest.raises(TypeError, match="seed must be a number"):
+        TokenBatchSampler([1], 4, seed=value)
+    sampler = TokenBatchSampler([1], 4)
+    with pytest.raises(TypeError, match="epoch must be a number"):
+        sampler.set_epoch(value)
+    assert sampler.epoch == 0
 
 
 def test_without_shuffling_the_order_is_kept():
