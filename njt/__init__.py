@@ -33,6 +33,7 @@ try:
     )
     from njt.core.saving import rebuild
     from njt.core.tensor import JaggedTensor
+    from njt.core.two_level.tensor import TwoLevelTensor
     from njt.export import decomposition_table
     from njt.ops.conversions import to_padded_tensor
     from njt.ops.per_sequence import PerformanceWarning, map, strict
@@ -47,6 +48,7 @@ __all__ = [
     "AuxRequest",
     "JaggedTensor",
     "PerformanceWarning",
+    "TwoLevelTensor",
     "as_nested_tensor",
     "check",
     "decomposition_table",

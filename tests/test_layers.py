@@ -36,6 +36,11 @@ LATE_IMPORTS = {
         "njt.ops.conversions.packed",
         "njt.ops.conversions.to_torch",
     },
+    "njt.core.two_level.tensor": {
+        "njt.arrow.to_arrow",
+        "njt.core.printing.describe_two_levels",
+        "njt.core.saving.reduce_two_levels",
+    },
     "njt.core.compile.flatten": {
         "njt.core.autograd.refresh",
         "njt.core.autograd.standard_form",

@@ -132,6 +132,27 @@ def _is_called_from(name: str) -> bool:
     return any(frame.f_code.co_name == name for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
+def swapped_operator() -> str | None:
+    """The operator, such as "isub", whose operands Dynamo has swapped for `__torch_function__`.
+
+    It takes a left operand that is no tensor for a number: `x @ w` arrives as `w.matmul(x)`, and
+    `x -= w` as `w.__rsub__(x)`. It is "" if none were swapped, and None if that is unclear.
+    """
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    dispatch = next((f for f in frames if f.f_code.co_name == "dispatch_torch_function"), None)
+    caller = dispatch and dispatch.f_back
+    if caller is not None and caller.f_globals["__name__"] != "torch._dynamo.variables.builtin":
+        return ""
+    if caller is None or "tmp" not in caller.f_code.co_varnames:  # which holds one for the swap
+        return None
+    return caller.f_locals["self"].fn.__name__.rstrip("_") if "tmp" in caller.f_locals else ""
+
+
+def is_tracing_a_custom_function() -> bool:
+    apply = torch._dynamo.variables.misc.AutogradFunctionVariable.call_apply.__code__
+    return any(frame.f_code is apply for frame, _ in traceback.walk_stack(sys._getframe()))
+
+
 def export_is_taking_a_result() -> bool:
     """Export has no hook for this, and would store a jagged result as a constant."""
     return _is_called_from("create_arg")
@@ -204,6 +225,11 @@ def wrap_backend(wrapper: Callable[..., Any]) -> None:
     output.compiler_fn = functools.partial(wrapper, backend)
     output.compiler_fn.__name__ = getattr(backend, "__name__", "backend")
     output.compiler_fn._torchdynamo_orig_backend = backend
+
+
+def keep_torch_functions_on() -> None:
+    """Torch 2.13 runs a graph with them off once Dynamo has inlined a `__torch_function__`."""
+    _dynamo_output().torch_function_subclass_inlined = False
 
 
 def graph_is_stored() -> bool:

@@ -13,6 +13,7 @@ from torch.utils.data._utils import pin_memory as _pinning
 tree_leaves, tree_map = _pytree.tree_leaves, _pytree.tree_map
 tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 pin_memory = _pinning.pin_memory  # what DataLoader does to a batch
+register_pytree_node = _pytree.register_pytree_node
 builtin_pad = torch._C._nn.pad  # what Dynamo records for F.pad
 
 

@@ -24,6 +24,8 @@ from njt.core.structure.nested_int import is_ragged_size
 from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import Size, guard_or_false, read_size, wrap_dim
 from njt.core.tensor import JaggedTensor
+from njt.core.two_level.construction import are_documents, from_documents, from_inner_batch
+from njt.core.two_level.tensor import TwoLevelTensor
 from njt.kernels import padding
 
 
@@ -42,6 +44,8 @@ def nested_tensor(
 
     `jagged_dim` names the ragged dim, or two, by their places in the result: `(2, 3)` for
     `(C, H, W)` images. By default they are the dims whose sizes differ, or dim 1 if none does.
+    Lists of sequences that differ in number and in length give a `TwoLevelTensor`, as they always
+    do with `jagged_dim=(1, 2)`.
     """
     _check_layout(layout)
     with torch.no_grad():
@@ -68,13 +72,13 @@ def as_nested_tensor(
     """
     _check_layout(layout)
     dims = _named_dims(jagged_dim)
-    if not isinstance(ts, Tensor):
+    if not isinstance(ts, (Tensor, TwoLevelTensor)):
         return _from_sequences(ts, dtype, device, dims)
     if ts.is_nested and ts.layout is not torch.jagged:
         return _from_sequences(ts.unbind(), dtype, device, dims)
-    if ts.is_nested:
+    if isinstance(ts, Tensor) and ts.is_nested:
         ts = from_torch(ts)
-    if not isinstance(ts, JaggedTensor):
+    if not isinstance(ts, (JaggedTensor, TwoLevelTensor)):
         ts = _from_dense_along(ts, dims) if dims else _from_dense(ts)
     elif dims:
         _require_ragged_in(ts, dims)
@@ -93,7 +97,8 @@ def nested_tensor_from_jagged(
     """A batch that is a view of `values`, which holds the sequences end to end.
 
     Args:
-        values: The packed sequences. They run along its dim `jagged_dim - 1`.
+        values: The packed sequences. They run along its dim `jagged_dim - 1`. If this is itself a
+            batch, its sequences are grouped into the documents of a `TwoLevelTensor`.
         offsets: Where each sequence starts, and last an end. They are checked and copied.
         lengths: Each sequence's length. Rows that no sequence covers are gaps.
         jagged_dim: The place of the ragged dim in the result: 1 unless given.
@@ -102,6 +107,10 @@ def nested_tensor_from_jagged(
     """
     if torch.compiler.is_dynamo_compiling():
         offsets, lengths = _optional_tensor(offsets), _optional_tensor(lengths)
+    if isinstance(values, (JaggedTensor, TwoLevelTensor)):
+        if jagged_dim not in (None, 1):
+            raise ValueError(f"with jagged values, jagged_dim must be 1, got {jagged_dim}")
+        return from_inner_batch(values, offsets, lengths, min_seqlen, max_seqlen)
     if not isinstance(values, Tensor):
         values = torch.as_tensor(values)
     dim = 1 if jagged_dim is None else jagged_dim
@@ -212,7 +221,7 @@ def _ragged_dims(dims: Sequence[int], ndim: int) -> list[int]:
     return wrapped
 
 
-def _require_ragged_in(x: JaggedTensor, dims: list[int]) -> None:
+def _require_ragged_in(x: Any, dims: list[int]) -> None:
     own = [dim for dim, size in enumerate(x.shape) if is_ragged_size(size)]
     if own != _ragged_dims(dims, x.ndim):
         raise ValueError(f"the batch is already ragged in dims {own}")
@@ -250,6 +259,8 @@ def _from_sequences(
     if isinstance(sequences, Tensor):
         raise TypeError("expected a list of sequences; for a tensor, use njt.as_nested_tensor")
     sequences = list(sequences)
+    if are_documents(sequences, dims):
+        return from_documents(sequences, dims, lambda s, d: _from_sequences(s, dtype, device, d))
     if not sequences and dims not in ([], [1], [-1]):
         raise ValueError("an empty list does not say how many dims the batch has")
     if not sequences or not isinstance(sequences[0], Tensor) or dtype or device is not None:

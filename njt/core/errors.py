@@ -74,10 +74,13 @@ def _describe(value: Any) -> str:
     if isinstance(value, Tensor):
         kind = "jagged" if hasattr(value, "_layout") else getattr(value, "_kind", "dense")
         return f"{kind}{list(value.shape)}"
+    if hasattr(type(value), "_outer"):
+        return f"two-level{list(value.shape)}"
     if isinstance(value, (list, tuple)):
         shown = [*map(_describe, value[:6]), *(["..."] if len(value) > 6 else [])]
         return f"[{', '.join(shown)}]" if isinstance(value, list) else f"({', '.join(shown)})"
-    return reprlib.repr(value)
+    text = reprlib.repr(value)
+    return f"<{type(value).__name__}>" if "\n" in text else text
 
 
 def warn_once(message: str, category: type[Warning] = UserWarning) -> None:

@@ -8,6 +8,7 @@ from njt._torch import dynamo
 from njt._torch.functorch import outside_transforms
 from njt._torch.tensors import format_elements
 from njt.core.tensor import JaggedTensor
+from njt.core.two_level.tensor import TwoLevelTensor
 
 _EDGE_SEQUENCES = 3
 _EDGE_LENGTHS = 6
@@ -21,12 +22,7 @@ def describe(x: JaggedTensor) -> str:
     if has_lengths and not dynamo.is_compiling():
         lengths = [_lengths(layout.ragged_at(dim).length_list()) for dim in sorted(layout.dims)]
         facts.append(f"lengths={' x '.join(lengths)}")
-    if x.dtype is not torch.get_default_dtype() and x.dtype not in _USUAL_DTYPES:
-        facts.append(f"dtype={x.dtype}")
-    if not x.is_cpu:
-        facts.append(f"device='{x.device}'")
-    if x.requires_grad:
-        facts.append("requires_grad=True")
+    facts += _unusual_facts(x)
     if (
         len(facts) > 1
         and facts[1].startswith("lengths")
@@ -34,6 +30,27 @@ def describe(x: JaggedTensor) -> str:
     ):
         facts.insert(0, _sequences(x))
     return f"JaggedTensor({', '.join(facts)})"
+
+
+def describe_two_levels(x: TwoLevelTensor) -> str:
+    facts = [f"size={tuple(x.shape)}", *_unusual_facts(x._inner)]
+    if not (x._inner._layout.ragged.traced or x.is_meta or dynamo.is_compiling()):
+        with outside_transforms(), torch.no_grad():
+            plain = x.detach()
+            shown = ["..." if at is None else _sequences(plain[at]) for at in _edges(len(x), 2)]
+        facts.insert(0, _bracketed(shown))
+    return f"TwoLevelTensor({', '.join(facts)})"
+
+
+def _unusual_facts(x: JaggedTensor) -> list[str]:
+    facts = []
+    if x.dtype is not torch.get_default_dtype() and x.dtype not in _USUAL_DTYPES:
+        facts.append(f"dtype={x.dtype}")
+    if not x.is_cpu:
+        facts.append(f"device='{x.device}'")
+    if x.requires_grad:
+        facts.append("requires_grad=True")
+    return facts
 
 
 def _edges(count: int, edge: int) -> list[int | None]:
@@ -57,4 +74,8 @@ def _sequences(x: JaggedTensor) -> str:
             "..." if at is None else format_elements(plain.select(0, at))
             for at in _edges(len(x), _EDGE_SEQUENCES)
         ]
+    return _bracketed(shown)
+
+
+def _bracketed(shown: list[str]) -> str:
     return "[\n" + textwrap.indent(",\n".join(shown), "  ") + "\n]" if shown else "[]"

@@ -13,6 +13,9 @@ It is a call of `njt.rebuild(version, state)`, where `state` is a dict:
 Format 1 holds the indices as tensors, which have no data yet while PyTorch's older container is
 read, and none at all on the meta device. Format 2 holds them as bytes, in little-endian int64.
 
+Format 3 is that of a batch with two levels, and of no other, so that the readers of format 2 still
+open all else. Its `values` are the inner batch, stored as above, and `offsets` group that.
+
 Files outlive releases: a change needs a new version, and a migration in `rebuild`.
 """
 
@@ -33,8 +36,11 @@ from njt.core.structure.grid import Grid
 from njt.core.structure.layout import Layout
 from njt.core.structure.ragged import Ragged
 from njt.core.tensor import JaggedTensor
+from njt.core.two_level.construction import from_inner_batch
+from njt.core.two_level.tensor import TwoLevelTensor
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+_ONE_LEVEL, _TWO_LEVELS = 2, 3  # the version in which each is written
 
 _FIELDS: dict[str, Any] = {
     "values": Tensor,
@@ -70,8 +76,10 @@ def rebuild(version: int, state: dict[str, Any]) -> JaggedTensor:
             raise RuntimeError(_OLDER_CONTAINER)
         state = state | {"attributes": {}}
     try:
-        if version not in (1, 2) or not isinstance(state, dict):
+        if version not in (1, 2, 3) or not isinstance(state, dict):
             raise ValueError(f"it has the unknown format {version!r}")
+        if version == _TWO_LEVELS:
+            return _two_levels_from_state(state)
         x: Any = _from_state(state)
         x.requires_grad_(state["requires_grad"])
     except NotImplementedError:
@@ -114,6 +122,16 @@ def _from_state(state: dict[str, Any]) -> JaggedTensor:
     if not grid.total == in_floats == values.shape[major_dim - 1]:
         raise ValueError(f"its lengths do not fit values of shape {list(values.shape)}")
     return from_values(values.unsqueeze(minor_dim - 1), Layout.of_grid(grid, *dims))
+
+
+def _two_levels_from_state(state: dict[str, Any]) -> Any:
+    inner, offsets = state.get("values"), state.get("offsets")
+    if not (isinstance(inner, JaggedTensor) and isinstance(offsets, (Tensor, bytes))):
+        raise ValueError("its field 'values' or 'offsets' is missing or has the wrong type")
+    x = from_inner_batch(inner, _from_bytes(offsets), None)
+    if x.values() is not inner:
+        raise ValueError(f"its offsets do not span its {len(inner)} sequences")
+    return x
 
 
 def _axis(offsets: Tensor, values: Tensor) -> Ragged:
@@ -175,7 +193,12 @@ def _is_the_user_s(name: str) -> bool:
 
 
 def reduce_for_pickle(x: JaggedTensor) -> Any:
-    return rebuild, (FORMAT_VERSION, _state(x))
+    return rebuild, (_ONE_LEVEL, _state(x))
+
+
+def reduce_two_levels(x: TwoLevelTensor) -> Any:
+    offsets = _as_bytes(_offsets(x._outer._layout.ragged))
+    return rebuild, (_TWO_LEVELS, {"values": x._inner, "offsets": offsets})
 
 
 def deep_copy(x: JaggedTensor, memo: dict) -> JaggedTensor:

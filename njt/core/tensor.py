@@ -72,6 +72,8 @@ class JaggedTensor(Traceable):
     def __torch_function__(
         cls, called: Any, types: tuple, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
+        if len(types) > 1 and any(hasattr(kind, "_outer") for kind in types):
+            return NotImplemented  # a batch with two levels has its own rules
         try:
             entry = RULES.get(called) or rules.find(called)
             if entry is None:

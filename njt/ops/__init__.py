@@ -16,4 +16,5 @@ from njt.ops import (  # noqa: F401
     scans,
     shapes,
     sorting,
+    two_level,  # last: it reads which ops are pointwise
 )

@@ -16,6 +16,7 @@ from njt.core.structure.layout import Layout
 from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import require
 from njt.core.tensor import JaggedTensor
+from njt.core.two_level.tensor import TwoLevelTensor
 from njt.kernels.padding import to_padded
 from njt.ops.common.dims import packed_to_rows
 from njt.ops.common.sequences import sequences
@@ -82,7 +83,7 @@ def to_padded_tensor(input: Tensor, padding: Any = 0, output_size: Any = None) -
 
     `output_size` is a whole shape. It may be larger in any dim, and never cuts a sequence.
     """
-    if not isinstance(input, JaggedTensor):
+    if not isinstance(input, (JaggedTensor, TwoLevelTensor)):
         raise TypeError("expected a jagged tensor")
     return input.to_padded_tensor(padding, output_size)
 

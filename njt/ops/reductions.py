@@ -13,6 +13,7 @@ from njt.core.rules import Op, name_of, rule
 from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import wrap_dim
 from njt.core.tensor import JaggedTensor
+from njt.core.two_level.tensor import TwoLevelTensor
 from njt.kernels.dtypes import autocast_to_float32, upcast_to_float32
 from njt.kernels.indices import as_column
 from njt.kernels.segments import segment_argreduce, segment_broadcast, segment_reduce
@@ -28,6 +29,7 @@ from njt.ops.common.reduction import (
     segment_sum,
     squared_magnitude,
 )
+from njt.ops.common.two_level import inner_dim
 
 
 def _repeat(results: Tensor, segments: Ragged) -> Tensor:
@@ -246,6 +248,9 @@ def reduce(x: Tensor, how: str, *, empty: Any = None, dim: int | None = None) ->
     """
     if how not in _REDUCTIONS:
         raise ValueError(f"how must be one of {', '.join(_REDUCTIONS)}")
+    if isinstance(x, TwoLevelTensor):
+        dim = None if dim is None else inner_dim(dim, x.ndim)
+        return x._around(reduce(x.values(), how, empty=empty, dim=dim))
     return _reduce_or_fill(x, how if how not in ("max", "min") else f"a{how}", empty, dim)
 
 

@@ -97,5 +97,5 @@ def test_a_damaged_file_is_refused(form, damage, message):
 
 
 def test_a_newer_file_asks_for_an_upgrade():
-    with pytest.raises(RuntimeError, match="format 3 by a newer njt"):
-        njt.rebuild(3, {})
+    with pytest.raises(RuntimeError, match="format 4 by a newer njt"):
+        njt.rebuild(4, {})

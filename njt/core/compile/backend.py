@@ -52,6 +52,8 @@ def enter_graph() -> None:
 
 
 def _compile(backend: Callable[..., Any], module: GraphModule, *args: Any, **kwargs: Any) -> Any:
+    if all(_is_ours_or_plain(tensor) for tensor in args[0]):
+        dynamo.keep_torch_functions_on()  # what was inlined belongs to a batch with two levels
     if changes_a_shared_input():
         if dynamo.graph_is_stored():
             raise RuntimeError(_SHARED_INPUT)
@@ -95,6 +97,11 @@ def _compile(backend: Callable[..., Any], module: GraphModule, *args: Any, **kwa
             return take_views(*inputs, *results)
 
     return run
+
+
+def _is_ours_or_plain(value: Any) -> bool:
+    is_subclass = isinstance(value, Tensor) and torch.overrides.has_torch_function((value,))
+    return isinstance(value, JaggedTensor) or not is_subclass
 
 
 def _refresh_returned_copies(graph: Graph) -> None:

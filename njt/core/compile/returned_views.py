@@ -32,6 +32,7 @@ _VIEWS = frozenset(
     tensor_split to_torch transpose unbind unflatten unfold unsqueeze values view view_as
     view_as_complex view_as_real vsplit linalg_diagonal mT mH numpy_T matrix_H
     jagged_from_dense jagged_from_dense_along jagged_from_values jagged_from_windows
+    jagged_merged jagged_sequences_at
 """.split()
 )
 # After one of these, taking a view again would give another tensor than it gave the first time.

@@ -14,6 +14,7 @@ from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import Size, guard_or_false, is_negative, require
 from njt.core.structure.traced_size import ragged_of
 from njt.core.tensor import JaggedTensor
+from njt.core.two_level.outer import are_two_levels
 
 
 def structure_of(size: Size) -> Ragged:
@@ -41,6 +42,8 @@ def layout_for(sizes: list[Size]) -> tuple[Layout, list[Size]]:
     )
     layout = Layout(raggeds[0], dims[0])
     if len(dims) == 2:
+        if are_two_levels(*raggeds):
+            raise RuntimeError("a shape cannot make two levels: use an op such as zeros_like")
         layout = _grid_layout(dims, raggeds, [getattr(sizes[dim], "grid", None) for dim in dims])
     shape = [1 if dim == 0 or dim in dims else size for dim, size in enumerate(sizes)]
     shape[layout.dim] = layout.total
