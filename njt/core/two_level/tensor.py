@@ -168,7 +168,9 @@ class TwoLevelTensor:
         if result is self._inner:
             return self
         outer: Any = self._outer
-        return TwoLevelTensor(outer.to(result.device) if result.device != outer.device else outer, result)
+        return TwoLevelTensor(
+            outer.to(result.device) if result.device != outer.device else outer, result
+        )
 
     # Autograd's attributes, and transposes
 

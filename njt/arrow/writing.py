@@ -1,0 +1,34 @@
+"""A batch as an Arrow array."""
+
+from typing import Any
+
+from torch import Tensor
+
+from njt.arrow.layouts import ARROW_NAMES, nested_by, pyarrow
+from njt.core.autograd import to_packed
+from njt.core.tensor import JaggedTensor
+from njt.core.two_level.tensor import TwoLevelTensor
+
+
+def to_arrow(x: JaggedTensor | TwoLevelTensor) -> Any:
+    pa = pyarrow()
+    call = f"to_arrow() of jagged{list(x.shape)}"
+    inner = x.values() if isinstance(x, TwoLevelTensor) else x
+    if inner._layout.dims != (1,) or inner._layout.sequence_first:
+        only = (
+            "dim 1 must be the only ragged dim"
+            if inner is x
+            else "dims 1 and 2 alone must be ragged"
+        )
+        raise RuntimeError(f"{call}: {only}")
+    if x.dtype not in ARROW_NAMES:
+        raise TypeError(f"{call}: Arrow has no type for {x.dtype}")
+    data, layout = to_packed(inner.detach())  # type: ignore[arg-type]
+    numbers = pa.array(data.contiguous().view(-1).numpy(force=True))
+    array = _lists(layout.ragged.offsets, nested_by(numbers, data.shape[1:]))
+    return array if inner is x else _lists(x.offsets(), array)
+
+
+def _lists(offsets: Tensor, elements: Any) -> Any:
+    pa = pyarrow()
+    return pa.LargeListArray.from_arrays(pa.array(offsets.to("cpu", copy=True).numpy()), elements)
