@@ -17,6 +17,7 @@ from njt._torch.tensors import torch_nested_ragged_dim
 from njt.core.autograd import as_view, wrap
 from njt.core.compile.graph_op import graph_op
 from njt.core.errors import public
+from njt.core.lists import checked_tensor
 from njt.core.structure import validation
 from njt.core.structure.grid import Grid
 from njt.core.structure.layout import Gaps, Layout
@@ -112,7 +113,7 @@ def nested_tensor_from_jagged(
             raise ValueError(f"with jagged values, jagged_dim must be 1, got {jagged_dim}")
         return from_inner_batch(values, offsets, lengths, min_seqlen, max_seqlen)
     if not isinstance(values, Tensor):
-        values = torch.as_tensor(values)
+        values = checked_tensor(values)
     dim = 1 if jagged_dim is None else jagged_dim
     return _from_jagged(values, offsets, lengths, dim, min_seqlen, max_seqlen)
 
@@ -260,7 +261,7 @@ def _from_sequences(
         raise TypeError("expected a list of sequences; for a tensor, use njt.as_nested_tensor")
     sequences = list(sequences)
     if are_documents(sequences, dims):
-        return from_documents(sequences, dims, lambda s, d: _from_sequences(s, dtype, device, d))
+        return from_documents(sequences, dtype, device, dims, _from_sequences)
     if not sequences and dims not in ([], [1], [-1]):
         raise ValueError("an empty list does not say how many dims the batch has")
     if not sequences or not isinstance(sequences[0], Tensor) or dtype or device is not None:
@@ -289,13 +290,13 @@ def _as_tensor(sequence: Any, dtype: torch.dtype | None, device: Any) -> Tensor:
         return sequence.to(device=device, dtype=dtype)
     if hasattr(sequence, "strides"):
         sequence = sequence.copy()  # NumPy's may be read-only or reversed, which PyTorch refuses
-    return torch.as_tensor(sequence, dtype=dtype, device=device)
+    return checked_tensor(sequence, dtype, device)
 
 
 def _from_python_lists(lists: list[Any], dtype: torch.dtype | None, device: Any) -> Any:
     """Converted together, so that an empty list takes the others' dtype and shape."""
     try:
-        values = torch.tensor([*itertools.chain(*lists)], dtype=dtype, device=device)
+        values = checked_tensor([*itertools.chain(*lists)], dtype, device)
     except ValueError:
         return None  # they differ in a later dim
     offsets = torch.tensor([0, *itertools.accumulate(map(len, lists))])

@@ -79,6 +79,47 @@ def test_sequences_become_jagged_whatever_their_lengths(lengths, convert):
     assert_batch(collate([convert(sequence) for sequence in sequences]), sequences)
 
 
+def ragged_dims(x):
+    return [dim for dim, size in enumerate(x.shape) if not isinstance(size, int)]
+
+
+@pytest.mark.parametrize("convert", [torch.clone, torch.Tensor.numpy, torch.Tensor.tolist])
+@pytest.mark.parametrize(
+    ("shapes", "dims"),
+    [([(3, 2, 4), (3, 5, 1)], [2, 3]), ([(2, 3), (2, 0), (2, 5)], [2]), ([(2, 3), (4, 3)], [1])],
+    ids=["images", "edges", "rows"],
+)
+def test_the_dims_that_differ_or_are_named_are_ragged(convert, shapes, dims):
+    parts = [torch.randint(9, shape) for shape in shapes]
+    for chosen, options in ((parts, {}), (parts[:1] * 2, {"jagged_dims": {"x": dims}})):
+        batch = collate([{"x": convert(part)} for part in chosen], **options)["x"]
+        assert ragged_dims(batch) == dims
+        assert_batch(batch, chosen)
+
+
+def test_a_graph_without_edges_takes_the_form_of_the_others():
+    edges, none = torch.tensor([[0, 1, 2], [1, 2, 0]]), torch.empty(2, 0, dtype=torch.int64)
+    batch = collate([torch.tensor([]), edges, torch.empty(2, 0)], jagged_dims=2)
+    assert_batch(batch, [none, edges, none])
+    assert_batch(collate([[[], []]], jagged_dims=2), [none])
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda doc: doc,
+        lambda doc: [torch.tensor(part, dtype=torch.int64) for part in doc],
+        lambda doc: njt.nested_tensor(doc, dtype=torch.int64),
+    ],
+)
+def test_documents_get_two_levels(convert):
+    for docs, dims in (([[[], [1, 2]], [], [[3]]], None), ([[[1, 2]]], (1, 2)), ([[]], (1, 2))):
+        batch = pickle.loads(pickle.dumps(collate([*map(convert, docs)], jagged_dims=dims)))
+        assert isinstance(batch, njt.TwoLevelTensor)
+        assert (batch.tolist(), batch.dtype) == (docs, torch.int64)
+    assert collate([[[], ["a"]], []]) == [[[], ["a"]], []]
+
+
 def test_records_are_joined_field_by_field():
     tokens = [torch.tensor([1, 2, 3]), torch.tensor([4])]
     frames = [torch.ones(2, 5), torch.zeros(0, 5)]
@@ -143,7 +184,12 @@ def test_an_empty_sequence_does_not_decide_the_dtype():
         ([], {}, "no samples"),
         ([{"a": [1]}, {"b": [1]}], {}, "sample 1 has .*'b'"),
         ([{"a": [1]}, {"a": None}], {}, "field 'a', sample 0 is a sequence but sample 1 is not"),
-        ([torch.ones(2, 3), torch.ones(2, 4)], {}, r"sample 1 has elements of shape \[4\]"),
+        ([torch.ones(2, 3), torch.ones(2, 4)], {"dense": ""}, r"elements of shape \[4\]"),
+        ([torch.ones(2, 3), torch.ones(2, 4)], {"jagged_dims": 1}, r"sequence 1 has \[2, 4\]"),
+        ([torch.ones(1, 2, 3), torch.ones(2, 3, 4)], {}, "^njt.data.collate: the seq.* two dims"),
+        ([{"a": [1]}], {"jagged_dims": {"a": 2}}, "field 'a', jagged_dim counts the batch dim"),
+        ([{"a": [1]}], {"jagged_dims": {"b": 1}}, "no field 'b'"),
+        ([{"a": 1}], {"jagged_dims": {"a": 1}}, "field 'a', .*no sequence"),
         ([torch.ones(2), torch.ones(2).long()], {}, "sample 1 has torch.int64"),
         ([{"a": [1]}, {"a": [1, 2]}], {"dense": ["a"]}, "field 'a', .*sample 1 has length 2"),
         ([pd.Series([1]), pd.Series([None], dtype="Int64")], {}, "sample 1 has a missing value"),

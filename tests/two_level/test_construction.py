@@ -51,6 +51,7 @@ def test_documents_become_two_levels(convert):
         ([[[1, 2]], [[3], [4]]], [1, 2]),
         ([[], []], [1]),
         ([[[]], []], [1]),
+        ([[[], [1, 2]]], [1, 2]),
     ],
 )
 def test_only_lists_that_need_two_levels_get_them_unless_asked(lists, dims):
@@ -88,6 +89,11 @@ def test_a_jagged_batch_as_values_is_shared():
         (lambda x: njt.nested_tensor_from_jagged(x.values(), [0, 4], None, 2), "must be 1"),
         (lambda x: njt.nested_tensor_from_jagged(x.values(), [0, 4], max_seqlen=3), "max_seqlen"),
         (lambda x: njt.nested_tensor(list(x), jagged_dim=2), "1 and an inner dim"),
+        (lambda x: njt.nested_tensor([x[0], x[1].double(), x[2].int()]), "document 2 has"),
+        # PyTorch drops what follows an empty list.
+        (lambda x: njt.nested_tensor([[[], [1]]], jagged_dim=1), "lengths 0 and 1"),
+        (lambda x: njt.nested_tensor([[[[], [1]]]]), "lengths 0 and 1"),
+        (lambda x: njt.nested_tensor_from_jagged([[], [1]], [0, 2]), "lengths 0 and 1"),
         (lambda x: _pytree.tree_map(lambda part: part[:1], x), "one at a time"),
     ],
 )

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from njt.core.structure.nested_int import is_ragged_size
 from njt.core.tensor import JaggedTensor
 from njt.core.two_level.outer import outer_for
 from njt.core.two_level.tensor import TwoLevelTensor
@@ -58,17 +59,29 @@ def _is_sequence(item: Any) -> bool:
 
 
 def from_documents(
-    documents: list[Any], dims: list[int], join: Callable[[list[Any], list[int]], Any]
+    documents: list[Any], dtype: Any, device: Any, dims: list[int], join: Callable[..., Any]
 ) -> Any:
-    """`join(sequences, dims)` makes an ordinary batch."""
+    """`join(sequences, dtype, device, dims)` makes an ordinary batch."""
     if dims and not (len(dims) == 2 and dims.count(1) == 1):
         raise ValueError(f"with two levels, jagged_dim must be 1 and an inner dim, got {dims}")
     inner_dims = [dim - (dim > 0) for dim in dims if dim != 1]
-    inner = join([*itertools.chain(*documents)], inner_dims or _own_dims(documents))
+    if all(isinstance(document, JaggedTensor) for document in documents):
+        inner = _joined([d.to(device=device, dtype=dtype) for d in documents], inner_dims)
+    else:
+        inner = join([*itertools.chain(*documents)], dtype, device, inner_dims)
     return from_inner_batch(inner, None, torch.tensor([*map(len, documents)], device="cpu"))
 
 
-def _own_dims(documents: list[Any]) -> list[int]:
-    """The ragged dims of documents that are batches."""
-    batch = next((item for item in documents if isinstance(item, JaggedTensor)), None)
-    return [] if batch is None else sorted(batch._layout.dims)
+def _joined(documents: list[JaggedTensor], dims: list[int]) -> Tensor:
+    """An empty document decides nothing."""
+    filled = [(at, one) for at, one in enumerate(documents) if len(one)] or [(0, documents[0])]
+    first, model = filled[0]
+    for at, document in filled:
+        if document.dtype != model.dtype:
+            raise ValueError(
+                f"the documents must have one dtype, but document {first} has {model.dtype} and "
+                f"document {at} has {document.dtype}"
+            )
+    if dims and not is_ragged_size(model.size(dims[0])):
+        raise ValueError("jagged_dim names a dim in which the documents are not ragged")
+    return torch.cat([document for _, document in filled])
