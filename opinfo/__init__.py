@@ -33,6 +33,7 @@ SECTIONS = {
     "Layers": "nn",
     "Losses and distances": "nn.loss nn.ctc_loss nn.distance",
     "Attention": "attention",
+    "Two levels": "two_level",
     "Attributes and structure": "core",
 }
 _PREFIX = f"{families.__name__}."

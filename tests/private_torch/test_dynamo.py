@@ -1,5 +1,6 @@
 """Each hook into the compiler does what njt counts on, or raises."""
 
+import operator
 import warnings
 from pathlib import Path
 
@@ -345,3 +346,47 @@ def test_a_function_may_have_any_number_of_variants():
     x = torch.rand(3)
     for name in "abs sin cos tanh exp sigmoid neg relu erf atan".split():
         assert torch.equal(dynamo.without_recompile_limit(compiled)(x, name), getattr(x, name)())
+
+
+class Operand:
+    """No tensor, like a batch with two levels. A call on it gives what `hook` does."""
+
+    def __init__(self, hook):
+        self.hook = hook
+
+    @classmethod
+    def __torch_function__(cls, called, types, args=(), kwargs=None):
+        return next(arg for arg in args if isinstance(arg, cls)).hook()
+
+
+def test_swapped_operator():
+    def calls(x, t):
+        return x @ t, t @ x, operator.isub(x, t), x & t, torch.sub(t, x)
+
+    compiled = torch.compile(calls, backend="eager", fullgraph=True)
+    found = compiled(Operand(dynamo.swapped_operator), torch.ones(2))
+    assert found == ("matmul", "", "isub", "and", "")
+    assert dynamo.swapped_operator() is None
+
+
+def test_is_tracing_a_custom_function():
+    class Probe(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, t: t + is_inside())
+        backward = staticmethod(lambda ctx, gradient: gradient)
+
+    def is_inside():
+        return dynamo.is_tracing_a_custom_function()
+
+    dynamo.assume_constant_result(is_inside)
+    compiled = torch.compile(lambda t: (Probe.apply(t), t + is_inside()), backend="eager")
+    for requires_grad in (False, True):
+        assert [*map(int, compiled(torch.zeros((), requires_grad=requires_grad)))] == [1, 0]
+
+
+def test_keep_torch_functions_on():
+    def backend(module, inputs):
+        dynamo.keep_torch_functions_on()
+        return lambda t: (t + torch._C._is_torch_function_enabled(),)
+
+    compiled = torch.compile(lambda x, t: t + torch.neg(x), backend=backend, fullgraph=True)
+    assert compiled(Operand(lambda: 5), torch.zeros(())) == 1

@@ -73,7 +73,7 @@ def _view_of_sequences(inner: JaggedTensor, numbers: Tensor) -> JaggedTensor:
     """The sequences with these `numbers`, which rise."""
     layout = inner._layout
     if not layout.ragged.traced and len(numbers):
-        first, last = int(numbers[0]), int(numbers[-1])
+        first, last = numbers[[0, -1]].tolist()
         if last - first + 1 == len(numbers):
             return slice_view(inner, 0, slice(first, last + 1))
     result = layout_of_sequences(layout, numbers, {dim: dim for dim in layout.dims})
