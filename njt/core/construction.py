@@ -22,6 +22,7 @@ from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import Size, guard_or_false, read_size, wrap_dim
 from njt.core.tensor import JaggedTensor
 from njt.kernels import padding
+from njt.kernels.streams import upload
 
 
 @public
@@ -329,7 +330,7 @@ def _windows_of_dense(dense: Tensor, dim: int, start: Tensor, length: Tensor) ->
     offsets = torch.arange(count + 1, device=first.device) * room + F.pad(first, (0, 1))
     ragged = Ragged.from_lengths(length).to(dense.device)
     values = dense.movedim(dim, 1).flatten(0, 1).movedim(0, dim - 1)
-    gaps = Gaps(ragged, offsets=offsets.to(dense.device))
+    gaps = Gaps(ragged, offsets=offsets)
     return as_view(from_values(values, Layout(ragged, dim, gaps)))
 
 
@@ -362,7 +363,7 @@ def _copy_by_mask(padded: Tensor, mask: Tensor, dim: int) -> JaggedTensor:
     # The rank of each real element finds it with no second size that depends on data.
     ranks = mask.flatten().cumsum(0)
     flat = torch.searchsorted(ranks, torch.arange(ragged.total, device=mask.device), right=True)
-    rows = padded.movedim(dim, 1).flatten(0, 1).index_select(0, flat.to(padded.device))
+    rows = padded.movedim(dim, 1).flatten(0, 1).index_select(0, upload(flat, padded.device))
     return from_rows(rows, ragged, dim)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Callable
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from njt.core.structure.derived import derived, derived_while_used
-from njt.core.structure.ragged import Ragged
+from njt.core.structure.ragged import Ragged, combined_bound
 from njt.core.structure.sizes import Size, read_size, require
 from njt.kernels.indices import offsets_of
 from njt.kernels.segments import segment_broadcast
@@ -52,20 +53,33 @@ class Grid:
     @derived
     def cells(self) -> Ragged:
         """How the cells divide into sequences."""
-        return self._divided(self.major.lengths * self.minor.lengths, torch.mul)
+        lengths = self.major.lengths * self.minor.lengths
+        return self._divided(lengths, torch.mul, (self.major, self.minor))
 
     @derived
     def lines(self) -> Ragged:
         """How the cells divide into the rows of their blocks: one per packed row of `major`."""
         lengths = self.minor.lengths.index_select(0, self.major.ids)
-        return self._divided(lengths, lambda major, minor: minor.repeat_interleave(major))
+        return self._divided(
+            lengths, lambda major, minor: minor.repeat_interleave(major), (self.minor,)
+        )
 
-    def _divided(self, lengths: Tensor, on_host: Callable[[Tensor, Tensor], Tensor]) -> Ragged:
-        """`on_host` gives the same `lengths` from those of `major` and `minor`, if it is asked."""
-        major, minor, host = self.major, self.minor, None
+    def _divided(
+        self,
+        lengths: Tensor,
+        on_host: Callable[[Tensor, Tensor], Tensor],
+        factors: tuple[Ragged, ...],
+    ) -> Ragged:
+        """`on_host` gives the same `lengths` from those of `major` and `minor`, if it is asked.
+
+        Each is a product of lengths of the `factors`.
+        """
+        major, minor, host, bound = self.major, self.minor, None, None
         if major.is_on_host and minor.is_on_host:
             host = lambda: offsets_of(on_host(major.host_lengths, minor.host_lengths))  # noqa: E731
-        return _Cells(offsets_of(lengths), self.total, host_offsets=host)
+        elif not self.traced:
+            bound = combined_bound(factors, math.prod)
+        return _Cells(offsets_of(lengths), self.total, host_offsets=host, max_length_bound=bound)
 
     @property
     def major_rows(self) -> Tensor:

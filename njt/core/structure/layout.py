@@ -12,10 +12,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from njt.core.structure.derived import derived, make_cacheable
+from njt.core.structure.derived import derived, derived_on_host, make_cacheable
 from njt.core.structure.grid import Grid
 from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import Size
+from njt.kernels.streams import upload
 
 
 class Gaps:
@@ -34,10 +35,18 @@ class Gaps:
         rows: Tensor | None = None,
         from_slice: bool = False,
     ) -> None:
-        """Give `offsets` (each start, then an end) if each sequence is one run, else `rows`."""
+        """Give `offsets` (each start, then an end) if each sequence is one run, else `rows`.
+
+        Offsets that are given on the host stay there too, so that `unbind` need not wait.
+        """
         self.ragged, self.traced, self.device = ragged, ragged.traced, ragged.device
         self.from_slice = from_slice  # so the gaps hold tokens that the user has dropped
         self.offsets = None if offsets is None else make_cacheable(offsets)
+        if self.offsets is not None:
+            if self.offsets.is_cpu and not self.traced:
+                vars(self)["host_offsets"] = self.offsets
+            if self.offsets.device != self.device:
+                self.offsets = make_cacheable(upload(self.offsets, self.device))
         # The compiler asks a result for its rows when it is too late to trace anything.
         if rows is not None or self.traced:
             vars(self)["rows"] = make_cacheable(self.rows if rows is None else rows)
@@ -47,6 +56,22 @@ class Gaps:
         """For each packed row, its row in the buffer."""
         assert self.offsets is not None
         return self.ragged.rows_from(self.offsets)
+
+    @derived_on_host
+    def host_offsets(self) -> Tensor:
+        """`offsets` on the CPU, or in a graph wherever they are."""
+        assert self.offsets is not None
+        return self.offsets if self.traced else self.offsets.cpu()
+
+    @derived_on_host
+    def host_rows(self) -> Tensor:
+        """The same for `rows`, which off the CPU cost one read-back."""
+        return self.rows if self.traced else self.rows.cpu()
+
+    @property
+    def is_on_host(self) -> bool:
+        """Whether Python can read `offsets` without waiting."""
+        return "host_offsets" in vars(self)
 
 
 class Layout:

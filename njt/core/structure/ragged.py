@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ from njt.kernels.indices import segment_ids
 from njt.kernels.streams import is_capturing, upload
 
 _numbers = itertools.count(1)
+_HOST = torch.device("cpu")
 
 
 class _Identity:
@@ -86,11 +87,17 @@ class Ragged:
             attach_host_lengths(offsets, HostCopy(self._host_offsets, self._max_length_bound))
 
     @classmethod
-    def from_lengths(cls, lengths: Tensor, total: Size | None = None) -> Ragged:
-        """From trusted lengths. Unless `total` is given, it is read from them."""
-        offsets = _summed(lengths)
-        if total is not None:
-            return cls(offsets, total)
+    def from_lengths(
+        cls, lengths: Tensor, total: Size | None = None, bound: int | None = None
+    ) -> Ragged:
+        """From trusted lengths, none above `bound`. Unless `total` is given, they are read."""
+        if total is None:
+            return cls.from_offsets(_summed(lengths))
+        return cls(_summed(lengths), total, max_length_bound=bound)
+
+    @classmethod
+    def from_offsets(cls, offsets: Tensor) -> Ragged:
+        """From trusted offsets, which are read for their total."""
         if offsets.is_cpu or offsets.is_meta or is_traced(offsets):
             return cls(offsets, read_size(offsets[-1]))
         with outside_transforms():
@@ -109,11 +116,17 @@ class Ragged:
             offsets_on(device), count * length, host_offsets=offsets_on, max_length_bound=bound
         )
 
-    def map_lengths(self, change: Callable[[Tensor], Tensor], total: Size | None = None) -> Ragged:
-        """The lengths `change(lengths)`, worked out on the host if that spares a read-back."""
-        if self.is_on_host or (total is None and self.is_readable):
+    def map_lengths(
+        self, change: Callable[[Tensor], Tensor], total: Size | None = None, *, grows: bool = True
+    ) -> Ragged:
+        """The lengths `change(lengths)`, worked out on the host if that spares a read-back.
+
+        Unless it `grows`, no new length exceeds the longest old one, so a bound on that is kept.
+        """
+        if self.is_on_host or (total is None and self.can_be_read):
             return Ragged.from_lengths(change(self.host_lengths), total).to(self.device)
-        return Ragged.from_lengths(change(self.lengths), total)
+        bound = None if grows else self._max_length_bound
+        return Ragged.from_lengths(change(self.lengths), total, bound)
 
     def scaled(self, times: Size, divisor: Size = 1) -> Ragged:
         """The lengths `length * times / divisor`, which must be whole. Reads no size."""
@@ -138,8 +151,8 @@ class Ragged:
         if self.is_on_host or self._max_length_bound is None:
             return self.map_lengths(lambda lengths: lengths * times + extra, total)
         bound = self._max_length_bound * times + extra
-        offsets = _summed(self.lengths * times + extra)
-        return Ragged(offsets, total, max_length_bound=bound if isinstance(bound, int) else None)
+        bound = max(bound, 0) if isinstance(bound, int) else None
+        return Ragged.from_lengths(self.lengths * times + extra, total, bound)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"offsets": self.offsets.detach(), "total": self.total}
@@ -181,6 +194,10 @@ class Ragged:
         """For each packed row, `starts[its sequence] + step * its position`."""
         return starts.index_select(0, self.ids).add(self.positions, alpha=step)
 
+    def lengths_beside(self, tensor: Tensor) -> Tensor:
+        """The lengths where `tensor` is: on the host, or on this structure's device."""
+        return self.host_lengths if tensor.is_cpu and not self.offsets.is_cpu else self.lengths
+
     # Python values. Off the CPU they cost one read-back between them.
 
     @derived_on_host
@@ -220,6 +237,20 @@ class Ragged:
         return self.max_length if self.is_readable else self.total
 
     @property
+    def known_bound(self) -> int | None:
+        """At least the longest length, if the host knows that without a read-back."""
+        return self.max_length if self.is_on_host else self._max_length_bound
+
+    @property
+    def has_one_at_most(self) -> bool:
+        """Whether no length exceeds 1. Reads only if it must, and is False where it cannot."""
+        if self.traced or self.total > self.count:
+            return False
+        if self._max_length_bound is not None and self._max_length_bound <= 1:
+            return True
+        return self.can_be_read and self.max_length <= 1
+
+    @property
     def may_have_empty(self) -> bool:
         """False if every sequence is known, without a read-back, to have an element."""
         return not self.is_on_host or self.min_length == 0
@@ -234,8 +265,19 @@ class Ragged:
         """Whether a check may read the lengths: they are on the host, or worth one read-back."""
         if self.traced or self._host_offsets is not None:
             return not self.traced
-        is_vouched_for = self._max_length_bound is not None
-        return not (is_vouched_for or self.offsets.is_meta or is_capturing(self.device))
+        return self._max_length_bound is None and self.can_be_read
+
+    @property
+    def can_be_read(self) -> bool:
+        """Whether an op that cannot do without the lengths can get them, if need be by waiting."""
+        if self.traced or self._host_offsets is not None:
+            return not self.traced
+        return not (self.offsets.is_meta or is_capturing(self.device))
+
+    @property
+    def checked_on(self) -> torch.device:
+        """Where to make what is checked against the lengths: the host, if a check may read them."""
+        return _HOST if self.is_readable else self.device
 
     def length_list(self) -> list[Size]:
         if not self.traced:
@@ -363,6 +405,12 @@ class HostCopy:
     def may_have_empty(self) -> bool:
         with outside_transforms():
             return not self.is_on_host or not self.host_lengths.all()
+
+
+def combined_bound(raggeds: Iterable[Ragged], combine: Callable[[Any], int]) -> int | None:
+    """`combine` of a bound on the lengths of each, if the host knows them all."""
+    bounds = [ragged.known_bound for ragged in raggeds]
+    return None if None in bounds else combine(bounds)
 
 
 def _summed(lengths: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from njt.core.structure.derived import make_cacheable
 from njt.core.structure.layout import Gaps
 from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import Size, read_size, require
-from njt.kernels.streams import is_capturing, upload
+from njt.kernels.streams import is_capturing
 
 # Meta offsets that a batch gave out -> their version and structure. Offsets with data are read
 # each time, since a collective or a graph's replay refills a tensor and leaves its version alone.
@@ -67,7 +67,7 @@ def structure(
         ragged, gaps = _validate(offsets, lengths, buffer_rows, on_device, max_length)
         ragged = ragged.to(device)
         if gaps is not None:
-            gaps = Gaps(ragged, offsets=upload(gaps.offsets, device))  # type: ignore[arg-type]
+            gaps = Gaps(ragged, offsets=gaps.offsets)
         elif reusable:
             remember(offsets, ragged)
     if max_length is not None and not (ragged.is_on_host and ragged.max_length <= max_length):

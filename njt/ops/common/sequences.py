@@ -50,7 +50,7 @@ def _sequences_between_gaps(values: Tensor, layout: Layout) -> tuple[Tensor, ...
     """One split, not a slice each: the gradient of each slice would be as large as the buffer."""
     assert layout.gaps is not None and layout.gaps.offsets is not None
     with outside_transforms():
-        starts = layout.gaps.offsets.tolist()
+        starts = layout.gaps.host_offsets.tolist()
     sizes, end = [], 0
     for start, length in zip(starts, layout.ragged.length_list()):
         sizes += [start - end, length]
@@ -84,13 +84,13 @@ def sequence_at(data: Tensor, layout: Layout, index: Size) -> Tensor:
     start, size = _extent(layout.blocks, index)
     shape = [_extent(layout.ragged_at(d), index)[1] for d in layout.dims] if layout.grid else [size]
     if gaps is not None and gaps.offsets is None:
-        rows = narrowed(gaps.rows, 0, start, size)
+        rows = narrowed(gaps.host_rows, 0, start, size)
         if layout.ragged.traced:
             return _spaced_in_a_graph(data, layout, rows, shape)
         first, last = rows[[0, -1]].tolist() if size else (0, -1)
         return _spaced(data.narrow(dim, first, last + 1 - first), layout, rows, shape)
     if gaps is not None and gaps.offsets is not None:
-        start = read_size(gaps.offsets.narrow(0, 0, count).select(0, index))
+        start = read_size(gaps.host_offsets.narrow(0, 0, count).select(0, index))
     return _as_sequence(narrowed(data, dim, start, size), layout, shape)
 
 
@@ -133,7 +133,7 @@ def spaced_sequences(data: Tensor, layout: Layout) -> tuple[Tensor, ...]:
     """A view of each sequence of a batch that has `Gaps.rows`. Not for a graph."""
     assert layout.gaps is not None
     with outside_transforms():
-        rows = layout.gaps.rows.cpu().split(layout.blocks.length_list())
+        rows = layout.gaps.host_rows.split(layout.blocks.length_list())
     sizes, end = [], 0
     for own in rows:
         first, stop = (int(own[0]), int(own[-1]) + 1) if len(own) else (end, end)

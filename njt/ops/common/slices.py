@@ -1,6 +1,7 @@
 """The layouts of slices, which are views with gaps."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -59,7 +60,7 @@ def _clamped(bound: Size, lengths: Tensor) -> Tensor:
     if is_ragged_size(bound):
         other, factor = ragged_of(bound)
         require(other.count == lengths.shape[0], lambda: "the batch sizes differ")
-        bounds = (other.host_lengths if lengths.is_cpu else other.lengths) * factor
+        bounds = other.lengths_beside(lengths) * factor
     else:
         bounds = torch.full_like(lengths, bound)
     return torch.where(bounds < 0, (lengths + bounds).clamp_min(0), bounds.minimum(lengths))
@@ -76,25 +77,32 @@ def _ragged_slice(layout: Layout, dim: int, start: Size, stop: Size, step: Size)
     ragged = whole.map_lengths(remaining)
     if not ragged.traced and ragged.total == whole.total:
         return layout
-    return window(layout, dim, ragged, _clamped(start, whole.lengths), step)
+    return window(layout, dim, ragged, lambda lengths: _clamped(start, lengths), step)
 
 
-def window(layout: Layout, dim: int, ragged: Ragged, starts: Tensor, step: Size = 1) -> Layout:
-    """The view that has, of each sequence, `ragged` positions of `dim` from `starts` on."""
+def window(
+    layout: Layout, dim: int, ragged: Ragged, starts: Callable[[Tensor], Tensor], step: Size = 1
+) -> Layout:
+    """The view that has, of each sequence, `ragged` positions of `dim` from `starts(lengths)`."""
+    whole = layout.ragged_at(dim)
     result, runs = with_lengths(layout, dim, ragged), _run_offsets(layout)
     if runs is not None and guard_or_false(step == 1):
-        offsets = runs + torch.nn.functional.pad(starts, (0, 1))
+        offsets = runs + torch.nn.functional.pad(starts(whole.lengths_beside(runs)), (0, 1))
         return result.with_gaps(Gaps(ragged, offsets=offsets, from_slice=True))
     coords = coordinates_of(result)
-    coords[dim] = look_up(starts, coords[0]) + coords[dim] * step
+    coords[dim] = look_up(starts(whole.lengths), coords[0]) + coords[dim] * step
     return through_rows(result, flat_index(layout, coords))
 
 
 def _run_offsets(layout: Layout) -> Tensor | None:
-    """Where the sequences start in the buffer, if `Gaps.offsets` can describe them."""
+    """Where the sequences start in the buffer, if `Gaps.offsets` can describe them.
+
+    They are on the host if it has them, so that it has those of the slice too.
+    """
     if layout.grid is not None:
         return None
-    return layout.ragged.offsets if layout.gaps is None else layout.gaps.offsets
+    source = layout.ragged if layout.gaps is None else layout.gaps
+    return source.host_offsets if source.is_on_host else source.offsets
 
 
 def sequences_in(layout: Layout, piece: slice, total: Size | None = None) -> Layout:
@@ -102,7 +110,7 @@ def sequences_in(layout: Layout, piece: slice, total: Size | None = None) -> Lay
     own = total if layout.grid is None else None
     return layout_of(
         {
-            d: layout.ragged_at(d).map_lengths(lambda lengths: lengths[piece], own)
+            d: layout.ragged_at(d).map_lengths(lambda lengths: lengths[piece], own, grows=False)
             for d in layout.dims
         },
         total,

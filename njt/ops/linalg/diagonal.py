@@ -53,10 +53,7 @@ def _diagonal(
     width = data.shape[other]
 
     def diagonal_lengths(lengths: Tensor) -> Tensor:
-        across: Any = width
-        if layout.grid is not None:
-            minor = layout.grid.minor
-            across = minor.host_lengths if lengths.is_cpu else minor.lengths
+        across: Any = width if layout.grid is None else layout.grid.minor.lengths_beside(lengths)
         return (lengths - skipped[layout.dim]).clamp_max(across - skipped[other]).clamp_min(0)
 
     result = Layout(layout.ragged.map_lengths(diagonal_lengths), x.ndim - 2)

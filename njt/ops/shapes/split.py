@@ -58,7 +58,7 @@ def _between(x: JaggedTensor, dim: int, count: int, edge: Callable[[int, Tensor]
 
     def piece(k: int) -> Layout:
         ragged = whole.map_lengths(lambda lengths: edge(k + 1, lengths) - edge(k, lengths))
-        return window(layout, dim, ragged, edge(k, whole.lengths))
+        return window(layout, dim, ragged, lambda lengths: edge(k, lengths))
 
     return _pieces(x, [*map(piece, range(count))])
 
