@@ -38,8 +38,8 @@ def _all_gather(x: Any, group: Any) -> JaggedTensor:
     rows = data.squeeze(0).movedim(layout.dim - 1, 0)
     if any(wanted) and not rows.requires_grad:
         rows = rows.detach().requires_grad_()  # the others will wait for this rank in backward
-    lengths = _gather(layout.ragged.lengths, counts, group)
-    ragged = Ragged.from_lengths(lengths, sum(totals))
+    # Read before the rows are sent, while the device's queue is still empty from `_agree`.
+    ragged = Ragged.from_lengths(_gather(layout.ragged.lengths, counts, group))
     return from_rows(_Gather.apply(rows, totals, group), ragged, layout.dim)
 
 

@@ -182,10 +182,7 @@ def _with_causal_mask_as_bias(call: Call) -> Call:
 
 def _lengthened(sequences: Ragged, extra: int) -> tuple[Ragged, Tensor]:
     """Each sequence with `extra` more rows, and where those lie in `cat([rows, extra rows])`."""
-    steps = torch.arange(sequences.count + 1, device=sequences.offsets.device) * extra
-    bound = None if sequences.traced else sequences.max_length_bound + extra
-    total = sequences.total + sequences.count * extra
-    longer = Ragged(sequences.offsets + steps, total, max_length_bound=bound)
+    longer = sequences.affine(1, extra)
     beyond = longer.positions - sequences.lengths.index_select(0, longer.ids)
     own = longer.rows_from(sequences.offsets)
     return longer, torch.where(beyond < 0, own, sequences.total + beyond)

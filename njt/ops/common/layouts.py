@@ -2,10 +2,8 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
-from njt._torch.symbolic import is_traced
 from njt.core.autograd import to_packed
 from njt.core.structure.grid import Grid
 from njt.core.structure.layout import Layout
@@ -21,7 +19,7 @@ def structure_of(size: Size) -> Ragged:
     ragged, factor = ragged_of(size)
     if is_negative(factor):
         raise RuntimeError(f"a size cannot be negative, got {size}")
-    return ragged if factor == 1 else Ragged(ragged.offsets * factor, ragged.total * factor)
+    return ragged if factor == 1 else ragged.scaled(factor)
 
 
 def layout_for(sizes: list[Size]) -> tuple[Layout, list[Size]]:
@@ -98,9 +96,7 @@ def ragged_in(tensor: Tensor, dims: Sequence[int]) -> Batch:
 def made_ragged(data: Tensor, layout: Layout | None, dim: int) -> Batch:
     """The same elements, with the regular `dim` described as a ragged one. No gaps."""
     count, size = data.shape[0] if layout is None else layout.ragged.count, data.shape[dim]
-    on_host = not is_traced(data) and not data.is_cpu
-    ragged = Ragged.uniform(count, size, torch.device("cpu") if on_host else data.device)
-    ragged = ragged.to(data.device)
+    ragged = Ragged.uniform(count, size, data.device)
     if layout is None:
         return data.movedim(0, dim - 1).flatten(dim - 1, dim).unsqueeze(0), Layout(ragged, dim)
     if layout.grid is not None:

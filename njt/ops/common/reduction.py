@@ -10,7 +10,7 @@ from torch import Tensor
 
 from njt.core.autograd import to_packed, wrap
 from njt.core.structure.ragged import Ragged
-from njt.core.structure.sizes import guard_or_false, wrap_dims
+from njt.core.structure.sizes import wrap_dims
 from njt.core.tensor import JaggedTensor
 from njt.kernels.segments import segment_reduce
 from njt.ops.common.dims import AlongRaggedDim, packed_to_rows
@@ -94,9 +94,7 @@ def _fold(rows: Tensor, segments: Ragged, features: list[int]) -> tuple[Tensor, 
         return rows, segments
     factor = prod(rows.shape[feature] for feature in features)
     folded = rows.movedim(features, list(range(1, len(features) + 1))).flatten(0, len(features))
-    if guard_or_false(factor == 1):
-        return folded, segments
-    return folded, Ragged(segments.offsets * factor, segments.total * factor)
+    return folded, segments.scaled(factor)
 
 
 def is_inexact(dtype: torch.dtype) -> bool:

@@ -1,13 +1,13 @@
 """`cat` and `stack`, of jagged and dense parts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from njt.core.autograd import wrap
 from njt.core.rules import Op, name_of, rule
-from njt.core.structure.ragged import Ragged
+from njt.core.structure.ragged import Ragged, combined_bound
 from njt.core.structure.sizes import guard_or_false, require, wrap_dim
 from njt.core.tensor import JaggedTensor
 from njt.ops.common.coordinates import coordinates_of, flat_index, look_up
@@ -47,30 +47,27 @@ def _cat(op: Op | None, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     if dim in dims:
         return _interleaved(data, parts, dim)
     if dim == 0:
-        raggeds = {d: _one_after_another([own.ragged_at(d) for _, own in parts]) for d in dims}
+        raggeds = {d: _joined([own.ragged_at(d) for _, own in parts], torch.cat, max) for d in dims}
         layout = layout_of(raggeds, data.shape[layout.dim])
     return wrap(data, layout)
 
 
-def _lengths(raggeds: list[Ragged]) -> list[Tensor]:
+def _joined(
+    raggeds: list[Ragged], join: Callable[[list[Tensor]], Tensor], join_bounds: Callable
+) -> Ragged:
     """On the host if all of them are, so that the result needs no read-back either."""
-    on_host = all(ragged.is_on_host for ragged in raggeds)
-    return [ragged.host_lengths if on_host else ragged.lengths for ragged in raggeds]
-
-
-def _with_all_rows(lengths: Tensor, raggeds: list[Ragged]) -> Ragged:
     total = sum(ragged.total for ragged in raggeds)
-    return Ragged.from_lengths(lengths, total).to(raggeds[0].offsets.device)
-
-
-def _one_after_another(raggeds: list[Ragged]) -> Ragged:
-    return _with_all_rows(torch.cat(_lengths(raggeds)), raggeds)
+    if all(ragged.is_on_host for ragged in raggeds):
+        lengths = join([ragged.host_lengths for ragged in raggeds])
+        return Ragged.from_lengths(lengths, total).to(raggeds[0].device)
+    lengths = join([ragged.lengths for ragged in raggeds])
+    return Ragged.from_lengths(lengths, total, combined_bound(raggeds, join_bounds))
 
 
 def _interleaved(data: Tensor, parts: list[Batch], dim: int) -> Tensor:
     """Reorder `data`, which holds the parts one after another, sequence by sequence."""
     raggeds = [layout.ragged_at(dim) for _, layout in parts]
-    ragged = _with_all_rows(torch.stack(_lengths(raggeds)).sum(0), raggeds)
+    ragged = _joined(raggeds, lambda lengths: torch.stack(lengths).sum(0), sum)
     result = with_lengths(parts[0][1], dim, ragged, data.shape[parts[0][1].dim])
     before, destinations = torch.zeros_like(ragged.lengths), []
     for (_, layout), own in zip(parts, raggeds):

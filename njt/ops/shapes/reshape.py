@@ -181,7 +181,7 @@ def _rescaled(ragged: Ragged, width: Size, new_width: Size) -> Ragged:
     """The lengths after elements regroup from `width` to `new_width` per unit of length."""
     require(new_width > 0, lambda: "no size fits the -1 beside a size of 0")
     _require_divisible(ragged, width, new_width)
-    return Ragged(ragged.offsets * width // new_width, ragged.total * width // new_width)
+    return ragged.scaled(width, new_width)
 
 
 def _require_divisible(ragged: Ragged, width: Size, divisor: Size) -> None:
@@ -307,8 +307,8 @@ def _flatten_into_batch(x: JaggedTensor, end: int) -> Tensor:
     x = x.flatten(1, end)  # type: ignore[assignment]
     layout, shape = x._layout, x._data.shape
     parts, dim = shape[1], layout.dim
-    ragged = Ragged.from_lengths(
-        layout.ragged.lengths.repeat_interleave(parts), parts * layout.total
+    ragged = layout.ragged.map_lengths(
+        lambda lengths: lengths.repeat_interleave(parts), parts * layout.total, grows=False
     )
     features = [size for d, size in enumerate(shape) if d > 1 and d != dim]
 
