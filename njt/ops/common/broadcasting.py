@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from njt._torch.symbolic import assert_on_device
 from njt.core.autograd import buffer_of, to_packed, wrap
 from njt.core.rules import Op
 from njt.core.structure.grid import Grid
@@ -49,18 +50,26 @@ def expand_unit_lengths(operand: Any, target: Layout) -> Any:
     if not isinstance(operand, JaggedTensor) or operand._layout.ragged is target.ragged:
         return operand
     own, wanted = operand._layout.ragged, target.ragged
-    if not (
-        own.is_on_host
-        and wanted.is_on_host
-        and own.total <= own.count == wanted.count
-        and operand._layout.dims == target.dims == (target.dim,)
-        and own.max_length == 1 < wanted.max_length
+    if (
+        own.traced
+        or wanted.traced
+        or not (
+            0 < own.total <= own.count == wanted.count
+            and operand._layout.dims == target.dims == (target.dim,)
+            and own.number != wanted.number
+            and not wanted.has_one_at_most
+        )
     ):
         return operand
-    wanted.require(
-        lambda lengths: (lengths == 0) | (own.host_lengths == 1),
-        "the lengths differ: only an empty sequence goes with an empty one",
-    )
+    if not own.is_readable and wanted.total > wanted.count:  # they differ, so there is no other way
+        own.require(lambda lengths: lengths <= 1, "the lengths of the batches differ")
+    elif not own.has_one_at_most:
+        return operand
+    requirement = "the lengths differ: only an empty sequence goes with an empty one"
+    if own.is_readable:
+        wanted.require(lambda n: (n == 0) | (own.lengths_beside(n) == 1), requirement)
+    else:
+        assert_on_device(((wanted.lengths == 0) | (own.lengths == 1)).all(), f"njt: {requirement}")
     rows = own.starts.index_select(0, wanted.ids)
     return wrap(to_packed(operand)[0].index_select(target.dim, rows), target.packed)
 

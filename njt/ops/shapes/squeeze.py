@@ -23,7 +23,7 @@ def _unsqueeze(op: Op, x: JaggedTensor, dim: int) -> Tensor:
 
 def _has_one_element_each(layout: Layout) -> bool:
     ragged = layout.ragged
-    return ragged.is_on_host and ragged.min_length == ragged.max_length == 1
+    return not ragged.traced and 0 < ragged.total == ragged.count and ragged.has_one_at_most
 
 
 @rule("squeeze")
