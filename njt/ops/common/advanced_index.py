@@ -14,7 +14,7 @@ from njt.core.structure.sizes import Size, guard_or_false
 from njt.core.tensor import JaggedTensor
 from njt.ops.common.broadcasting import align, broadcast
 from njt.ops.common.coordinates import Coordinates, coordinates_of, flat_index, look_up, lying_along
-from njt.ops.common.indices import in_range
+from njt.ops.common.indices import in_range, in_sequences, on_device, whole_sequences
 from njt.ops.common.layouts import for_each_sequence, layout_of, ragged_in
 
 _BATCH_FIRST = "the batch dim must stay first, but these indices would put another dim before it"
@@ -43,7 +43,11 @@ def layout_of_sequences(
         return None if times is None else whole.total * times
 
     def picked(ragged: Ragged) -> Ragged:
-        return Ragged.from_lengths(look_up(ragged.lengths, sequences), total(ragged))
+        if sequences.is_cpu and ragged.is_on_host:
+            lengths = look_up(ragged.lengths_beside(sequences), sequences)
+            return Ragged.from_lengths(lengths, total(ragged)).to(ragged.device)
+        lengths = look_up(ragged.lengths, on_device(sequences, ragged.device))
+        return Ragged.from_lengths(lengths, total(ragged), ragged.known_bound)
 
     return layout_of({new: picked(layout.ragged_at(d)) for d, new in dims.items()}, total(layout))
 
@@ -51,10 +55,10 @@ def layout_of_sequences(
 def pick_sequences(
     data: Tensor, layout: Layout, sequences: Tensor, times: Size | None = None
 ) -> JaggedTensor:
-    """A copy of the sequences with these numbers, which must be in range."""
+    """A copy of the sequences with these numbers, which are in range and may be on the host."""
     result = layout_of_sequences(layout, sequences, {dim: dim for dim in layout.dims}, times)
     coords = coordinates_of(result)
-    coords[0] = look_up(sequences, coords[0])
+    coords[0] = look_up(on_device(sequences, data.device), coords[0])
     return wrap(data.index_select(layout.dim, flat_index(layout, coords)), result)
 
 
@@ -62,6 +66,7 @@ class AdvancedIndex:
     """What `x[key]` picks, for int64 `indices` in some dims, and ints in some ragged ones.
 
     `layout` is that of the result, or None if it is dense. `rows` broadcasts to its packed values.
+    Dense indices may be on the host, which then checks them.
     """
 
     def __init__(
@@ -80,7 +85,9 @@ class AdvancedIndex:
         if any(isinstance(index, JaggedTensor) for index in indices.values()):
             if 0 in kept or kept_ragged:
                 raise IndexError(JAGGED_INDICES_FIRST)
-            packed, self.layout = broadcast(list(indices.values()))
+            packed, self.layout = broadcast(
+                [on_device(index, data.device) for index in indices.values()]
+            )
             indices = dict(zip(indices, packed))
         width = max((index.ndim for index in indices.values()), default=0)
         self.ndim = ndim = len(kept) + width
@@ -90,22 +97,27 @@ class AdvancedIndex:
             dim: index[(*[None] * (front + width - index.ndim), ..., *[None] * (len(kept) - front))]
             for dim, index in indices.items()
         }
+        count, where = layout.ragged.count, layout.ragged.checked_on
         for dim, point in points.items():
-            coords[dim] = torch.full([1] * ndim, point, dtype=torch.int64, device=data.device)
-        count = layout.ragged.count
+            coords[dim] = torch.full([1] * ndim, point, dtype=torch.int64, device=where)
         if 0 in kept:
-            coords[0] = lying_along(torch.arange(count, device=data.device), new_dim[0], ndim)
+            coords[0] = lying_along(torch.arange(count, device=where), new_dim[0], ndim)
+        elif kept_ragged:
+            coords[0] = whole_sequences(coords[0], layout.ragged, from_end)
         else:
             coords[0] = in_range(coords[0], count, 0, None, from_end)
         for dim in layout.dims:
             if dim in coords:
-                lengths = look_up(layout.ragged_at(dim).lengths, coords[0])
-                coords[dim] = in_range(coords[dim], lengths, dim, coords[0], from_end)
+                ragged = layout.ragged_at(dim)
+                coords[dim] = in_sequences(coords[dim], ragged, dim, coords[0], from_end)
+        picked = None if 0 in kept else coords[0]
+        if not data.is_cpu:
+            coords = {dim: on_device(coord, data.device) for dim, coord in coords.items()}
         if kept_ragged:
             if new_dim.get(0, 0) != 0:
                 raise IndexError(_BATCH_FIRST)
             dims = {dim: new_dim[dim] for dim in kept_ragged}
-            self._keep_ragged_dims(layout, coords, dims, 0 not in kept)
+            self._keep_ragged_dims(layout, coords, dims, picked)
 
         self.rows = flat_index(layout, coords)
         features = [dim for dim in range(1, data.ndim) if dim not in layout.dims]
@@ -117,14 +129,14 @@ class AdvancedIndex:
         self._ones = list(range(1 + len(features), data.ndim))
 
     def _keep_ragged_dims(
-        self, layout: Layout, coords: Coordinates, dims: dict[int, int], picks_sequences: bool
+        self, layout: Layout, coords: Coordinates, dims: dict[int, int], picked: Tensor | None
     ) -> None:
         """Make the result jagged, and turn coordinates per sequence into those per row of it."""
-        if picks_sequences:
-            if not all(guard_or_false(size == 1) for size in coords[0].shape[1:]):
+        if picked is not None:
+            if not all(guard_or_false(size == 1) for size in picked.shape[1:]):
                 raise IndexError("this index of sequences would give the result two batch dims")
             firsts = (coord.new_empty(coord.shape[0], 0) for coord in coords.values())
-            sequences = coords[0].flatten().expand(torch.broadcast_tensors(*firsts)[0].shape[0])
+            sequences = picked.flatten().expand(torch.broadcast_tensors(*firsts)[0].shape[0])
             result = layout_of_sequences(layout, sequences, dims)
         else:
             raggeds = {new: layout.ragged_at(old) for old, new in dims.items()}

@@ -8,7 +8,12 @@ from torch import SymInt, Tensor
 
 from njt._torch import dynamo
 from njt.core.structure.checks import require_all
+from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import Size
+from njt.core.structure.validation import readable
+from njt.core.tensor import JaggedTensor
+from njt.kernels.streams import upload
+from njt.ops.common.coordinates import look_up
 
 
 def in_range(
@@ -28,10 +33,47 @@ def in_range(
     return wrapped
 
 
-def as_positions(index: Tensor, device: torch.device) -> Tensor:
+def in_sequences(
+    index: Tensor, ragged: Ragged, dim: int, sequences: Tensor, from_end: bool = True
+) -> Tensor:
+    """`in_range` for positions in these sequences. The host checks them if it has all it needs."""
+    if not (index.is_cpu and sequences.is_cpu and ragged.is_readable):
+        index, sequences = on_device(index, ragged.device), on_device(sequences, ragged.device)
+    lengths = look_up(ragged.lengths_beside(index), sequences)
+    return in_range(index, lengths, dim, sequences, from_end)
+
+
+def whole_sequences(index: Tensor, ragged: Ragged, from_end: bool = True) -> Tensor:
+    """`in_range` for the sequences that a result will hold.
+
+    Its size depends on them, so the host has to wait anyway, and may as well check them.
+    """
+    if not index.is_cpu and ragged.is_readable:
+        index = readable(index)
+    return in_range(index, ragged.count, 0, None, from_end)
+
+
+def on_device(index: Tensor, device: torch.device) -> Tensor:
+    """`index.to(device)`, without a wait."""
+    if index.device == device:
+        return index
+    if isinstance(index, JaggedTensor):
+        return index.to(device)
+    return upload(index.clone(), device)  # the user may refill a pinned one before it is read
+
+
+def host_or_device(index: Tensor, x: Tensor) -> Tensor:
+    """An index into `x`. A dense one on the host stays there, where sizes and errors are free."""
+    is_eager_batch = isinstance(x, JaggedTensor) and not x._layout.ragged.traced
+    if is_eager_batch and not isinstance(index, JaggedTensor) and index.is_cpu:
+        return index
+    return on_device(index, x.device)
+
+
+def as_positions(index: Tensor) -> Tensor:
     if index.dtype not in (torch.int64, torch.int32):
         raise IndexError(f"indices must be int64 or int32, got {index.dtype}")
-    return index.to(device, torch.int64)
+    return index.long()
 
 
 def as_int(index: Any) -> Size:

@@ -29,7 +29,8 @@ def remapped(
         coords[dim] = source(coords[dim], look_up(layout.ragged_at(dim).lengths, coords[0]))
         return wrap(buffer_of(x).index_select(layout.dim, flat_index(layout, coords)), result)
     size = x.size(dim)
-    positions = torch.arange(size * times + extra, device=x.device)
+    on_host = dim == 0 and layout.ragged.is_on_host  # so that it keeps the new lengths too
+    positions = torch.arange(size * times + extra, device="cpu" if on_host else x.device)
     positions = source(positions, positions.new_full((), size))
     if dim == 0:
         return pick_sequences(buffer_of(x), layout, positions, times)

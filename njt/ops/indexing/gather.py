@@ -18,7 +18,7 @@ from njt.core.structure.layout import Layout
 from njt.core.structure.sizes import guard_or_false, require, wrap_dim
 from njt.core.tensor import JaggedTensor
 from njt.ops.common.coordinates import Coordinates, element_coordinates, flat_index, look_up
-from njt.ops.common.indices import as_positions, in_range
+from njt.ops.common.indices import as_positions, in_range, on_device
 from njt.ops.common.layouts import parts_of
 
 _LITTLE = 8
@@ -40,10 +40,18 @@ class _Operand:
         self.ragged_dims = () if self.layout is None else self.layout.dims
         self.count = tensor.shape[0] if self.layout is None else self.layout.ragged.count
 
-    def size(self, dim: int) -> Any:
+    def is_readable(self, dim: int) -> bool:
+        return (
+            self.layout is None
+            or dim not in self.ragged_dims
+            or self.layout.ragged_at(dim).is_readable
+        )
+
+    def size(self, dim: int, on_host: bool = False) -> Any:
         """A size, or one for each sequence."""
         if self.layout is not None and dim in self.ragged_dims:
-            return self.layout.ragged_at(dim).lengths
+            ragged = self.layout.ragged_at(dim)
+            return ragged.host_lengths if on_host else ragged.lengths
         return self.data.shape[dim]
 
     def shares_lengths(self, other: "_Operand", dim: int) -> bool:
@@ -94,7 +102,8 @@ def _require_fit(index: _Operand, other: _Operand, free: list[int], exact: bool 
     for d in range(1, index.data.ndim):
         if d in free or index.shares_lengths(other, d):
             continue
-        mine, theirs = index.size(d), other.size(d)
+        on_host = not other.data.is_cpu and index.is_readable(d) and other.is_readable(d)
+        mine, theirs = index.size(d, on_host), other.size(d, on_host)
         fits = mine == theirs if exact else mine <= theirs
         requirement = f"the index must {'match' if exact else 'not exceed'} an operand in dim {d}"
         if not isinstance(fits, Tensor):
@@ -128,7 +137,7 @@ def _flattened_index(
     leading = index.data.ndim if x.in_memory else _leading_dims(x, index, dim)
     trailing = index.data.shape[leading:]
     first: Any = (..., *[0] * len(trailing))
-    positions = as_positions(index.data[first], x.data.device)
+    positions = on_device(as_positions(index.data[first]), x.data.device)
     coords, size = element_coordinates(positions, index.layout), x.size(dim)
     size = look_up(size, coords[0]) if isinstance(size, Tensor) else size
     coords[dim] = in_range(positions, size, dim, coords[0], from_end)

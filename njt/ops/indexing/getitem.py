@@ -15,6 +15,7 @@ from njt.core.mutation import mutate, mutate_buffer, view_of
 from njt.core.rules import Op, name_of, rule
 from njt.core.structure.layout import Layout
 from njt.core.structure.sizes import Size, guard_or_false, require
+from njt.core.structure.validation import readable
 from njt.core.tensor import JaggedTensor
 from njt.ops.common.advanced_index import (
     JAGGED_INDICES_FIRST,
@@ -25,7 +26,7 @@ from njt.ops.common.advanced_index import (
 )
 from njt.ops.common.broadcasting import broadcast
 from njt.ops.common.coordinates import lying_along, nonzero, nonzero_coordinates
-from njt.ops.common.indices import as_int, as_positions, in_range
+from njt.ops.common.indices import as_int, as_positions, host_or_device, in_range, whole_sequences
 from njt.ops.common.sequences import sequence_at, sequence_of
 from njt.ops.common.slices import line_at, sliced
 
@@ -42,7 +43,7 @@ def _is_mask(item: Any) -> bool:
     return isinstance(item, Tensor) and item.dtype in (torch.bool, torch.uint8)
 
 
-def _item(item: Any, device: torch.device) -> Any:
+def _item(item: Any, x: Tensor) -> Any:
     """None, an ellipsis, a slice, an int, a mask, or a tensor of int64 with at least one dim."""
     if item is None or item is ... or isinstance(item, (slice, SymInt)) or type(item) is int:
         return item
@@ -50,17 +51,17 @@ def _item(item: Any, device: torch.device) -> Any:
         return int(item)
     if not isinstance(item, Tensor):
         try:
-            item = torch.as_tensor(item, device=device)
+            item = torch.as_tensor(item, device="cpu")
         except (TypeError, RuntimeError):
             raise IndexError(f"a {type(item).__name__} is not an index") from None
         item = (
             item.long() if item.is_floating_point() and guard_or_false(item.numel() == 0) else item
         )
     if not _is_mask(item):
-        return as_positions(item, device) if item.ndim else as_int(item)
+        return host_or_device(as_positions(item), x) if item.ndim else as_int(item)
     if item.ndim == 0:
         raise IndexError("True and False are not indices of a batch; to add a dim, use None")
-    return item.to(device, torch.bool)
+    return host_or_device(item.bool(), x)
 
 
 def _items(key: Any, x: Tensor) -> list[Any]:
@@ -69,7 +70,7 @@ def _items(key: Any, x: Tensor) -> list[Any]:
     nested = (Tensor, slice, list, tuple, type(None), type(...))
     if isinstance(key, list) and len(key) < 32 and any(isinstance(item, nested) for item in key):
         key = tuple(key)
-    items = [_item(item, x.device) for item in (key if isinstance(key, tuple) else (key,))]
+    items = [_item(item, x) for item in (key if isinstance(key, tuple) else (key,))]
     used = sum(i.ndim if _is_mask(i) else i is not None and i is not ... for i in items)
     if used > x.ndim:
         raise IndexError(f"too many indices for {x.ndim} dims")
@@ -146,6 +147,8 @@ def _mask_coordinates(mask: Tensor, data: Tensor, layout: Layout, first: int) ->
     _check_mask(mask, data, layout, first)
     if isinstance(mask, JaggedTensor):
         return nonzero_coordinates(mask)
+    if first == 0 and mask.ndim == 1 and layout.ragged.is_on_host:
+        mask = readable(mask)  # one wait then gives the new lengths too
     return list(nonzero(mask).unbind(1))
 
 
@@ -211,8 +214,7 @@ def _get(op: Op | None, x: Tensor, key: Any) -> Tensor:
     if not indices and len(points) < len(layout.dims):
         return view_of(x, *line_at(data, layout, *points.popitem()))
     if not points and list(indices) == [0] and indices[0].ndim == 1:
-        sequences = in_range(indices[0], layout.ragged.count, 0, None)
-        return pick_sequences(data, layout, sequences)
+        return pick_sequences(data, layout, whole_sequences(indices[0], layout.ragged))
     return target.advanced_index().read(data)
 
 
@@ -231,7 +233,7 @@ def _index(op: Op, x: Tensor, indices: Any) -> Tensor:
 def _take(op: Op, table: Tensor, index: Tensor) -> Tensor:
     if isinstance(table, JaggedTensor):
         raise RuntimeError("flat positions are ambiguous in a batch: index x.flatten(1) instead")
-    return table.flatten()[as_positions(index, table.device)]
+    return table.flatten()[as_positions(index)]
 
 
 @rule("__contains__")

@@ -12,7 +12,13 @@ from njt.core.structure.sizes import require, wrap_dim
 from njt.core.tensor import JaggedTensor
 from njt.ops.common.advanced_index import AdvancedIndex, layout_of_sequences, pick_sequences
 from njt.ops.common.coordinates import coordinates_of, flat_index, look_up
-from njt.ops.common.indices import as_positions, in_range
+from njt.ops.common.indices import (
+    as_positions,
+    host_or_device,
+    in_sequences,
+    on_device,
+    whole_sequences,
+)
 from njt.ops.common.layouts import ragged_in
 
 
@@ -21,7 +27,7 @@ def _as_vector(x: Tensor, index: Tensor) -> Tensor:
         raise IndexError("index must be a vector; for jagged indices, use x[index] or gather")
     if not isinstance(x, JaggedTensor):
         raise RuntimeError("a dense tensor cannot hold a jagged source; use scatter")
-    return as_positions(index if index.ndim else index.unsqueeze(0), x.device)
+    return host_or_device(as_positions(index if index.ndim else index.unsqueeze(0)), x)
 
 
 @rule("index_select")
@@ -29,13 +35,13 @@ def _index_select(op: Op, x: JaggedTensor, dim: int, index: Tensor) -> Tensor:
     index, dim = _as_vector(x, index), wrap_dim(dim, x.ndim)
     layout = x._layout
     if dim == 0:
-        sequences = in_range(index, layout.ragged.count, 0, None, from_end=False)
+        sequences = whole_sequences(index, layout.ragged, from_end=False)
         return pick_sequences(buffer_of(x), layout, sequences)
     if dim in layout.dims:
         data = buffer_of(x)
         return AdvancedIndex(data, layout, {dim: index}, from_end=False).read(data)
     data, layout = to_packed(x)
-    return wrap(data.index_select(dim, index), layout)
+    return wrap(data.index_select(dim, on_device(index, data.device)), layout)
 
 
 def _target(op: Op, x: JaggedTensor) -> tuple[Any, Op]:
@@ -50,7 +56,7 @@ def _index_fill(op: Op, x: JaggedTensor, dim: int, index: Tensor, value: Any) ->
     x, fill = _target(op, x)
     layout = x._layout
     if dim and dim not in layout.dims:
-        return mutate(x, lambda data: fill(data, dim, index, value))
+        return mutate(x, lambda data: fill(data, dim, on_device(index, data.device), value))
     rows = AdvancedIndex(x._data, layout, {dim: index}).rows.flatten()
     return mutate_buffer(x, lambda data: fill(data, layout.dim, rows, value))
 
@@ -66,10 +72,11 @@ def _index_write(
     layout, count = x._layout, x._layout.ragged.count
     rows, own = ragged_in(source, layout.dims)
     if dim == 0:
-        index = in_range(index, count, 0, None, from_end=False)
+        index = whole_sequences(index, layout.ragged, from_end=False)
         own.require_same(layout_of_sequences(layout, index, {d: d for d in layout.dims}))
     elif dim not in layout.dims:
         own.require_same(layout)
+        index = on_device(index, x.device)
         return mutate(x, lambda data: write(data, dim, index, rows, *args, **kwargs))
     else:
         require(own.ragged.count == count, lambda: "source must have the same batch size")
@@ -79,10 +86,10 @@ def _index_write(
         for other in set(layout.dims) - {dim}:
             own.ragged_at(other).require_same(layout.ragged_at(other))
         sequences = torch.arange(count, device=index.device).unsqueeze(1)
-        in_range(index, layout.ragged_at(dim).lengths.unsqueeze(1), dim, sequences, from_end=False)
+        in_sequences(index, layout.ragged_at(dim), dim, sequences, from_end=False)
     if len(own.dims) > len(layout.dims):
         raise RuntimeError("source is ragged in a dim in which the batch is not")
     coords = coordinates_of(own)
-    coords[dim] = look_up(index, coords[dim])
+    coords[dim] = look_up(on_device(index, x.device), coords[dim])
     at = flat_index(layout, coords)
     return mutate_buffer(x, lambda data: write(data, layout.dim, at, rows, *args, **kwargs))

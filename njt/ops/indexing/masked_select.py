@@ -12,6 +12,7 @@ from njt.core.structure.checks import require_all
 from njt.core.structure.layout import Layout
 from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import read_size, require
+from njt.core.structure.validation import readable
 from njt.core.tensor import JaggedTensor
 from njt.ops.common.coordinates import look_up, nonzero_coordinates
 
@@ -37,7 +38,7 @@ def _masked_select(op: Op, x: Tensor, mask: Tensor) -> Tensor:
     _require_boolean(mask)
     x, mask = torch.broadcast_tensors(x, mask)
     values = x[mask]
-    ragged = Ragged.from_lengths(_counts(mask), values.shape[0])
+    ragged = Ragged.from_lengths(readable(_counts(mask)), values.shape[0]).to(values.device)
     return wrap(values.unsqueeze(0), Layout(ragged, 1))
 
 
@@ -59,13 +60,19 @@ def _masked_scatter(op: Op, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
         require(available.count == wanted.count, lambda: "source must have the same batch size")
         requirement = "source must have an element for each true in the mask"
         describe = f"{requirement}, but sequence {{}} has {{}} for {{}}".format
-        facts = torch.arange(wanted.count, device=x.device), available.lengths, counts
-        require_all(counts <= available.lengths, requirement, describe, *facts, error=RuntimeError)
+        counts = wanted.host_lengths if available.is_readable else counts
+        lengths = available.lengths_beside(counts)
+        facts = torch.arange(wanted.count, device=counts.device), lengths, counts
+        require_all(counts <= lengths, requirement, describe, *facts, error=RuntimeError)
         values = look_up(data.squeeze(0), wanted.rows_from(available.offsets))
     else:
-        needed = read_size(counts.sum())
-        require(needed <= source.numel(), lambda: "source has fewer elements than the mask needs")
-        if x._layout.dims == (1,):
+        is_in_order = x._layout.dims == (1,)
+        if counts.is_cpu or not is_in_order:  # a device's own kernel checks this without a wait
+            needed = read_size(counts.sum())
+            require(
+                needed <= source.numel(), lambda: "source has fewer elements than the mask needs"
+            )
+        if is_in_order:
             return mutate(x, lambda data: data.masked_scatter_(to_packed(mask)[0], source))  # type: ignore[arg-type]
         values = source.flatten().narrow(0, 0, needed)
     coords = nonzero_coordinates(mask)  # type: ignore[arg-type]

@@ -10,11 +10,12 @@ from njt.core.rules import Op, name_of, rule
 from njt.core.structure.checks import require_all
 from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import as_sizes, guard_or_false, read_size, require, wrap_dim
+from njt.core.structure.validation import readable
 from njt.core.tensor import JaggedTensor
 from njt.ops.common.advanced_index import pick_sequences
 from njt.ops.common.coordinates import coordinates_of, flat_index, look_up
 from njt.ops.common.dims import is_feature, on_features
-from njt.ops.common.indices import as_int
+from njt.ops.common.indices import as_int, host_or_device, on_device
 from njt.ops.common.layouts import with_lengths
 from njt.ops.common.remapping import remapped
 
@@ -60,7 +61,9 @@ def _repeat_interleave(
     if not isinstance(repeats, JaggedTensor) and isinstance(repeats, Tensor):
         if repeats.ndim > 1:
             raise RuntimeError("dense counts must be a vector")
-        repeats = as_int(repeats) if guard_or_false(repeats.numel() == 1) else repeats.to(x.device)
+        repeats = (
+            as_int(repeats) if guard_or_false(repeats.numel() == 1) else host_or_device(repeats, x)
+        )
     if not isinstance(repeats, Tensor):
         require(repeats >= 0, lambda: "repeats must not be negative")
         if output_size is not None:
@@ -69,7 +72,8 @@ def _repeat_interleave(
     if dim:
         return _repeat_positions(x, repeats, dim)
     require(repeats.shape[0] == x.size(0), lambda: "expected one count for each sequence")
-    _require_counts(repeats, torch.arange(x.size(0), device=x.device))
+    repeats = readable(repeats)  # the size of the result depends on them
+    _require_counts(repeats, torch.arange(x.size(0), device=repeats.device))
     total = read_size(repeats.sum()) if output_size is None else output_size
     sequences = torch.repeat_interleave(repeats.long(), output_size=total)
     return pick_sequences(buffer_of(x), layout, sequences)
@@ -89,7 +93,7 @@ def _repeat_positions(x: JaggedTensor, repeats: Tensor, dim: int) -> Tensor:
     if not isinstance(repeats, JaggedTensor):
         size = repeats.shape[0]
         whole.require(lambda lengths: lengths == size, "expected one count for each position")
-        counts = look_up(repeats, whole.positions)
+        counts = look_up(on_device(repeats, x.device), whole.positions)
     elif repeats.ndim != 2:
         raise RuntimeError("jagged counts must have the shape (B, j)")
     else:
@@ -97,7 +101,7 @@ def _repeat_positions(x: JaggedTensor, repeats: Tensor, dim: int) -> Tensor:
         counts = to_packed(repeats)[0].squeeze(0)
     _require_counts(counts, whole.ids)
     offsets = look_up(torch.nn.functional.pad(counts.cumsum(0), (1, 0)), whole.offsets)
-    ragged = Ragged(offsets, read_size(offsets[-1]))
+    ragged = Ragged.from_offsets(offsets)
     sources = whole.positions.repeat_interleave(counts, output_size=ragged.total)
     result = with_lengths(layout, dim, ragged)
     coords = coordinates_of(result)
