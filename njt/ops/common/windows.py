@@ -56,8 +56,8 @@ def by_length_class(
     spare = [1 if d == dim else size for d, size in enumerate(data.shape)]
     rows = torch.cat([data, data.new_full(spare, fill)], dim)
     classes = [
-        (members.to(data.device), *class_rows(source.offsets, members.to(data.device), length))
-        for members, (length,) in length_classes(source.host_lengths)
+        (members, *class_rows(source.offsets, members, length))
+        for members, (length,) in length_classes(source.host_lengths, device=data.device)
     ]
     # One gather and one split: the gradient of each class's own gather would be as large as all.
     index = torch.cat([own.where(real, source.total).flatten() for _, own, real in classes])

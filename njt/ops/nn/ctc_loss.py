@@ -11,6 +11,8 @@ from njt.core.autograd import packed_values
 from njt.core.rules import Op, rule
 from njt.core.tensor import JaggedTensor
 from njt.kernels.length_classes import class_rows, length_classes, take_padded
+from njt.kernels.streams import upload
+from njt.ops.common.indices import on_device
 from njt.ops.common.losses import reduced, reduction_name
 
 
@@ -37,7 +39,8 @@ def _ctc_loss(
     )
     frames, frame_offsets = _rows(log_probs.transpose(0, 1), frame_counts, "input_lengths")
     if targets.ndim == 1:
-        labels, label_offsets = targets, F.pad(label_counts.cumsum(0), (1, 0)).to(targets.device)
+        labels = targets
+        label_offsets = upload(F.pad(label_counts.cumsum(0), (1, 0)), targets.device)
         if label_counts.shape != frame_counts.shape or len(labels) != label_counts.sum():
             raise RuntimeError("target_lengths must divide the targets among the sequences")
     else:
@@ -56,9 +59,9 @@ def _ctc_loss(
         lengths = frame_counts[members], label_counts[members]
         order.append(members)
         losses.append(F.ctc_loss(padded, wanted, *lengths, blank, "none", zero_infinity))
-    each = torch.cat(losses)[torch.cat(order).argsort()]
+    each = torch.cat(losses)[upload(torch.cat(order).argsort(), frames.device)]
     name = reduction_name(reduction)
-    return reduced(each / sizes[1].to(each) if name == "mean" else each, name)
+    return reduced(each / upload(sizes[1], each.device).to(each) if name == "mean" else each, name)
 
 
 def _rows(batch: Tensor, used: Tensor, name: str) -> tuple[Tensor, Tensor]:
@@ -72,10 +75,11 @@ def _rows(batch: Tensor, used: Tensor, name: str) -> tuple[Tensor, Tensor]:
         return batch.flatten(0, 1), offsets
     ragged = batch._layout.ragged
     ragged.require(
-        lambda lengths: lengths >= used.to(lengths.device), f"{name} cannot exceed the lengths"
+        lambda lengths: lengths >= on_device(used, lengths.device),
+        f"{name} cannot exceed the lengths",
     )
     return packed_values(batch).squeeze(0), ragged.offsets
 
 
 def _padded(rows: Tensor, offsets: Tensor, members: Tensor, length: int) -> Tensor:
-    return take_padded(rows, *class_rows(offsets, members.to(offsets.device), length))
+    return take_padded(rows, *class_rows(offsets, upload(members, offsets.device), length))

@@ -12,6 +12,7 @@ from torch import Tensor
 from njt._torch.symbolic import assert_on_device, is_traced
 from njt.core.autograd import packed_values, to_packed, wrap
 from njt.core.rules import Op, name_of, rule
+from njt.core.structure.ragged import Ragged
 from njt.core.tensor import JaggedTensor
 from njt.kernels.dtypes import autocast_to_float32, upcast_to_widest
 from njt.ops.common.broadcasting import align, broadcast, common_layout
@@ -241,6 +242,16 @@ def _among_positions(
     return losses.sum() / counted.sum() if name == "mean" else reduced(losses, name)
 
 
+def _require_room(
+    ragged: Ragged, needed: Tensor, requirement: str, error: type[Exception] = RuntimeError
+) -> None:
+    """As in the dense losses, a device checks its own targets, so that the host does not wait."""
+    if needed.is_cpu:
+        ragged.require(lambda lengths: lengths >= needed.to(lengths.device), requirement, error)
+    else:
+        assert_on_device((ragged.lengths >= needed).all(), f"njt: {requirement}")
+
+
 def _is_target(x: JaggedTensor, target: Tensor, counted: Any = True) -> Tensor:
     """True at the position of each sequence that `target` names."""
     if target.dtype is not torch.int64 or target.shape != (x.shape[0], *x.shape[2:]):
@@ -248,11 +259,7 @@ def _is_target(x: JaggedTensor, target: Tensor, counted: Any = True) -> Tensor:
     needed = torch.where(target < 0, 2**62, target + 1) * counted
     needed = F.pad(needed.unsqueeze(-1).flatten(1), (0, 1)).amax(1)
     ragged = x._layout.ragged
-    ragged.require(
-        lambda lengths: lengths >= needed.to(lengths.device),
-        "each target must be a position in its sequence",
-        IndexError,
-    )
+    _require_room(ragged, needed, "each target must be a position in its sequence", IndexError)
     positions = wrap(ragged.positions.view(1, ragged.total, *[1] * (x.ndim - 2)), x._layout.packed)
     return positions == target.unsqueeze(1)
 
@@ -286,10 +293,7 @@ def _multilabel_margin(
     ragged.require_same(target._layout.ragged)
     ragged.require_at_least(1, "this loss needs at least one class")
     needed = torch.where(target < -1, 2**62, target + 1).amax(1)
-    ragged.require(
-        lambda lengths: lengths >= needed.to(lengths.device),
-        "each target must be -1 or a position in its sequence",
-    )
+    _require_room(ragged, needed, "each target must be -1 or a position in its sequence")
     is_listed = (target < 0).cumsum(1) == 0  # the first -1 ends the list
     rows = ragged.offsets.index_select(0, ragged.ids) + packed_values(target)[0].clamp_min(0)
     times_listed = torch.zeros_like(rows).index_add(0, rows, packed_values(is_listed)[0].long())  # type: ignore[arg-type]

@@ -12,6 +12,7 @@ from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import require
 from njt.core.tensor import JaggedTensor
 from njt.kernels.indexing import copy_to_rows_
+from njt.kernels.streams import upload
 
 
 class _Schedule:
@@ -28,7 +29,7 @@ class _Schedule:
         """Where each packed row stands in this order."""
         ragged, sizes = self.ragged, self.batch_sizes
         steps = ragged.lengths[ragged.ids] - 1 - ragged.positions if backwards else ragged.positions
-        return (sizes.cumsum(0) - sizes).to(steps.device)[steps] + self.ranks[ragged.ids]
+        return upload(sizes.cumsum(0) - sizes, steps.device)[steps] + self.ranks[ragged.ids]
 
 
 def _moved_to(step_rows: Tensor, rows: Tensor) -> Tensor:
