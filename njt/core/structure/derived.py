@@ -17,7 +17,7 @@ class derived_on_host(Generic[_T]):
     """A property of an immutable structure that is computed once, except in a traced graph.
 
     There a cached tensor could leak from one subgraph to another, and the compiler merges
-    repeated work anyway.
+    repeated work anyway. Nor is it kept if each replay of a CUDA graph writes the offsets anew.
     """
 
     def __init__(self, compute: Callable[[Any], _T]) -> None:
@@ -29,7 +29,7 @@ class derived_on_host(Generic[_T]):
         if structure.traced:
             return self.compute(structure)
         with outside_transforms():
-            return self.cached(structure)
+            return self.compute(structure) if structure.is_replayed else self.cached(structure)
 
     def cached(self, structure: Any) -> _T:
         value = vars(structure)[self.compute.__name__] = self.compute(structure)

@@ -38,6 +38,7 @@ class Grid:
             lambda: f"the batches hold {major.count} and {minor.count} sequences",
         )
         self.major, self.minor, self.traced, self.device = major, minor, major.traced, major.device
+        self.is_replayed = major.is_replayed or minor.is_replayed
         self._transpose_of: Callable[[], Grid | None] = lambda: None
         if total is None:
             total = read_size((major.host_lengths * minor.host_lengths).sum())

@@ -40,6 +40,7 @@ class Gaps:
         Offsets that are given on the host stay there too, so that `unbind` need not wait.
         """
         self.ragged, self.traced, self.device = ragged, ragged.traced, ragged.device
+        self.is_replayed = ragged.is_replayed
         self.from_slice = from_slice  # so the gaps hold tokens that the user has dropped
         self.offsets = None if offsets is None else make_cacheable(offsets)
         if self.offsets is not None:

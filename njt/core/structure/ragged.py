@@ -54,6 +54,9 @@ class Ragged:
     vouched for `max_length_bound`: then they are never read for a check, which runs on the device.
     """
 
+    # Made in a captured graph, from offsets that each replay may change. Nothing of it is cached.
+    is_replayed = False
+
     def __init__(
         self,
         offsets: Tensor,
@@ -78,6 +81,7 @@ class Ragged:
             self._symbol = dynamo.symbolic_nested_int(self.offsets)
             register_symbol(self._symbol, self)
         elif not offsets.is_cpu:
+            self.is_replayed = host_offsets is None and is_capturing(self.device)
             self._tell_kernels(self.offsets)
 
     def _tell_kernels(self, offsets: Tensor) -> None:
@@ -210,6 +214,8 @@ class Ragged:
         elif self._host_offsets is None:
             if self.offsets.is_meta:
                 raise RuntimeError("these lengths were made on the meta device, which has no data")
+            if self.is_replayed:
+                return self.offsets.cpu()
             self._host_offsets = self.offsets.cpu()
             self._tell_kernels(self.offsets)
         return self._host_offsets
@@ -329,6 +335,8 @@ class Ragged:
         with outside_transforms():  # Dynamo compares sizes while its fake mode is active
             if not torch.equal(self.host_offsets, other.host_offsets):
                 return False
+        if self.is_replayed or other.is_replayed:
+            return True
         if mine.number < theirs.number:
             theirs.merged_into = mine
         else:
@@ -369,6 +377,9 @@ class Ragged:
             offsets = self.offsets.to(device)
             dynamo.bind_nested_int(offsets, self._symbol)
             return Ragged(offsets, self.total)
+        if self.is_replayed:
+            offsets = self.offsets.to(device)
+            return Ragged(offsets, self.total, max_length_bound=self._max_length_bound)
         cache = stream_cache(self, device)
         if "moved" not in cache:
             with outside_transforms():
