@@ -11,7 +11,7 @@ NATIVE_SOURCES := CMakeLists.txt $(wildcard csrc/* csrc/*/*)
 export NJT_REQUIRE_KERNELS := 1
 
 .PHONY: demo test test-core test-compile-all test-inductor test-properties test-install \
-  test-triton test-triton-all test-gpu test-clang test-abi3 sweep lint sanitize neon bench
+  test-triton test-triton-all test-gpu test-waits test-clang test-abi3 sweep lint sanitize neon bench
 
 demo: $(VENV)/njt-$(TORCH).stamp
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -43,6 +43,10 @@ test-gpu: $(VENV)/test-$(TORCH).stamp
 	$(BIN)/python -m njt.selftest --jobs $(GPU_JOBS)
 	NJT_TRITON=0 OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n $(GPU_JOBS) --dist worksteal \
 	  -k "(gpu or cuda or triton) and not stand-ins and not ahead_of_time"
+
+# Every sample of the op database on a simulated device. `make test` runs a few of each op.
+test-waits: $(VENV)/test-$(TORCH).stamp
+	OMP_NUM_THREADS=1 $(BIN)/python -m opinfo.waits $(ARGS)
 
 MINUTES ?= 20
 test-properties: $(VENV)/test-$(TORCH).stamp

@@ -98,7 +98,7 @@ def attempt(trial: Trial, required: bool = False, dense_only: bool = False) -> O
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # deprecated aliases, statistics of nothing
         try:
-            check = surroundings.MODES.get(trial.mode, Trial.prepare)(trial)
+            check = surroundings.MODES.get(trial.mode, type(trial).prepare)(trial)
         except NotApplicable:
             return None
         except Exception as error:

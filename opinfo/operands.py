@@ -19,6 +19,9 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 import njt
+from njt.core.construction import from_values
+from njt.core.structure.layout import Layout
+from njt.core.structure.ragged import Ragged as Structure
 
 
 class Size(enum.Enum):
@@ -44,6 +47,8 @@ class Storage:
     gaps: bool = False  # offsets plus shorter lengths
     margins: bool = False  # offsets that do not span the buffer
     leaf: bool = False  # built from a list, and itself the autograd leaf
+    vouched: bool = False  # built with max_seqlen, so that a device's offsets are not read
+    unread: bool = False  # the host has neither lengths nor a bound, as after a compiled graph
 
     def __str__(self) -> str:
         return "+".join(name for name, on in vars(self).items() if on) or "packed"
@@ -271,9 +276,12 @@ class Ragged(Operand):
             return torch.tensor(values, dtype=torch.int64, device=buffer.device)
 
         lengths = index(self.lengths) if self.storage.gaps else None
-        batch = njt.nested_tensor_from_jagged(
-            buffer, index(self._offsets()), lengths=lengths, jagged_dim=self.stored_dim
-        )
+        offsets, dim = index(self._offsets()), self.stored_dim
+        if self.storage.unread:
+            batch = from_values(buffer, Layout(Structure(offsets, sum(self.lengths)), dim))
+        else:
+            bound = max(self.lengths, default=0) + 1 if self.storage.vouched else None
+            batch = njt.nested_tensor_from_jagged(buffer, offsets, lengths, dim, max_seqlen=bound)
         return batch if self.stored_dim == self.dim else batch.transpose(self.stored_dim, self.dim)
 
     def _bind_list(self, buffer: Tensor, binding: Binding) -> Bound:
