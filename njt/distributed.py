@@ -11,6 +11,7 @@ from njt.core.construction import from_rows
 from njt.core.errors import public
 from njt.core.structure.ragged import Ragged
 from njt.core.tensor import JaggedTensor
+from njt.kernels.streams import upload
 
 __all__ = ["all_gather"]
 
@@ -57,7 +58,9 @@ def _agree(x: Any, group: Any) -> list[list[int]]:
         needs_grad = x.requires_grad and torch.is_grad_enabled()
         sizes = [int(layout.ragged.count), int(layout.total), int(needs_grad)]
     header = [*sizes, *form.encode().ljust(_FORM_BYTES)[:_FORM_BYTES]]
-    mine = torch.tensor(header, device=getattr(x, "device", None))
+    mine = torch.tensor(header)
+    if isinstance(x, Tensor):
+        mine = upload(mine, x.device)
     headers = [torch.empty_like(mine) for _ in range(dist.get_world_size(group))]
     dist.all_gather(headers, mine, group)
     table = torch.stack(headers).cpu()
