@@ -42,7 +42,13 @@ def host_lengths_of(offsets: Tensor) -> HostLengths | None:
     return None if known is None or is_capturing(offsets.device) else known
 
 
-def read_lengths(offsets: Tensor) -> Tensor:
-    """The lengths on the CPU. They are read back only if the host has no copy."""
-    known = None if offsets.is_cpu else host_lengths_of(offsets)
-    return known.host_lengths if known is not None and known.is_on_host else offsets.cpu().diff()
+def read_lengths(offsets: Tensor, lengths: Tensor | None = None) -> Tensor:
+    """The lengths on the CPU. They are read back only if the host has no copy.
+
+    Sequences with gaps between them have `lengths` of their own.
+    """
+    source = offsets if lengths is None else lengths
+    known = None if source.is_cpu else host_lengths_of(source)
+    if known is not None and known.is_on_host:
+        return known.host_lengths
+    return offsets.cpu().diff() if lengths is None else lengths.cpu()

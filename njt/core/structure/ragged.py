@@ -169,7 +169,10 @@ class Ragged:
 
     @derived
     def lengths(self) -> Tensor:
-        return self.offsets.narrow(0, 1, self.count) - self.starts
+        lengths = self.offsets.narrow(0, 1, self.count) - self.starts
+        if not (lengths.is_cpu or self.traced or lengths.is_meta):
+            self._tell_kernels(lengths)  # they take these for keys with gaps
+        return lengths
 
     @derived
     def starts(self) -> Tensor:

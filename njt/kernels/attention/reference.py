@@ -67,11 +67,7 @@ def _batches(inputs: Inputs) -> Iterator[tuple[Keys, Iterator[tuple[Tile, slice]
     _, heads, size = inputs.q.shape
     if heads == 0:
         return
-    keys_by = inputs.k_lengths
-    on_host = (
-        read_lengths(inputs.q_offsets),
-        (read_lengths(inputs.k_offsets) if keys_by is None else keys_by.cpu()),
-    )
+    on_host = read_lengths(inputs.q_offsets), read_lengths(inputs.k_offsets, inputs.k_lengths)
     for members, (height, width) in length_classes(*on_host):
         depth = max(min(height, _MOST_TILE_ROWS), size, inputs.v.shape[2])
         most = max(1, _tile_elements(inputs) // (heads * max(height, width) * depth))
