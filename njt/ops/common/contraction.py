@@ -265,10 +265,10 @@ def _by_a_matrix_each(
     pair = _Pair(rows, matrices, kept, apart=(_ROWS, each))
     x = pair.merged(pair.a, [_ROWS, *pair.left], pair.groups, pair.inner)
     w = pair.merged(pair.b, [each], pair.groups, pair.inner, pair.right)
-    offsets = segments.offsets
     if pair.left:
-        offsets = offsets * prod(pair.sizes[label] for label in pair.left)
-    return pair.split(segment_matmul(x, w, offsets), [_ROWS, *pair.left, *pair.groups, *pair.right])
+        segments = segments.scaled(prod(pair.sizes[label] for label in pair.left))
+    product = segment_matmul(x, w, segments.offsets)
+    return pair.split(product, [_ROWS, *pair.left, *pair.groups, *pair.right])
 
 
 def _summed_in_segments(a: Term, b: Term, each: Label, segments: Ragged, kept: set[Label]) -> Term:
@@ -276,11 +276,10 @@ def _summed_in_segments(a: Term, b: Term, each: Label, segments: Ragged, kept: s
     pair = _Pair(a, b, kept, apart=[_ROWS])
     first = pair.merged(pair.a, [_ROWS, *pair.inner], pair.groups, pair.left)
     second = pair.merged(pair.b, [_ROWS, *pair.inner], pair.groups, pair.right)
-    offsets = segments.offsets
     if pair.inner:
-        offsets = offsets * prod(pair.sizes[label] for label in pair.inner)
+        segments = segments.scaled(prod(pair.sizes[label] for label in pair.inner))
     labels = [*pair.groups, *pair.left, *pair.right]
-    product = segment_contract(first, second, offsets)
+    product = segment_contract(first, second, segments.offsets)
     return Term(pair.split(product, [_ROWS, *labels], rows=segments.count).tensor, [each, *labels])
 
 
