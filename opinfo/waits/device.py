@@ -110,6 +110,9 @@ def _run(op: Any, name: str, *args: Any, **kwargs: Any) -> Any:
     def on_host(arg: Any) -> Any:
         if isinstance(arg, Tensor):
             if not arg.is_cpu:
+                for known, view in given.values():
+                    if known is arg:  # a kernel tells an op in place by that
+                        return view
                 view = host_view(arg)
                 given[id(view)] = arg, view
                 return view
