@@ -12,7 +12,7 @@ from opinfo.common.dims import reduction, reduction_op
 from opinfo.common.edits import with_nans, with_ties, with_zeros
 from opinfo.common.pointwise import binary, pointwise_op
 from opinfo.common.queries import query_op
-from opinfo.entry import FLOATS, INEXACT, REALS, WIDE_FLOATS, Generator, Op
+from opinfo.entry import FLOATS, INEXACT, REALS, WIDE_FLOATS, Generator, Op, Skip
 from opinfo.operands import Sequences
 from opinfo.references import real_elements
 from opinfo.sample import Sample, call
@@ -23,6 +23,11 @@ INDEX = reduction(
     several=False, identity=False, edits=(with_nans, with_ties), exact=True, flat_index=True
 )
 SPREAD = reduction({"correction": 0}, {"unbiased": False}, {"correction": 0.5})
+ROUNDED_MEAN = Skip(
+    "in half precision the dense gradient divides the rounding error of the mean by the deviation",
+    "float16",
+    ("backward",),
+)
 TRUTH = reduction(edits=(with_zeros,))
 
 
@@ -64,7 +69,8 @@ OPS = [
     reduction_op("min", WITH_INDEX, dtypes=REALS),
     reduction_op("argmax", INDEX, dtypes=REALS, differentiable=False),
     reduction_op("argmin", INDEX, dtypes=REALS, differentiable=False),
-    *(reduction_op(name, SPREAD, dtypes=INEXACT) for name in "var std var_mean std_mean".split()),
+    *(reduction_op(name, SPREAD, dtypes=INEXACT) for name in ("var", "var_mean")),
+    *(reduction_op(name, SPREAD, dtypes=INEXACT, marks=[ROUNDED_MEAN]) for name in ("std", "std_mean")),
     reduction_op("logsumexp special_logsumexp", reduction(full=False), dtypes=REALS),
     reduction_op("any", TRUTH, dtypes=(torch.bool, torch.uint8, torch.float32),
                  differentiable=False),

@@ -122,7 +122,7 @@ WITH_MAX_SEQLEN = [
         "Products per sequence, `logcumsumexp`, `cumprod`, the gradient of `prod`, and attention "
         "that no varlen kernel takes",
         "PyTorch's dense op runs on groups of similar length. These read at each call",
-        "attention; linalg.matmul; linalg.einsum; logcumsumexp; cumprod; prod",
+        "attention; linalg.matmul; linalg.einsum; logcumsumexp; cumprod; prod; njt.reduce",
         r"host_lengths\.read_lengths",
     ),
 ]

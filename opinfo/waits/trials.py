@@ -174,4 +174,5 @@ def run_watched(op: Op, count: int | None = None, matching: str = "") -> Iterato
                 trial = WatchedTrial(op, variant, sample, mode, DEVICE, origin)
                 if matching in trial.label and (outcome := attempt(trial, mode == "errors")):
                     yield outcome
-                    break
+                    if outcome.status != "skipped":
+                        break
