@@ -70,7 +70,8 @@ OPS = [
     reduction_op("argmax", INDEX, dtypes=REALS, differentiable=False),
     reduction_op("argmin", INDEX, dtypes=REALS, differentiable=False),
     *(reduction_op(name, SPREAD, dtypes=INEXACT) for name in ("var", "var_mean")),
-    *(reduction_op(name, SPREAD, dtypes=INEXACT, marks=[ROUNDED_MEAN]) for name in ("std", "std_mean")),
+    *(reduction_op(name, SPREAD, dtypes=INEXACT, marks=[ROUNDED_MEAN])
+      for name in ("std", "std_mean")),
     reduction_op("logsumexp special_logsumexp", reduction(full=False), dtypes=REALS),
     reduction_op("any", TRUTH, dtypes=(torch.bool, torch.uint8, torch.float32),
                  differentiable=False),

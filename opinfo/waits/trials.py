@@ -22,12 +22,10 @@ from ..trial import NotApplicable, Trial
 from .allowed import ALWAYS, WITH_MAX_SEQLEN, Allowed
 from .device import DEVICE, IN_BACKWARD, DeviceAssert, host_view, watching
 
-# What the host knows of the operands' lengths: all of them, a bound, or nothing yet.
-ORIGINS = ("known", "vouched", "unread")
-
 
 @dataclass
 class WatchedTrial(Trial):
+    # What the host knows of the lengths: "known" is all, "vouched" a bound, "unread" nothing yet.
     origin: str = "known"
     waits: list[str] = field(default_factory=list)  # njt's
     dense_waits: int = 0  # of one dense call and its backward
@@ -157,11 +155,13 @@ def _from_origin(sample: Sample, origin: str) -> Sample | None:
 
 
 def run_watched(op: Op, count: int | None = None, matching: str = "") -> Iterator[Outcome]:
-    """Every sample from every origin, or `count` of each kind, drawn by seed."""
+    """Every sample from every origin, or `count` of the kinds that tell most, drawn by seed."""
     first, *others = op.variants
     valid, errors = valid_samples(op), [s for s in op.samples() if s.error is not None]
-    groups = [(first, samples, origin, count) for origin in ORIGINS for samples in (valid, errors)]
+    groups = [(first, samples, "known", count) for samples in (valid, errors)]
+    groups += [(first, valid, "vouched", count), (first, errors, "unread", count)]
     if count is None:
+        groups += [(first, errors, "vouched", None), (first, valid, "unread", None)]
         groups += [(first, valid_samples(op, dtype), "known", None) for dtype in op.dtypes[1:]]
         groups += [(v, valid, "known", 2) for v in others if v.kind not in ("aten", "out")]
     for variant, samples, origin, most in groups:
