@@ -248,7 +248,11 @@ def _window(stack: Any, dim: int, start: Any, length: Any, step: int) -> Tensor:
     if is_literally(start, 0) and step == 1 and length.is_surely(sizes_of(stack)[dim]):
         return stack
     ragged = length.structure(device)
-    starts = start.on(device) if type(start) is Length else torch.full_like(ragged.lengths, start)
+
+    def starts(lengths: Tensor) -> Tensor:
+        is_each = type(start) is Length
+        return start.on(lengths.device) if is_each else torch.full_like(lengths, start)
+
     return view_of(stack, buffer_of(stack), window(layout, dim, ragged, starts, step))
 
 
