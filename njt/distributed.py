@@ -11,6 +11,7 @@ from njt.core.construction import from_rows
 from njt.core.errors import public
 from njt.core.structure.ragged import Ragged
 from njt.core.tensor import JaggedTensor
+from njt.kernels.streams import upload
 
 __all__ = ["all_gather"]
 
@@ -38,8 +39,8 @@ def _all_gather(x: Any, group: Any) -> JaggedTensor:
     rows = data.squeeze(0).movedim(layout.dim - 1, 0)
     if any(wanted) and not rows.requires_grad:
         rows = rows.detach().requires_grad_()  # the others will wait for this rank in backward
-    lengths = _gather(layout.ragged.lengths, counts, group)
-    ragged = Ragged.from_lengths(lengths, sum(totals))
+    # Read before the rows are sent, while the device's queue is still empty from `_agree`.
+    ragged = Ragged.from_lengths(_gather(layout.ragged.lengths, counts, group))
     return from_rows(_Gather.apply(rows, totals, group), ragged, layout.dim)
 
 
@@ -57,7 +58,9 @@ def _agree(x: Any, group: Any) -> list[list[int]]:
         needs_grad = x.requires_grad and torch.is_grad_enabled()
         sizes = [int(layout.ragged.count), int(layout.total), int(needs_grad)]
     header = [*sizes, *form.encode().ljust(_FORM_BYTES)[:_FORM_BYTES]]
-    mine = torch.tensor(header, device=getattr(x, "device", None))
+    mine = torch.tensor(header)
+    if isinstance(x, Tensor):
+        mine = upload(mine, x.device)
     headers = [torch.empty_like(mine) for _ in range(dist.get_world_size(group))]
     dist.all_gather(headers, mine, group)
     table = torch.stack(headers).cpu()

@@ -28,6 +28,7 @@ from njt.core.tensor import JaggedTensor
 from njt.core.two_level.construction import are_documents, from_documents, from_inner_batch
 from njt.core.two_level.tensor import TwoLevelTensor
 from njt.kernels import padding
+from njt.kernels.streams import upload
 
 
 @public
@@ -432,7 +433,7 @@ def _windows_of_dense(dense: Tensor, dim: int, start: Tensor, length: Tensor) ->
     offsets = torch.arange(count + 1, device=first.device) * room + F.pad(first, (0, 1))
     ragged = Ragged.from_lengths(length).to(dense.device)
     values = dense.movedim(dim, 1).flatten(0, 1).movedim(0, dim - 1)
-    gaps = Gaps(ragged, offsets=offsets.to(dense.device))
+    gaps = Gaps(ragged, offsets=offsets)
     return as_view(from_values(values, Layout(ragged, dim, gaps)))
 
 
@@ -465,7 +466,7 @@ def _copy_by_mask(padded: Tensor, mask: Tensor, dim: int) -> JaggedTensor:
     # The rank of each real element finds it with no second size that depends on data.
     ranks = mask.flatten().cumsum(0)
     flat = torch.searchsorted(ranks, torch.arange(ragged.total, device=mask.device), right=True)
-    rows = padded.movedim(dim, 1).flatten(0, 1).index_select(0, flat.to(padded.device))
+    rows = padded.movedim(dim, 1).flatten(0, 1).index_select(0, upload(flat, padded.device))
     return from_rows(rows, ragged, dim)
 
 
