@@ -4,10 +4,12 @@ A hook whose target has moved must raise: without it a gradient can be wrong, wi
 So attributes are read with no default, and `check_hooks` covers the targets that are strings.
 """
 
+import contextlib
 import functools
 import importlib.util
 import itertools
 import sys
+import threading
 import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -353,3 +355,33 @@ def without_recompile_limit(compiled: Callable[..., Any]) -> Callable[..., Any]:
             return compiled(*args, **kwargs)
 
     return call
+
+
+_eager_runs: list[None] = []  # of all threads, since the stance is not a thread's own
+_eager_stance, _stance_lock = contextlib.ExitStack(), threading.Lock()
+
+
+def run_eagerly(function: Callable[[], Any]) -> Any:
+    """Dynamo sees none of `function`, and what is compiled inside it runs as it was written."""
+    if "torch._dynamo" not in sys.modules:
+        return function()
+    return _hidden_run()(function)
+
+
+@functools.cache
+def _hidden_run() -> Callable[..., Any]:
+    @torch.compiler.disable
+    def run(function: Callable[[], Any]) -> Any:
+        with _stance_lock:
+            if not _eager_runs:
+                _eager_stance.enter_context(torch.compiler.set_stance("force_eager"))
+            _eager_runs.append(None)
+        try:
+            return function()
+        finally:
+            with _stance_lock:
+                _eager_runs.pop()
+                if not _eager_runs:
+                    _eager_stance.close()
+
+    return run

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from njt._torch.dynamo import run_eagerly
 from njt.core.scope import thread
 from njt.core.tensor import JaggedTensor
 from njt.vectorize import compiled
@@ -50,8 +51,8 @@ def call_vectorized(
     if batch is None:
         return function(*args, **kwargs)
     if split:
-        return run_split(function, args, kwargs)
-    return run_in_a_scope(function, args, kwargs, batch)[0]
+        return run_eagerly(lambda: run_split(function, args, kwargs))
+    return run_eagerly(lambda: run_in_a_scope(function, args, kwargs, batch)[0])
 
 
 def _call_nested(

@@ -11,6 +11,7 @@ from njt._torch.autograd import (
     replace_saved_tensors_hooks,
     saved_tensors_hooks,
 )
+from njt._torch.dynamo import run_eagerly
 from njt.core.scope import thread
 
 
@@ -21,8 +22,12 @@ class _InScope:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if thread.active is self.scope:
             return self.function(*args, **kwargs)
-        with self.scope:
-            return self.function(*args, **kwargs)
+
+        def run() -> Any:
+            with self.scope:
+                return self.function(*args, **kwargs)
+
+        return run_eagerly(run)
 
 
 def keep_scope(scope: Any) -> None:

@@ -260,6 +260,10 @@ def stacked(value: Any, count: Size, axis: int | None = None) -> Tensor:
         assert axis is not None
         each = torch.arange(count, device=value.device)
         return stack.movedim(axis + 1, 1)[each, each].unsqueeze(axis + 1)
+    tokens = getattr(note_of(value), "tokens", None)
+    if size is not None and tokens is not None and guard_or_false(size == tokens.total):
+        layout = Layout(tokens.structure(value.device), axis + 1)  # type: ignore[operator]
+        return as_view(wrap(value.unsqueeze(0), layout))
     if has_rows:
         assert axis is not None
         return value.unflatten(axis, (count, -1)).movedim(axis, 0)

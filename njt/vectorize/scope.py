@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from njt._torch.autograd import storage_id
 from njt._torch.symbolic import is_traced
 from njt.core.errors import explain
+from njt.core.rules import RULES as JAGGED_RULES
 from njt.core.scope import open_scopes, thread
 from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import Size
@@ -202,11 +203,13 @@ class Scope(TorchFunctionMode):
             result = call.run_on(whole) if has_count else call.op(*call.args, **call.kwargs)
         except _REFUSALS as refusal:
             has_rule = call.is_pointwise or call.name in RULES or call.name in DECOMPOSITIONS
+            may_loop = call.op not in JAGGED_RULES and not call.is_in_place
             is_jagged = JaggedTensor in map(type, call.found)
-            if isinstance(refusal, torch.OutOfMemoryError) or not (has_rule and is_jagged):
+            if isinstance(refusal, torch.OutOfMemoryError) or not is_jagged:
                 raise
-            with contextlib.suppress(*_REFUSALS):
-                return self._by_rule(call, may_loop=False)
+            if has_rule or may_loop:
+                with contextlib.suppress(*_REFUSALS):
+                    return self._by_rule(call, may_loop)
             raise
         if type(result) is JaggedTensor:
             self.is_reordered |= notes.reorders_sequences(call, result)

@@ -89,7 +89,7 @@ class _Joiner:
         if any(not is_plain(x) or kind is Kind.ROWS for x, kind in zip(parts, kinds)):
             return self._in_order(parts)
         if all(kind is Kind.TOKENS for kind in kinds):
-            lengths = [note.tokens.values.to(first.device) for note in notes]
+            lengths = [note.tokens.on(first.device) for note in notes]
             batch = nested_tensor_from_jagged(
                 torch.cat(parts),
                 torch.nn.functional.pad(torch.cat(lengths).cumsum(0), (1, 0)),

@@ -390,3 +390,9 @@ def test_keep_torch_functions_on():
 
     compiled = torch.compile(lambda x, t: t + torch.neg(x), backend=backend, fullgraph=True)
     assert compiled(Operand(lambda: 5), torch.zeros(())) == 1
+
+
+def test_compiled_code_can_be_run_eagerly():
+    compiled = torch.compile(lambda x: x + torch.compiler.is_dynamo_compiling(), backend="eager")
+    assert dynamo.run_eagerly(lambda: compiled(torch.zeros(()))) == 0
+    assert compiled(torch.zeros(())) == 1

@@ -56,6 +56,24 @@ def _split(call: Call) -> Any:
     return tuple(_sliced(x, dim, sum(sizes[:at]), sum(sizes[: at + 1])) for at in range(len(sizes)))
 
 
+@decomposition("tensor_split")
+def _tensor_split(call: Call) -> Any:
+    x, places, dim = call.args[0], call.argument(1, "indices"), call.argument(2, "dim", 0)
+    if not isinstance(places, (tuple, list)) or not has_length(places):
+        return DECLINED
+    return tuple(_sliced(x, dim, *ends) for ends in zip([None, *places], [*places, None]))
+
+
+@decomposition("cross_entropy nll_loss")
+def _loss_that_ignores_a_length(call: Call) -> Any:
+    """The heads that find a span mark a missing answer by the length."""
+    ignored = call.kwargs.get("ignore_index")
+    if type(ignored) is not Length or len(call.args) != 2:
+        return DECLINED
+    labels = call.args[1].masked_fill(call.args[1] == ignored, -100)
+    return call.op(call.args[0], labels, **call.kwargs | {"ignore_index": -100})
+
+
 @decomposition("topk")
 def _topk(call: Call) -> Any:
     x, k, dim = call.args[0], call.argument(1, "k"), call.argument(2, "dim", -1)

@@ -76,7 +76,9 @@ def _pointwise(call: Call) -> Any:
 
     def lifted(x: Any) -> Any:
         if type(x) is Length:
-            stack = x.on(tensors[0].device)[(ALL, *[None] * ndim)]
+            stack = x.on(tensors[0].device if tensors else thread.scope.device)[
+                (ALL, *[None] * ndim)
+            ]
         elif not isinstance(x, Tensor):
             return whole(x)
         elif x.ndim == 0 and ndim and not differs(x):

@@ -18,7 +18,6 @@ from njt.vectorize.per_sequence import (
     axis_of,
     broadcastable,
     count_among,
-    differs,
     finished,
     for_each,
     for_njt,
@@ -125,7 +124,7 @@ def _reshape_plain(x: Tensor, sizes: list[Any], count: Size) -> Any:
             _mark_regrouped(x, result, sizes, tokens, is_in_order)
         return result
     if kind_of(x) is None and not any(is_count(size) or is_literally(size, -1) for size in sizes):
-        return DECLINED  # one that the sequences share fits only if their lengths are equal
+        return x.reshape([int(size) for size in sizes])  # it fits only lengths that are equal
     rows = tokens if is_in_order or not lengths else math.prod(lengths)
     ragged = rows.structure(x.device)
     if (
@@ -163,18 +162,12 @@ def reshaped(stack: Tensor, sizes: list[Any]) -> Tensor:
     dims = [dim for dim, size in enumerate(sizes) if type(size) is Length]
     free = [dim for dim, size in enumerate(sizes) if is_literally(size, -1)]
     if not isinstance(stack, JaggedTensor) or not (dims or free):
-        if dims or isinstance(stack, JaggedTensor):
-            raise NotImplementedError("this shape fits only sequences of one length")
-        return stack.reshape(count, *sizes)
+        return _reshaped_at_one_length(stack, sizes)
     layout = stack._layout
     if layout.grid is None and len(dims) == 1 and sizes[dims[0]].structure() is layout.ragged:
         return stack.reshape(count, *for_njt(sizes))
     if free and dims:
-        known = math.prod(size for size in sizes if not is_literally(size, -1))
-        missing = math.prod(sizes_of(stack)[1:]) // known
-        if type(missing) is Length and not any(missing.is_surely(own) for own in sizes_of(stack)):
-            first = missing.values[:1]  # a ratio of two lengths is a plain number if all agree
-            missing = int(first) if missing.is_surely(first) else missing
+        missing = _missing_size(sizes_of(stack)[1:], [n for n in sizes if not is_literally(n, -1)])
         return reshaped(stack, [missing if dim in free else size for dim, size in enumerate(sizes)])
     if len(dims) < 2:
         result: Any = stack.reshape(
@@ -189,6 +182,32 @@ def reshaped(stack: Tensor, sizes: list[Any]) -> Tensor:
     if len(dims) > 2 or dims[1] != dims[0] + 1:
         raise NotImplementedError("a shape may have two lengths, next to each other")
     return _with_a_grid(stack, sizes, dims[0])
+
+
+def _reshaped_at_one_length(stack: Tensor, sizes: list[Any]) -> Tensor:
+    """A length meets a plain size, so the sequences must agree on it."""
+    count = len_of(stack)
+    if isinstance(stack, JaggedTensor):
+        sizes_alone = [int(size) for size in sizes_of(stack)[1:]]
+        stack = stack.flatten(1).packed()[0].view(count, *sizes_alone)
+    return stack.reshape(count, *(int(n) if type(n) is Length else n for n in sizes))
+
+
+def _missing_size(own: list[Any], given: list[Any]) -> Any:
+    """What -1 stands for. Equal lengths cancel first, so that a graph knows it too."""
+    own, divisors = list(own), []
+    for size in given:
+        same = [
+            at for at, n in enumerate(own) if type(n) is type(size) is Length and n.is_surely(size)
+        ]
+        if same:
+            del own[same[0]]
+        else:
+            divisors.append(size)
+    missing = math.prod(own) // math.prod(divisors)
+    if type(missing) is Length and has_length(divisors) and missing.is_surely(missing.values[:1]):
+        return int(missing)  # a ratio of two lengths is a plain number if all agree
+    return missing
 
 
 def _with_a_grid(stack: JaggedTensor, sizes: list[Any], dim: int) -> Tensor:
@@ -231,7 +250,7 @@ def _expand(call: Call) -> Any:
     counts = [dim for dim, size in enumerate(sizes) if is_count(size) and size.alone is not None]
     axis = counts[0] if axis is None and counts else axis
     sizes = [alone(size) if dim == axis else whole(size) for dim, size in enumerate(sizes)]
-    stack = broadcastable(x, count, ndim, axis if differs(x) or not is_repeat else None)
+    stack = broadcastable(x, count, ndim, None if is_repeat else axis)
     own, times = sizes_of(stack)[1:], [1] * ndim
     if is_repeat:  # a dim of size 1 expands, and the others repeat
         times = [1 if is_literally(size, 1) else n for size, n in zip(own, sizes)]
