@@ -31,6 +31,12 @@ void Arguments::finish() const {
 
 int64_t Arguments::integer() { return to_integer(next()); }
 
+int64_t Arguments::item_bytes() {
+  const int64_t bytes = integer();
+  require(bytes > 0 && 16 % bytes == 0, "elements must have 1, 2, 4, 8 or 16 bytes");
+  return bytes;
+}
+
 double Arguments::real() {
   const double value = PyFloat_AsDouble(next());
   if (value == -1 && PyErr_Occurred()) throw PythonError{};

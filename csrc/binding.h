@@ -46,6 +46,7 @@ class Arguments {
   Arguments(PyObject* const* items, Py_ssize_t count) : items_(items), count_(count) {}
 
   int64_t integer();
+  int64_t item_bytes();  // The size of an element, for kernels that copy any dtype.
   double real();
   bool flag();
   std::string text();

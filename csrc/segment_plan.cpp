@@ -86,4 +86,13 @@ void check_matrix(const char* name, const Array& array, int64_t rows, int64_t wi
   require(rows == 0 || width <= 1 || array.stride[1] == 1, name, ": rows must be contiguous");
 }
 
+void check_contiguous(const char* name, const Array& array) {
+  int64_t stride = 1;
+  bool contiguous = true;
+  for (int dim = array.dims - 1; dim >= 0; stride *= array.size[dim--]) {
+    contiguous &= array.size[dim] <= 1 || array.stride[dim] == stride;
+  }
+  require(contiguous || stride == 0, name, ": an array must be contiguous");
+}
+
 }  // namespace njt

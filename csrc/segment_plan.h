@@ -58,4 +58,7 @@ class Buffer {
 // Refuses anything but a matrix of these sizes and this dtype whose rows are contiguous.
 void check_matrix(const char* name, const Array& array, int64_t rows, int64_t width, DType dtype);
 
+// Refuses an array with any gaps, for kernels that copy many rows at once.
+void check_contiguous(const char* name, const Array& array);
+
 }  // namespace njt

@@ -24,6 +24,27 @@ NJT_PER_ISA(void segment_softmax_backward(const Plan& plan, const Array& grad, c
 NJT_PER_ISA(void segment_cumsum(const Plan& plan, const Array& values, const Array& out,
                                 bool reverse));
 
+// In segment_recurrence_kernels.cpp. segment_prod leaves the row of an empty sequence alone.
+NJT_PER_ISA(void segment_recurrence(const Plan& plan, const Array& factors, const Array& terms,
+                                    const Array& out, bool reverse));
+NJT_PER_ISA(void segment_prod(const Plan& plan, const Array& values, const Array& out,
+                              bool reverse));
+NJT_PER_ISA(void segment_cumprod(const Plan& plan, const Array& values, const Array& out,
+                                 bool reverse));
+NJT_PER_ISA(void segment_logcumsumexp(const Plan& plan, const Array& values, const Array& out,
+                                      bool reverse));
+NJT_PER_ISA(void segment_argscan(const Plan& plan, const Array& values, const Array& out,
+                                 bool largest));
+
+// In segment_norm_kernels.cpp, for float32. `parameters` has a row of weights and one of biases.
+// `sums` has, for each sequence that is not empty, its share of the gradients of both, in one row.
+NJT_PER_ISA(void segment_group_norm(const Plan& plan, const Array& values, const Array& parameters,
+                                    const Array& out, int64_t groups, double eps));
+NJT_PER_ISA(void segment_group_norm_backward(const Plan& plan, const Array& grad,
+                                             const Array& values, const Array& weight,
+                                             const Array& out, const Array& sums, int64_t groups,
+                                             double eps));
+
 // In segment_sort_kernels.cpp.
 NJT_PER_ISA(void segment_argsort(const Plan& plan, const Array& values, const Array& out,
                                  bool descending));

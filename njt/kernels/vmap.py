@@ -34,7 +34,7 @@ def vmap_by_looping(
 ) -> tuple[Any, Any]:
     """The vmap rule of ops with no dim to spare."""
     each = [
-        op(*(arg if dim is None else arg.select(dim, index) for arg, dim in zip(args, dims)))
+        op(*(arg.select(dim, index) if type(dim) is int else arg for arg, dim in zip(args, dims)))
         for index in range(size)
     ]
     if isinstance(each[0], Tensor):

@@ -1,5 +1,7 @@
 """The ragged kernels are well-formed ops, and compile with sizes that are not known."""
 
+import re
+
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -47,7 +49,10 @@ def test_every_op_passes_opcheck():
     with Recorder() as recorder:
         for case in CASES:
             with_gradients(case.kernel, leaves(case, [3, 2, 4]))
-    assert set(recorder.calls) == {op for op in DEFINITIONS if "attention" not in op.name()}
+    tested_elsewhere = re.compile("attention|image_|_runs|group_norm")
+    assert set(recorder.calls) == {
+        op for op in DEFINITIONS if not tested_elsewhere.search(op.name())
+    }
     for op, args in recorder.calls.items():
         args = [
             x.detach().requires_grad_(is_inexact(x)) if isinstance(x, torch.Tensor) else x

@@ -89,7 +89,7 @@ class Draw(random.Random):
 
 
 def segment_reduce(draw):
-    how = draw.choice(["sum", "mean", "amax", "amin"])
+    how = draw.choice(["sum", "mean", "prod", "amax", "amin"])
     return *draw.batch(FLOATS if how == "mean" else NUMBERS), how
 
 
@@ -115,7 +115,33 @@ def segment_softmax_backward(draw):
 
 
 def segment_scan(draw):
-    return *draw.batch(NUMBERS), "sum", draw.flag()
+    how = draw.choice(["sum", "prod", "logsumexp"])
+    return *draw.batch(FLOATS if how == "logsumexp" else NUMBERS), how, draw.flag()
+
+
+def segment_argscan(draw):
+    return *draw.batch((*NUMBERS, torch.int8)), draw.choice(["amax", "amin"])
+
+
+def segment_recurrence(draw):
+    terms, offsets = draw.batch(FLOATS)
+    # Factors from 0.8 to 1: the reference multiplies them together, and must not reach zero.
+    factors = 1 - draw.tensor(terms.shape, terms.dtype).abs() / max(len(terms) / 100, 8)
+    return factors, terms, offsets, draw.flag()
+
+
+def segment_group_norm(draw):
+    groups, lengths = draw.randint(1, 4), draw.lengths(900)
+    shape = sum(lengths), groups * draw.size(20)
+    values, weight, bias = (
+        draw.tensor(own, torch.float32) for own in (shape, shape[1:], shape[1:])
+    )
+    return values, weight, bias, draw.offsets(lengths), groups, 0.01
+
+
+def segment_group_norm_backward(draw):
+    values, weight, _, *rest = segment_group_norm(draw)
+    return draw.tensor(values.shape, values.dtype), values, weight, *rest
 
 
 def segment_argsort(draw):
@@ -135,6 +161,61 @@ def from_padded(draw):
     values, offsets = draw.batch(COPIED)
     shape = (len(offsets) - 1, draw.size(70), *values.shape[1:])
     return draw.tensor(shape, values.dtype), offsets, len(values)
+
+
+def runs(draw, dtypes):
+    """Values, runs of them, and a width that holds those."""
+    features, width = draw.choice([(), (draw.size(40),), (2, 3)]), draw.size(20)
+    values, table = draw.tensor((draw.size(3000), *features), draw.choice(dtypes), True), []
+    for _ in range(draw.size(300) + 1):
+        count = draw.randint(0, min(width, len(values)))
+        table.append([draw.randint(0, len(values) - count), count, draw.randint(0, width - count)])
+    draw.indices.append(draw.strided(torch.tensor(table)))
+    return values, draw.indices[-1], width
+
+
+def gather_runs(draw):
+    return *runs(draw, COPIED), draw.flag()
+
+
+def scatter_runs(draw):
+    values, table, width = runs(draw, FLOATS[:2] if draw.flag() else FLOATS)
+    lines = draw.tensor((len(table), width, *values.shape[1:]), values.dtype, True)
+    # In 16 bits the sums are rounded one by one, so they must be exact.
+    return lines.sign() if lines.itemsize == 2 else lines, table, len(values), draw.flag()
+
+
+def images(draw):
+    """Any sides suit any window. Gives the shapes, the window, and the rows on both sides."""
+    sides = [
+        [draw.size(draw.choice([9, 9, 50])) for _ in range(4)] for _ in range(draw.randint(1, 4))
+    ]
+    window = [draw.randint(low, high) for low, high in [(1, 4), (1, 3), (0, 4), (1, 2)] * 2]
+    draw.indices.append(draw.strided(torch.tensor(sides)))
+    return draw.indices[-1], window, [sum(own[at] * own[at + 1] for own in sides) for at in (0, 2)]
+
+
+def image_conv(draw):
+    (shapes, window, rows), transposed = images(draw), draw.flag()
+    channels = [draw.size(20), draw.size(90)]
+    weight = draw.tensor((*channels[::-1], window[0], window[4]), torch.float32)
+    values = draw.tensor((rows[transposed], channels[transposed]), torch.float32, True)
+    bias = draw.tensor((channels[not transposed],), torch.float32) if draw.flag() else None
+    return values, weight, bias, shapes, window, rows[not transposed], transposed
+
+
+def image_conv_weight(draw):
+    shapes, window, rows = images(draw)
+    operands = [draw.tensor((n, draw.size(most)), torch.float32) for n, most in zip(rows, (20, 90))]
+    return *operands, shapes, window
+
+
+def image_max_pool(draw):
+    (shapes, window, rows), transposed, channels = images(draw), draw.flag(), draw.size(300)
+    values, keys = (
+        draw.tensor((rows[at], channels), torch.float32, True) for at in (transposed, 0)
+    )
+    return values, keys, shapes, window, rows[not transposed], transposed
 
 
 def product_sizes(draw):
@@ -235,7 +316,9 @@ def attention_qkvpacked_backward(draw):
 CASES = [
     *(segment_reduce, segment_argreduce, segment_extremum_backward),
     *(segment_softmax, segment_softmax_backward, segment_scan, segment_argsort),
-    *(segment_broadcast, to_padded, from_padded),
+    *(segment_argscan, segment_recurrence, segment_group_norm, segment_group_norm_backward),
+    *(segment_broadcast, to_padded, from_padded, gather_runs, scatter_runs),
+    *(image_conv, image_conv_weight, image_max_pool),
     *(segment_matmul, segment_contract, pair_product, pair_apply),
     *(attention, attention_backward, attention_qkvpacked, attention_qkvpacked_backward),
 ]

@@ -32,6 +32,11 @@ def segment_argsort(values: Tensor, offsets: Tensor, descending: bool = False) -
     return _argsort(values.detach(), offsets, descending)
 
 
+def segment_recurrence(factors: Tensor, terms: Tensor, offsets: Tensor, reverse: bool) -> Tensor:
+    """`out[t] = factors[t] * out[t - 1] + terms[t]` in each sequence, from its end if `reverse`."""
+    return _recurrence(factors, terms, offsets, reverse)
+
+
 def product_before(values: Tensor, offsets: Tensor, reverse: bool) -> Tensor:
     """The product of the rows before each row in its sequence, or after it if `reverse`."""
     return _previous(_scan(values, offsets, "prod", reverse), offsets, reverse, 1)
@@ -128,7 +133,7 @@ _recurrence = define_op(
     "segment_recurrence(Tensor factors, Tensor terms, Tensor offsets, bool reverse) -> Tensor",
     meta=_recurrence_meta,
     reference=reference.recurrence,
-    kernels={},
+    kernels={"cpu": cpu.recurrence},
     triton=late_kernel("scan", "scans.triton.recurrence"),
     decomposition=export.recurrence,
     flops=no_flops,
@@ -151,7 +156,7 @@ _argscan = define_op(
     "segment_argscan(Tensor values, Tensor offsets, str how) -> Tensor",
     meta=_argscan_meta,
     reference=reference.argscan,
-    kernels={},
+    kernels={"cpu": cpu.argscan},
     decomposition=export.argscan,
     flops=no_flops,
     vmap=vmap_as_feature,

@@ -6,6 +6,7 @@ from njt.kernels import native
 from njt.kernels.define import TensorSpec
 from njt.kernels.native import FLOATING_DTYPES, array, empty
 from njt.kernels.native_calls import NUMBER_DTYPES, as_rows, if_built, run_for_positions, run_unary
+from njt.kernels.scans.cpu import product
 
 # The search for an extremum holds positions in 32 bits.
 _MOST_SEARCHED_ROWS = 1 << 30
@@ -13,8 +14,10 @@ _MOST_SEARCHED_ROWS = 1 << 30
 
 @if_built
 def reduce(spec: TensorSpec, values: Tensor, offsets: Tensor, how: str) -> Tensor | None:
-    if values.dtype not in NUMBER_DTYPES or how == "prod":
+    if values.dtype not in NUMBER_DTYPES:
         return None
+    if how == "prod":
+        return product(spec, values, offsets)
     if how == "sum" or how == "mean":
         return run_unary(native.C.segment_sum, spec, values, offsets, how == "mean")
     return run_unary(native.C.segment_extremum, spec, values, offsets, how == "amax")
