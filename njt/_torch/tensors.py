@@ -15,6 +15,7 @@ tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 pin_memory = _pinning.pin_memory  # what DataLoader does to a batch
 register_pytree_node = _pytree.register_pytree_node
 builtin_pad = torch._C._nn.pad  # what Dynamo records for F.pad
+builtin_layers = torch._C._nn  # what torch.nn.functional calls, under aten's names
 
 
 def torch_nested_ragged_dim(nested: Tensor) -> int:

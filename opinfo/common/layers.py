@@ -7,7 +7,7 @@ from typing import Any
 
 from opinfo.batches import STORAGES, Batch, longer
 from opinfo.entry import WIDE_FLOATS, Generator, Op
-from opinfo.operands import B, J
+from opinfo.operands import B, J, Pairs
 from opinfo.sample import call
 
 CHANNELS = (B, 4, J)
@@ -16,10 +16,19 @@ ROOMY_BATCHES = tuple(layout for layout in ROOMY if layout.lengths)
 ON_GRIDS: dict[str, Any] = {"layouts": ROOMY_BATCHES[::3], "dtypes": WIDE_FLOATS[:1]}
 
 
+def images(b: Batch, leading: tuple[int, ...] = (2,), times: int = 1) -> Pairs:
+    """A batch whose last two dims are ragged, each a multiple of `times`."""
+    heights, widths = ([n * times for n in own] for own in (b.lengths, b.other_lengths))
+    widths = [n + 3 * times for n in widths]
+    rows = b.jagged((B, *leading, J, max(widths)), lengths=tuple(heights))
+    return Pairs(rows, tuple(widths), b.dtype)
+
+
 def grids(b: Batch, dims: int) -> Iterator[Any]:
-    """Images or volumes, ragged in their first or in their last spatial dim."""
+    """Images or volumes, ragged in their first spatial dim, in their last, or in the last two."""
     yield b.jagged((B, 2, J, *[4] * (dims - 1)))
     yield b.jagged((B, 2, *[4] * (dims - 1), J))
+    yield images(b, (2, *[4] * (dims - 2)))
 
 
 def on_grids(dims: int, *args: Any) -> Generator:

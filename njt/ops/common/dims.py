@@ -24,6 +24,19 @@ def rows_to_packed(rows: Tensor, dim: int) -> Tensor:
     return (rows if dim == 1 else rows.movedim(0, dim - 1)).unsqueeze(0)
 
 
+def cells_to_rows(packed: Tensor, layout: Layout) -> Tensor:
+    """As `packed_to_rows`, but no dim of size 1 is left in the place of a second ragged one."""
+    if layout.grid is None:
+        return packed_to_rows(packed, layout.dim)
+    return packed.movedim(layout.dims, (1, 2)).squeeze((0, 2))
+
+
+def rows_to_cells(rows: Tensor, layout: Layout) -> Tensor:
+    if layout.grid is None:
+        return rows_to_packed(rows, layout.dim)
+    return rows.unsqueeze(1).unsqueeze(0).movedim((1, 2), layout.dims)
+
+
 def with_spare_rows(dense: Callable[..., Any], layout: Layout) -> Callable[..., Any]:
     """`dense`, made to compile even if the number of rows depends on data. It must keep them apart.
 

@@ -54,10 +54,12 @@ def pooling_indices(x: JaggedTensor, dim: int, positions: Tensor, later: Tensor 
     if later is None:
         return positions
     layout = x._layout
-    step: Any = math.prod(x.size(at) for at in range(dim + 1, x.ndim) if at != layout.dim)
-    if layout.dim > dim:
-        step = as_column(layout.ragged.lengths * step, x)
-    return positions * step + later.gather(dim, positions)
+    step: Any = 1
+    for at in range(dim + 1, x.ndim):
+        step = step * (
+            as_column(layout.ragged_at(at).lengths, x) if at in layout.dims else x.size(at)
+        )
+    return positions * step + later
 
 
 def as_channels(rows: Tensor) -> Tensor:

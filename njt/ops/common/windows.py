@@ -85,11 +85,20 @@ class Window(NamedTuple):
         """How far past the end of a sequence its last window may go."""
         return self.after + (self.stride - 1) * self.ceil_mode
 
-    def outputs(self, source: Ragged) -> Ragged:
-        """How many windows each sequence has. As in dense, each must have one."""
-        extra = self.before + self.reach - self.span
-        shortest = max(1, -extra)
+    @property
+    def slack(self) -> int:
+        """How far the last window may start beyond the length."""
+        return self.before + self.reach - self.span
+
+    def require_room(self, source: Ragged) -> None:
+        """As in dense, each sequence must have a window."""
+        shortest = max(1, -self.slack)
         source.require_at_least(shortest, f"the kernel needs a length of at least {shortest}")
+
+    def outputs(self, source: Ragged) -> Ragged:
+        """How many windows each sequence has."""
+        self.require_room(source)
+        extra = self.slack
         if self.stride == 1:
             return source.affine(1, extra + 1)
 

@@ -8,6 +8,7 @@ from njt.ops.nn import (  # noqa: F401
     distance,
     dropout,
     embedding,
+    fold,
     linear,
     loss,
     normalization,

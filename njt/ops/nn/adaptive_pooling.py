@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from njt.core.rules import Op, name_of, rule
 from njt.core.tensor import JaggedTensor
 from njt.kernels.dtypes import autocast_to_float32, upcast_to_float32
-from njt.ops.common.per_sequence import run_per_sequence
 from njt.ops.common.pooling import (
     along_dense_dim,
     in_each_rank,
@@ -34,21 +33,33 @@ def _adaptive_pool(op: Op, x: JaggedTensor, output_size: Any, return_indices: bo
     layout = x._layout
     if max(layout.dims) not in dims:
         return on_each_token(op, x, output_size)
-    if layout.grid is not None:
-        return run_per_sequence(op, (x, output_size), {})
     if not x.dtype.is_floating_point:
         raise RuntimeError(f"expected a floating dtype, got {x.dtype}")
+    sizes = per_dim(output_size, len(dims))
+    if (
+        layout.grid is not None
+        and not is_max
+        and min(layout.dims) in dims
+        and all(type(size) is int and size == 1 for size in sizes)
+    ):
+        for dim in layout.dims:
+            layout.ragged_at(dim).require_at_least(1, "pooling needs at least one element")
+        return x.mean(list(dims), keepdim=True)
     result: Any = upcast_to_float32(x) if len(dims) > 1 else x
     indices = None
-    for dim, size in list(zip(dims, per_dim(output_size, len(dims))))[::-1]:
+    for dim, size in list(zip(dims, sizes))[::-1]:
         size = x.size(dim) if size is None else size
-        if dim == layout.dim:
+        if dim in layout.dims:
             resampling = Resampling(result, dim, size)
-            result = resampling.maxima() if is_max else resampling.means()
+            if is_max:
+                result, found, indices = resampling.maxima(indices)
+            else:
+                result = resampling.means()
+        elif is_max:
+            result, found = along_dense_dim(result, dim, torch.adaptive_max_pool1d, size)
+            indices = None if indices is None else indices.gather(dim, found)
         else:
-            pool = torch.adaptive_max_pool1d if is_max else torch.adaptive_avg_pool1d
-            result = along_dense_dim(result, dim, pool, size)
-        if is_max:
-            result, found = result
-            indices = pooling_indices(x, dim, found, indices) if with_indices else None
+            result = along_dense_dim(result, dim, torch.adaptive_avg_pool1d, size)
+        if with_indices:
+            indices = pooling_indices(x, dim, found, indices)
     return (result.to(x.dtype), indices) if with_indices else result.to(x.dtype)

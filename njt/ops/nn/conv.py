@@ -1,16 +1,24 @@
-"""Convolutions with a ragged spatial dim."""
+"""Convolutions with one or two ragged spatial dims."""
 
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from njt.core.autograd import to_packed, wrap
 from njt.core.rules import Op, name_of, rule
 from njt.core.structure.layout import Layout
+from njt.core.structure.sizes import depends_on_data, guard_or_false
 from njt.core.tensor import JaggedTensor
-from njt.ops.common.per_sequence import run_per_sequence
+from njt.kernels.images import image_conv
+from njt.ops.common.dims import cells_to_rows, rows_to_cells
+from njt.ops.common.images import image_geometry, may_use_cpu_kernels
+from njt.ops.common.layouts import with_affine_lengths
+from njt.ops.common.tiles import Cut, Tiles, tile_size, tiles_for, windowed
 from njt.ops.common.windows import Window, by_length_class, is_mostly_filler, per_dim, placed
+
+MOST_DIRECT_WEIGHTS = 128 * 128 * 9
 
 _CONVOLUTIONS: dict[int, Op] = {1: torch.conv1d, 2: torch.conv2d, 3: torch.conv3d}
 _TRANSPOSED: dict[int, Op] = {
@@ -39,6 +47,28 @@ def _require_valid(strides: list[int], dilations: list[int], *paddings: int) -> 
         raise RuntimeError("stride and dilation must be positive, and padding not negative")
 
 
+def _dense_convolution(
+    op: Op, batch: Tensor, weight: Tensor, bias: Tensor | None, *options: Any
+) -> Tensor:
+    """The dense op, made to compile even if the size of the batch depends on data.
+
+    The compiler (torch 2.13) then expects a contiguous result, while on the CPU Inductor makes that
+    of every 2-D convolution channels last, and fails. It leaves a 3-D one alone.
+    """
+    if not depends_on_data(batch.shape[0]) or torch.compiler.is_exporting():
+        return op(batch, weight, bias, *options)
+    batch, weight = batch.contiguous(), weight.contiguous()
+    if batch.ndim != 4 or not batch.is_cpu:
+        return op(batch, weight, bias, *options)
+    in_3d, neutral = (
+        (_TRANSPOSED[3], (1, 0, 0, 0, 1))
+        if "transpose" in name_of(op)
+        else (_CONVOLUTIONS[3], (1, 0, 1, 0))
+    )
+    deeper = [[n, *own] if isinstance(own, list) else own for n, own in zip(neutral, options)]
+    return in_3d(batch.unsqueeze(2), weight.unsqueeze(2), bias, *deeper).squeeze(2)
+
+
 @rule("conv1d conv2d conv3d")
 def _convolve(
     op: Op,
@@ -52,7 +82,7 @@ def _convolve(
 ) -> Tensor:
     count = _spatial_dims(op, x, weight, bias)
     if x._layout.grid is not None:
-        return run_per_sequence(op, (x, weight, bias, stride, padding, dilation, groups), {})
+        return _convolve_tiles(op, x, weight, bias, stride, padding, dilation, groups)
     data, layout = to_packed(x)
     dim, axis, source = layout.dim, layout.dim - 2, layout.ragged
     strides, dilations = per_dim(stride, count), per_dim(dilation, count)
@@ -80,6 +110,77 @@ def _convolve(
     return wrap(dense(apart).index_select(dim, wanted + unused), Layout(target, dim))
 
 
+def _convolve_tiles(
+    op: Op,
+    x: JaggedTensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    groups: int,
+) -> Tensor:
+    (data, layout), dims = to_packed(x), range(2, x.ndim)
+    strides, dilations = per_dim(stride, len(dims)), per_dim(dilation, len(dims))
+    spans = [apart * (size - 1) + 1 for apart, size in zip(dilations, weight.shape[2:])]
+    if padding == "same" and max(strides) == 1:
+        widths = [((span - 1) // 2, span // 2) for span in spans]
+    elif isinstance(padding, str) and padding != "valid":
+        raise RuntimeError("padding must be numbers, 'valid', or with a stride of 1 'same'")
+    else:
+        widths = [(n, n) for n in per_dim(0 if padding == "valid" else padding, len(dims))]
+    _require_valid(strides, dilations, *map(min, widths))
+    windows = {
+        dim: Window(int(span), step, int(before), int(after))
+        for dim, span, step, (before, after) in zip(dims, spans, strides, widths)
+        if dim in layout.dims
+    }
+    pairs = [(0, 0) if dim in windows else pair for dim, pair in zip(dims, widths)]
+
+    def dense(batch: Tensor) -> Tensor:
+        if any(before != after for before, after in pairs):
+            batch = F.pad(batch, [n for before, after in pairs[::-1] for n in (0, after - before)])
+        paddings = [before for before, _ in pairs]
+        return _dense_convolution(op, batch, weight, bias, strides, paddings, dilations, groups)
+
+    if set(windows.values()) == {Window(1, 1, 0, 0)} and guard_or_false(layout.total > 0):
+        return wrap(dense(data), windowed(layout, windows))  # each cell is on its own
+    result = windowed(layout, windows)
+    if groups == 1:
+        direct = _convolve_directly(data, weight, bias, layout, result, windows, dilations, False)
+        if direct is not None:
+            return direct
+    return tiles_for(layout, windows, result).run(dense, data)
+
+
+def _convolve_directly(
+    data: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    layout: Layout,
+    result: Layout,
+    windows: dict[int, Window],
+    dilations: list[int],
+    transposed: bool,
+) -> Tensor | None:
+    """By njt's CPU kernel, or None. With many channels the copies into tiles no longer matter."""
+    channels = weight.shape[:2]
+    if not may_use_cpu_kernels(data, weight, bias) or not 0 < weight.numel() <= MOST_DIRECT_WEIGHTS:
+        return None
+    inputs, outputs = channels if transposed else channels[::-1]
+    if data.shape[1] != inputs or (bias is not None and bias.shape != (outputs,)):
+        return None  # the dense op says what is wrong
+    layouts = (result, layout) if transposed else (layout, result)
+    geometry = image_geometry(data, *layouts, windows, dilations, max(channels))
+    if geometry is None:
+        return None
+    weight = weight if layout.dim == 2 else weight.mT
+    rows = image_conv(
+        cells_to_rows(data, layout), weight, bias, *geometry, result.total, transposed
+    )
+    return wrap(rows_to_cells(rows, result), result)
+
+
 @rule("conv_transpose1d conv_transpose2d conv_transpose3d")
 def _convolve_transposed(
     op: Op,
@@ -93,34 +194,67 @@ def _convolve_transposed(
     dilation: Any = 1,
 ) -> Tensor:
     count = _spatial_dims(op, x, weight, bias)
-    if x._layout.grid is not None:
-        options = stride, padding, output_padding, groups, dilation
-        return run_per_sequence(op, (x, weight, bias, *options), {})
     data, layout = to_packed(x)
-    dim, axis, source = layout.dim, layout.dim - 2, layout.ragged
     strides, paddings, additions, dilations = (
         per_dim(option, count) for option in (stride, padding, output_padding, dilation)
     )
     _require_valid(strides, dilations, *paddings, *additions)
-    step, trimmed, added = strides[axis], paddings[axis], additions[axis]
-    span = dilations[axis] * (weight.shape[dim] - 1) + 1
-    extra = span - step - 2 * trimmed + added
-    shortest = max(1, -extra // step + 1)
-    source.require_at_least(shortest, f"the padding needs a length of at least {shortest}")
-    target = source.affine(step, extra)
+    result, windows = layout, {}
+    for dim in layout.dims:
+        step, trimmed, added = strides[dim - 2], paddings[dim - 2], additions[dim - 2]
+        span = dilations[dim - 2] * (weight.shape[dim] - 1) + 1
+        extra = span - step - 2 * trimmed + added
+        shortest = max(1, -extra // step + 1)
+        requirement = f"the padding needs a length of at least {shortest}"
+        layout.ragged_at(dim).require_at_least(shortest, requirement)
+        result = with_affine_lengths(result, dim, step, extra)
+        windows[dim] = Window(span, step, trimmed, trimmed)
 
     def dense(batch: Tensor) -> Tensor:
-        return op(batch, weight, bias, strides, paddings, additions, groups, dilations)
+        return _dense_convolution(
+            op, batch, weight, bias, strides, paddings, additions, groups, dilations
+        )
 
+    if layout.grid is not None:
+        if groups == 1 and all(n < max(pair) for n, *pair in zip(additions, strides, dilations)):
+            direct = _convolve_directly(
+                data, weight, bias, layout, result, windows, dilations, True
+            )
+            if direct is not None:
+                return direct
+        for dim in layout.dims:
+            paddings[dim - 2] = 0
+        return _spread_tiles(dense, data, layout, result, windows)
+    source, target = layout.ragged, result.ragged
     gap = (span + max(0, added - trimmed) - 1) // step
     if is_mostly_filler(source, target, gap * step):
-        return wrap(by_length_class(data, dim, source, target, 0, dense), Layout(target, dim))
+        return wrap(by_length_class(data, dim, source, target, 0, dense), result)
     starts = source.starts + gap * torch.arange(source.count, device=data.device)
     size = source.total + source.count * gap + 2
-    paddings[axis] = 0
+    paddings[dim - 2] = 0
     apart = placed(data, dim, source.rows_from(starts), size, 0)
     wanted = target.rows_from(starts * step + trimmed)
-    return wrap(dense(apart).index_select(dim, wanted), Layout(target, dim))
+    return wrap(dense(apart).index_select(dim, wanted), result)
+
+
+def _spread_tiles(
+    dense: Op, data: Tensor, layout: Layout, result: Layout, windows: dict[int, Window]
+) -> Tensor:
+    """A transposed convolution, in which input `i` reaches `span` outputs from `i * stride` on."""
+    cuts, sizes, unused = {}, {}, {}
+    for dim, (span, stride, trimmed, *_) in windows.items():
+        source = layout.ragged_at(dim)
+        # The outputs of a tile need the inputs from `first` to `size + last`.
+        first = min(-((span - 1 - trimmed) // stride), trimmed // stride)
+        last = max((trimmed - 1) // stride, -((span - trimmed) // stride))
+        size = tile_size(source, 1, last + 1 - first)
+        cuts[dim] = Cut(first, size, size + last + 1 - first, source.lengths)
+        sizes[dim], unused[dim] = size * stride, trimmed - first * stride
+    tiles = Tiles(layout, cuts, result, sizes)
+    outputs = dense(tiles.of(data))
+    for dim in layout.dims:
+        outputs = outputs.narrow(dim, unused[dim], sizes[dim])
+    return tiles.joined(outputs)
 
 
 @rule("convolution")

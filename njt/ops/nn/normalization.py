@@ -14,7 +14,9 @@ from njt.core.structure.sizes import guard_or_false, require
 from njt.core.tensor import JaggedTensor
 from njt.kernels.dtypes import upcast_to_float32
 from njt.kernels.indices import as_column
-from njt.ops.common.dims import AlongRaggedDim, with_spare_rows
+from njt.kernels.norms import segment_group_norm
+from njt.ops.common.dims import AlongRaggedDim, cells_to_rows, rows_to_cells, with_spare_rows
+from njt.ops.common.images import may_use_cpu_kernels
 from njt.ops.common.layouts import structure_of
 from njt.ops.common.pooling import window_means
 from njt.ops.common.windows import Window
@@ -132,9 +134,23 @@ def _group_norm(
         num_groups > 0 and channels % num_groups == 0,
         lambda: f"{channels} channels do not divide into {num_groups} groups",
     )
+    if x._layout.grid is not None and x.ndim == 4 and may_use_cpu_kernels(x._data, weight, bias):
+        return _group_norm_of_images(x, num_groups, weight, bias, eps)
     dtype = _result_dtype(F.group_norm, x, 1)
     grouped = x.unflatten(1, (num_groups, channels // num_groups))
     return _per_channel(_standardised(grouped, 2, eps)[0].flatten(1, 2), weight, bias).to(dtype)
+
+
+def _group_norm_of_images(
+    x: JaggedTensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> Tensor:
+    """In one kernel: images outgrow the caches, so each further pass would cost as much."""
+    data, layout = to_packed(x)
+    weight = data.new_ones(x.size(1)) if weight is None else weight.flatten()
+    bias = data.new_zeros(x.size(1)) if bias is None else bias.flatten()
+    rows = cells_to_rows(data, layout)
+    rows = segment_group_norm(rows, weight, bias, layout.blocks.offsets, groups, eps)
+    return wrap(rows_to_cells(rows, layout), layout)
 
 
 @rule("F.instance_norm")
@@ -206,11 +222,15 @@ def _batch_norm(op: Op, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
         require(layout.total > 1, lambda: "a compiled batch norm needs more than one element")
     if name_of(op) != "batch_norm" and guard_or_false(data.numel() == 0) and data.requires_grad:
         raise RuntimeError("this op's backward crashes on an empty input; use F.batch_norm")
+    # On the CPU (torch 2.13), the dense backward misreads a channels-last input or gradient if a
+    # dim of size 1, as the batch dim is here, has an unusual stride. A 3-D input is safe.
+    lines = data.flatten(2)
     # The dense kernels are slow on a transposed 3-D input, and quick on its rows.
-    as_rows = data.ndim == 3 and guard_or_false(data.stride(1) == 1)
-    results = op(data.squeeze(0).T if as_rows else data, *args, **kwargs)
+    as_rows = guard_or_false(lines.stride(1) == 1)
+    results = op(lines.squeeze(0).T if as_rows else lines, *args, **kwargs)
     result, *statistics = [results] if isinstance(results, Tensor) else results
-    result = wrap(result.T.unsqueeze(0) if as_rows else result, layout)
+    result = result.T.unsqueeze(0) if as_rows else result
+    result = wrap(result if data.ndim == 3 else result.unflatten(2, data.shape[2:]), layout)
     return (result, *statistics) if statistics else result
 
 

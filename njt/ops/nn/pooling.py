@@ -1,4 +1,4 @@
-"""Pooling. Over several dims it pools one at a time, from the last, which breaks ties as dense."""
+"""Pooling. With one ragged dim it pools a dim at a time, from the last, to break ties as dense."""
 
 import math
 from functools import partial
@@ -8,13 +8,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from njt.core.autograd import wrap
+from njt.core.autograd import packed_values, to_packed, wrap
 from njt.core.rules import Op, name_of, rule
 from njt.core.structure.layout import Layout
+from njt.core.structure.ragged import Ragged
 from njt.core.tensor import JaggedTensor
 from njt.kernels.dtypes import autocast_to_float32, upcast_to_float32
+from njt.kernels.images import image_max_pool
 from njt.kernels.indices import as_column
-from njt.ops.common.dims import AlongRaggedDim, rows_to_packed
+from njt.ops.common.coordinates import element_coordinates, look_up, lying_along
+from njt.ops.common.dims import AlongRaggedDim, cells_to_rows, rows_to_cells, rows_to_packed
+from njt.ops.common.images import image_geometry, may_use_cpu_kernels
 from njt.ops.common.per_sequence import run_per_sequence
 from njt.ops.common.pooling import (
     along_dense_dim,
@@ -27,6 +31,8 @@ from njt.ops.common.pooling import (
     pooling_indices,
     window_means,
 )
+from njt.ops.common.remapping import remapped
+from njt.ops.common.tiles import tiles_for, windowed
 from njt.ops.common.windows import Window, per_dim
 
 
@@ -58,12 +64,14 @@ def _avg_pool(
 ) -> Tensor:
     x = autocast_to_float32(name_of(op), x)
     dims, layout = pooled_dims(op, x), x._layout
-    options = [kernel_size, stride or [], padding, ceil_mode, count_include_pad]
+    options: list[Any] = [kernel_size, stride or [], padding, ceil_mode, count_include_pad]
     options += [divisor_override] * (divisor_override is not None)
     if max(layout.dims) not in dims:
         return on_each_token(op, x, *options)
-    if layout.grid is not None or divisor_override is not None or not x.dtype.is_floating_point:
+    if not x.dtype.is_floating_point or (layout.grid is None and divisor_override is not None):
         return run_per_sequence(op, (x, *options), {})
+    if layout.grid is not None:
+        return _tiled_avg_pool(op, x, dims, *options)
     result: Any = upcast_to_float32(x)
     for dim, own in _per_dim_options(dims, kernel_size, stride, padding):
         if dim == layout.dim:
@@ -78,12 +86,61 @@ def _ragged_avg_pool(x: JaggedTensor, dim: int, window: Window, counts_padding: 
     along = AlongRaggedDim(x, dim)
     source, target = along.segments, window.outputs(along.segments)
     means = window_means(along.rows, source, target, window)
-    if window.ceil_mode or (window.before and not counts_padding):
-        margin = window.before * counts_padding
-        starts = target.positions * window.stride - window.before
-        ends = (starts + window.span).minimum(source.lengths.index_select(0, target.ids) + margin)
-        means = means * as_column(window.span / (ends - starts.clamp_min(-margin)).to(means), means)
+    if (factors := _corrections(source, target, window, counts_padding, means.dtype)) is not None:
+        means = means * as_column(factors, means)
     return wrap(rows_to_packed(means, dim), Layout(target, dim))
+
+
+def _corrections(
+    source: Ragged, target: Ragged, window: Window, counts_padding: bool, dtype: torch.dtype
+) -> Tensor | None:
+    """For each window, the factor that corrects its mean for filler that dense would not count."""
+    if not window.ceil_mode and (counts_padding or not window.before):
+        return None
+    margin = window.before * counts_padding
+    starts = target.positions * window.stride - window.before
+    ends = (starts + window.span).minimum(source.lengths.index_select(0, target.ids) + margin)
+    return window.span / (ends - starts.clamp_min(-margin)).to(dtype)
+
+
+def _for_tiles(
+    layout: Layout,
+    dims: range,
+    ceil_mode: bool,
+    kernel_size: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any = 1,
+) -> tuple[dict[int, Window], list[int]]:
+    """The window of each ragged dim that is pooled, and the padding left to the dense op."""
+    options = dict(_per_dim_options(dims, kernel_size, stride, padding, dilation))
+    windows = {dim: _window(*options[dim], ceil_mode) for dim in dims if dim in layout.dims}  # type: ignore[call-arg]
+    return windows, [0 if dim in windows else options[dim][2] for dim in dims]
+
+
+def _tiled_avg_pool(
+    op: Op,
+    x: JaggedTensor,
+    dims: range,
+    kernel_size: Any,
+    stride: Any,
+    padding: Any,
+    ceil_mode: bool,
+    counts_padding: bool,
+    *divisor: int,
+) -> Tensor:
+    data, layout = to_packed(x)
+    windows, padding = _for_tiles(layout, dims, ceil_mode, kernel_size, stride, padding)
+    tiles, options = tiles_for(layout, windows), (padding, ceil_mode, counts_padding, *divisor)
+    result: Tensor = tiles.run(
+        lambda t: op(t, kernel_size, stride, *options), upcast_to_float32(data)
+    )
+    for dim, window in {} if divisor else windows.items():
+        source, target = layout.ragged_at(dim), tiles.result.ragged_at(dim)
+        factors = _corrections(source, target, window, counts_padding, result.dtype)
+        if factors is not None:
+            result = result * wrap(lying_along(factors, dim, x.ndim), Layout(target, dim))
+    return result.to(x.dtype)
 
 
 @rule(*in_each_rank("lp_pool{}d"))
@@ -131,7 +188,7 @@ def _max_pool(
     if max(layout.dims) not in dims:
         return on_each_token(op, x, *options)
     if layout.grid is not None:
-        return run_per_sequence(op, (x, *options), {})
+        return _tiled_max_pool(op, x, dims, *options)
     result: Any = x
     indices = None
     for dim, own in _per_dim_options(dims, kernel_size, stride, padding, dilation):
@@ -141,7 +198,8 @@ def _max_pool(
         else:
             result, found = along_dense_dim(result, dim, torch.max_pool1d_with_indices, *own)
         if with_indices:
-            indices = pooling_indices(x, dim, found, indices)
+            later = None if indices is None else indices.gather(dim, found)
+            indices = pooling_indices(x, dim, found, later)
     return (result, indices) if with_indices else result
 
 
@@ -173,3 +231,69 @@ def _ragged_max_pool(
         maxima = rows.gather(0, sources)
     layout = Layout(target, dim)
     return wrap(rows_to_packed(maxima, dim), layout), wrap(rows_to_packed(positions, dim), layout)
+
+
+def _tiled_max_pool(
+    op: Op,
+    x: JaggedTensor,
+    dims: range,
+    kernel_size: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    ceil_mode: bool,
+) -> Any:
+    """The filler repeats a window's nearest real tap, so that it never wins alone, even at -inf."""
+    windows, padding = _for_tiles(
+        x._layout, dims, ceil_mode, kernel_size, stride, padding, dilation
+    )
+    result = windowed(x._layout, windows)
+    with_indices, dilations = name_of(op).endswith("indices"), per_dim(dilation, len(dims))
+    # The kernel breaks ties in the order of the cells, which must be that of the dims.
+    if x._layout.dims == tuple(dims) and not with_indices and may_use_cpu_kernels(x._data):
+        geometry = image_geometry(x._data, x._layout, result, windows, dilations, x.size(1))
+        if geometry is not None:
+            rows = image_max_pool(cells_to_rows(*to_packed(x)), *geometry, result.total)
+            return wrap(rows_to_cells(rows, result), result)
+    batches = [x, _spatial_indices(x, dims)] if with_indices else [x]
+    for dim, apart in zip(dims, dilations):
+        if dim in windows and apart > 1 and windows[dim].before + windows[dim].reach > 0:
+            batches = [_with_nearest_taps(batch, dim, windows[dim], apart) for batch in batches]
+            windows[dim] = windows[dim]._replace(before=0)
+    tiles = tiles_for(batches[0]._layout.packed, windows, result)
+    values, *indices = (tiles.of(packed_values(batch), clamp=True) for batch in batches)
+    if len(dims) == x.ndim - 1:  # without a batch dim, the dense op may refuse channels last
+        values = values.contiguous()
+    pooled = op(values, kernel_size, stride, padding, dilation, ceil_mode)
+    if not indices:
+        return tiles.joined(pooled)
+    maxima, found = pooled
+    picked = indices[0].expand_as(values).flatten(dims[0]).gather(-1, found.flatten(dims[0]))
+    return tiles.joined(maxima), tiles.joined(picked.view(found.shape))
+
+
+def _spatial_indices(x: JaggedTensor, dims: range) -> JaggedTensor:
+    """Each element's index in `dims`, flattened."""
+    layout = x._layout.packed
+    coords = element_coordinates(x._data, layout)
+    index = torch.zeros_like(coords[0])
+    for dim in dims:
+        size = (
+            look_up(layout.ragged_at(dim).lengths, coords[0]) if dim in layout.dims else x.size(dim)
+        )
+        index = index * size + coords[dim]
+    return wrap(index, layout)
+
+
+def _with_nearest_taps(x: JaggedTensor, dim: int, window: Window, dilation: int) -> JaggedTensor:
+    """`x` with its padding, which repeats the nearest element that is whole dilations away."""
+    starts = range(-window.before, 0, window.stride)
+    shortest = max((start % dilation + 1 for start in starts), default=1)
+    x._layout.ragged_at(dim).require_at_least(shortest, "each window must touch an element")
+
+    def source(position: Tensor, length: Tensor) -> Tensor:
+        position, last = position - window.before, length - 1
+        inside = position.maximum(position % dilation).minimum(last - (last - position) % dilation)
+        return inside.clamp_min(0)
+
+    return remapped(x, dim, source, extra=window.before + window.reach)

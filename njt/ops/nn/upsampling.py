@@ -1,4 +1,4 @@
-"""`interpolate`."""
+"""`interpolate`. Over two dims it resamples one at a time, from the last."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,14 +6,35 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from njt.core.rules import Op, name_of, rule
+from njt._torch.tensors import builtin_layers
+from njt.core.autograd import wrap
+from njt.core.rules import RULES, Op, find, name_of, rule
+from njt.core.structure.nested_int import is_ragged_size
 from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import guard_or_false
 from njt.core.tensor import JaggedTensor
+from njt.kernels.dtypes import autocast_to_float32, upcast_to_float32
+from njt.ops.common.interpolation import Interpolation
+from njt.ops.common.layouts import made_ragged, parts_of, structure_of
 from njt.ops.common.per_sequence import run_per_sequence
 from njt.ops.common.pooling import on_each_token
 from njt.ops.common.resampling import Resampling
 from njt.ops.common.windows import per_dim
+
+_NEAREST = ("nearest", "nearest-exact")
+_MODES = (*_NEAREST, "area", "linear", "bilinear", "bicubic", "lanczos")
+# On the CPU, a result whose height and width add up to no more comes from another dense kernel.
+_SMALL_IMAGE = 128
+
+
+def _ragged_dims(x: Tensor) -> tuple[int, ...]:
+    return x._layout.dims if isinstance(x, JaggedTensor) else ()
+
+
+def _has_packed_form(x: Tensor, mode: str) -> bool:
+    """Dense PyTorch blends integers in fixed point."""
+    is_blendable = x.dtype.is_floating_point or mode in _NEAREST
+    return x.ndim <= 4 and 1 not in _ragged_dims(x) and mode in _MODES and is_blendable
 
 
 @rule("F.interpolate")
@@ -22,52 +43,109 @@ def _interpolate(op: Op, x: JaggedTensor, **options: Any) -> Tensor:
         raise RuntimeError("expected a batch dim, a channel dim and at least one more")
     if x._layout.dims == (1,):
         return on_each_token(op, x, **options)
-    if x.ndim > 3 or x._layout.grid is not None:
-        return run_per_sequence(op, (x,), options)
     size, factor, mode = options["size"], options["scale_factor"], options["mode"]
+    if not _has_packed_form(x, mode):
+        return run_per_sequence(op, (x,), options)
+
+    def ones(option: Any, one: Any) -> Any:
+        return (
+            [one] * len(option) if isinstance(option, Sequence) else None if option is None else one
+        )
+
     # The dense op checks the other options, and says which dtype autocast wants.
-    checked = {
-        "size": None if size is None else [1] * (len(size) if isinstance(size, Sequence) else 1),
-        "scale_factor": None if factor is None else 1.0,
-    }
-    stand_in = torch.zeros((1, 1, 1), dtype=x.dtype, device=x.device)
+    checked = {"size": ones(size, 1), "scale_factor": ones(factor, 1.0)}
+    stand_in = torch.zeros([1] * x.ndim, dtype=x.dtype, device=x.device)
     x = x.to(op(stand_in, **{**options, **checked}).dtype)  # type: ignore[assignment]
-    if size is None:
-        (factor,) = per_dim(factor, 1)
-        size = _scaled(x._layout.ragged, factor)
-    else:
-        (size,) = per_dim(size, 1)
-    resampling = Resampling(x, 2, size)
-    if mode == "area":
-        return resampling.means()
-    factor = None if options["recompute_scale_factor"] else factor
-    return resampling.interpolated(mode, factor, bool(options["align_corners"]))
+    sizes, factors = _sizes(x, size, factor), per_dim(factor, x.ndim - 2)
+    if options["recompute_scale_factor"]:
+        factors = [None] * len(factors)
+    return _resized(x, sizes, factors, mode, bool(options["align_corners"]), options["antialias"])
 
 
-def _scaled(ragged: Ragged, factor: float) -> Ragged:
+def _sizes(x: JaggedTensor, size: Any, factor: Any) -> list[Any]:
+    """Each spatial size of the result: a number, or ragged lengths."""
+    if size is not None:
+        sizes = per_dim(size, x.ndim - 2)
+        return [structure_of(n).to(x.device) if is_ragged_size(n) else n for n in sizes]
+    return [_scaled(x, dim, own) for dim, own in enumerate(per_dim(factor, x.ndim - 2), 2)]
+
+
+def _scaled(x: JaggedTensor, dim: int, factor: float) -> Any:
     if not factor > 0:
         raise RuntimeError(f"scale_factor must be positive, got {factor}")
+    if dim not in x._layout.dims:
+        return torch.sym_int(x.size(dim) * factor)
+    ragged = x._layout.ragged_at(dim)
     if guard_or_false(factor == int(factor)):
         return ragged.affine(int(factor), 0)
     return ragged.map_lengths(lambda lengths: (lengths.double() * factor).long())
 
 
-_UPSAMPLING_MODES = {
+def _resized(
+    x: JaggedTensor,
+    sizes: list[Any],
+    factors: list[float | None],
+    mode: str,
+    align_corners: bool,
+    antialias: bool = False,
+) -> Tensor:
+    is_small = None
+    if mode in _NEAREST and x.ndim == 4 and x.device.type == "cpu":
+        sides = sum(size.lengths if isinstance(size, Ragged) else size for size in sizes)
+        is_small = (
+            torch.zeros(x.size(0), dtype=torch.int64, device=x.device) + sides <= _SMALL_IMAGE
+        )
+    result: Any = x if mode in _NEAREST else upcast_to_float32(x)
+    for dim, size, factor in list(zip(range(2, x.ndim), sizes, factors))[::-1]:
+        if not isinstance(result, JaggedTensor) or dim not in result._layout.dims:
+            result = wrap(*made_ragged(*parts_of(result), dim))
+        resampling = Resampling(result, dim, size)
+        if mode == "area":
+            result = resampling.means()
+            continue
+        interpolation = Interpolation(resampling, factor, align_corners)
+        if mode in _NEAREST:
+            result = interpolation.nearest(mode == "nearest-exact", is_small)
+        elif antialias:
+            result = interpolation.antialiased(mode)
+        else:
+            result = interpolation.cubic() if mode == "bicubic" else interpolation.linear()
+    return result.to(x.dtype)
+
+
+_ATEN_MODES = {
     "upsample_nearest1d": "nearest",
+    "upsample_nearest2d": "nearest",
     "_upsample_nearest_exact1d": "nearest-exact",
+    "_upsample_nearest_exact2d": "nearest-exact",
     "upsample_linear1d": "linear",
+    "upsample_bilinear2d": "bilinear",
+    "upsample_bicubic2d": "bicubic",
 }
 
 
-@rule(*(f"aten.{name}" for name in _UPSAMPLING_MODES))
-def _upsample(op: Op, x: JaggedTensor, output_size: Any, *args: Any, **kwargs: Any) -> Tensor:
-    mode = _UPSAMPLING_MODES[name_of(op)]
-    if x.ndim != 3 or x._layout.grid is not None:
-        raise RuntimeError("expected three dims, of which one is ragged")
-    if x._layout.dim == 1:
+@rule(*(f"aten.{name}" for name in _ATEN_MODES), takes_ragged_size=True)
+def _upsample(op: Op, x: Any, output_size: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """`x` is dense where `interpolate` brings it to the sizes of a jagged batch."""
+    mode, count = _ATEN_MODES[name_of(op)], int(name_of(op)[-2])
+    if x.ndim != count + 2:
+        raise RuntimeError(f"expected {count + 2} dims")
+    if _ragged_dims(x) == (1,):
         return on_each_token(op, x, output_size, *args, **kwargs)
-    options = dict(zip(("align_corners", "scales") if mode == "linear" else ("scales",), args))
-    options.update(kwargs)
-    (factor,) = per_dim(options.get("scales", options.get("scale_factors")), 1)
-    size = _scaled(x._layout.ragged, factor) if output_size is None else per_dim(output_size, 1)[0]
-    return Resampling(x, 2, size).interpolated(mode, factor, options.get("align_corners", False))
+    x = autocast_to_float32(name_of(op), x)
+    if not _has_packed_form(x, mode):
+        if not isinstance(x, JaggedTensor):
+            raise RuntimeError(f"expected a floating dtype, got {x.dtype}")
+        return run_per_sequence(op, (x, output_size, *args), kwargs)
+    scales = ["scales"] if count == 1 else ["scales_h", "scales_w"]
+    options = dict(zip(scales if mode in _NEAREST else ["align_corners", *scales], args), **kwargs)
+    # One overload has a list of factors, and the other an argument for each.
+    factors = options.get("scale_factors", options.get(scales[0]))
+    if not isinstance(factors, Sequence):
+        factors = [options.get(name) for name in scales]
+    sizes = _sizes(x, output_size, factors)
+    return _resized(x, sizes, per_dim(factors, count), mode, options.get("align_corners", False))
+
+
+for _name in _ATEN_MODES:
+    RULES[getattr(builtin_layers, _name)] = find(getattr(torch.ops.aten, _name))  # type: ignore[assignment]

@@ -24,6 +24,7 @@ from njt.core.tensor import JaggedTensor
 from njt.kernels.indexing import copy_to_rows_
 from njt.ops.common.indices import as_int
 from njt.ops.common.layouts import structure_of
+from njt.ops.common.regrouping import merge_with_ragged_dim, merges_as_view, split_ragged_dim
 
 _NEEDS_A_COPY = "no view has this shape, because the elements would have to move; use reshape"
 
@@ -124,7 +125,7 @@ def _reshape_sequences(x: JaggedTensor, sizes: list[Size], dim: int, may_copy: b
     ragged = layout.ragged if same_lengths else _rescaled(layout.blocks, width, new_width)
     sizes[dim] = ragged.total
     result = Layout(ragged, dim)
-    if (layout.is_plain and new_leading == leading) or (new_leading == 1 and _is_in_order(x)):
+    if (_is_one_run(layout) and new_leading == leading) or (new_leading == 1 and _is_in_order(x)):
         data = buffer_of(x) if new_leading == leading else _in_sequence_order(x)
         return view_of(x, data.reshape(sizes) if may_copy else data.view(sizes), result)
     if not may_copy:
@@ -143,10 +144,15 @@ def _reshape_sequences(x: JaggedTensor, sizes: list[Size], dim: int, may_copy: b
     )
 
 
+def _is_one_run(layout: Layout) -> bool:
+    """Whether each sequence's rows are in order, as are the cells of an image, without gaps."""
+    return layout.is_plain or (layout.gaps is None and layout.minor_dim == layout.dim + 1)
+
+
 def _is_a_view_when_dense(x: JaggedTensor, sizes: list[Size], dim: int) -> bool:
     """Whether the dims that the new shape regroups follow one another in memory."""
     layout, data = x._layout, x._data
-    if layout.grid is not None:
+    if layout.grid is not None and not _is_one_run(layout):
         return False
     start, end = 1, data.ndim
     while start < min(dim, layout.dim) and guard_or_false(data.shape[start] == sizes[start]):
@@ -169,12 +175,12 @@ def _is_a_view_when_dense(x: JaggedTensor, sizes: list[Size], dim: int) -> bool:
 
 
 def _in_the_shape_of(x: JaggedTensor, reshaped: JaggedTensor) -> JaggedTensor:
-    """The inverse of a reshape of `x`, which has one ragged dim."""
+    """The inverse of a reshape of `x`, whose ragged dims, if two, follow one another."""
     layout, shape = x._layout.packed, list(x._data.shape)
     shape[layout.dim] = layout.total
     leading, data = prod(shape[: layout.dim]), _in_sequence_order(reshaped)
     rows = data.reshape(leading * layout.total, prod(shape[layout.dim + 1 :]))
-    return wrap(rows.index_select(0, _sequence_order(layout.ragged, leading)).view(shape), layout)
+    return wrap(rows.index_select(0, _sequence_order(layout.blocks, leading)).view(shape), layout)
 
 
 def _rescaled(ragged: Ragged, width: Size, new_width: Size) -> Ragged:
@@ -293,7 +299,7 @@ def _flatten(op: Op, x: JaggedTensor, start_dim: int = 0, end_dim: int = -1) -> 
     if len(merged) < len(layout.dims):
         if start == 0:
             return _flatten_into_batch(x, end)
-        raise RuntimeError("of two ragged dims, both or neither must be flattened")
+        return _merge_one_of_two(x, start, merged[0], end)
     if start > 0:
         return _reshape(x, [layout.ragged.count, *shape[1:start], -1, *shape[end + 1 :]], True)
     rows = layout.total * prod(n for dim, n in enumerate(shape[: end + 1]) if dim != layout.dim)
@@ -335,7 +341,7 @@ def _unflatten(op: Op, x: JaggedTensor, dim: int, sizes: Any) -> Tensor:
         raise RuntimeError("the batch dim cannot be split into several")
     if dim in layout.dims:
         if layout.grid is not None:
-            raise RuntimeError("one of two ragged dims cannot be split")
+            return _split_one_of_two(x, dim, list(sizes))
         shape = x._data.shape
         sizes = [layout.ragged.count, *shape[1:dim], *sizes, *shape[dim + 1 :]]
         return _reshape(x, sizes, may_copy=True)
@@ -345,3 +351,29 @@ def _unflatten(op: Op, x: JaggedTensor, dim: int, sizes: Any) -> Tensor:
         else layout.moved(lambda d: d + (len(sizes) - 1) * (d > dim))
     )
     return view_of(x, buffer_of(x).unflatten(dim, sizes), moved)
+
+
+def _split_one_of_two(x: JaggedTensor, dim: int, sizes: list[Size]) -> Tensor:
+    free = [at for at, size in enumerate(sizes) if _is_free(size)]
+    if len(free) != 1 or any(type(size) is not int or size == 0 or size < -1 for size in sizes):
+        raise RuntimeError("one of two ragged dims splits into one -1 and positive numbers")
+    if len(sizes) == 1:
+        return view_of(x, buffer_of(x).view_as(x._data), x._layout)
+    return copied_view(
+        x,
+        lambda base: split_ragged_dim(base, dim, sizes[: free[0]], sizes[free[0] + 1 :]),
+        lambda base, copy: base.copy_(merge_with_ragged_dim(copy, dim, dim + len(sizes) - 1)),
+        is_reshape=True,
+    )
+
+
+def _merge_one_of_two(x: JaggedTensor, start: int, dim: int, end: int) -> Tensor:
+    before, after = x._data.shape[start:dim], x._data.shape[dim + 1 : end + 1]
+    if not merges_as_view(x, start, end):
+        return merge_with_ragged_dim(x, start, end)
+    return copied_view(
+        x,
+        lambda base: merge_with_ragged_dim(base, start, end),
+        lambda base, copy: base.copy_(split_ragged_dim(copy, start, before, after)),
+        is_reshape=True,
+    )

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from opinfo.batches import WITH_FEATURES, Batch
+from opinfo.batches import WITH_FEATURES, Batch, names_sequence
+from opinfo.common.layers import images
 from opinfo.entry import WIDE_FLOATS, Op
 from opinfo.operands import B, J
 from opinfo.references import concatenated
@@ -61,14 +62,22 @@ def flatten(b: Batch) -> Iterator[Sample]:
     yield call(b.jagged(), -1)
     yield call(b.jagged()).using(concatenated)
     yield call(b.jagged(), 0, b.ragged).using(concatenated)
+    if b.plain:
+        yield from (
+            call(images(b, (2, 3)), *dims) for dims in ((1, 3), (2, 3), (3, 4), (2, 4), (1, 4))
+        )
 
 
 def unflatten(b: Batch) -> Iterator[Sample]:
     for dim in b.features:
         yield call(b.jagged(), dim, (2, -1))
         yield call(b.jagged(), dim - b.ndim, (1, b.shape[dim]))
+    if b.thorough:
+        for dim, sizes in ((2, (-1, 2)), (3, (2, -1, 3)), (3, (-1,))):
+            yield call(images(b, times=6), dim, sizes)
     if b.plain:
         yield call(b.jagged(), 2, (4, 2)).raises()
+        yield call(images(b), 2, (-1, 3)).raises(names_sequence(1))
 
 
 OPS = [

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.support import assert_per_sequence, assert_per_sequence_or_refused, random_batch
-from tests.support.windows import TRIALS, signals
+from tests.support.windows import TRIALS, random_sizes, signals
 
 pytestmark = pytest.mark.usefixtures("strict_and_seeded")
 
@@ -42,3 +42,29 @@ def test_interpolation_to_the_lengths_of_another_batch(mode):
     assert_per_sequence(
         lambda x, skip: F.interpolate(x, size=skip.shape[-1], mode=mode) + skip, x, skip
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(
+    "mode", ["nearest", "nearest-exact", "bilinear", "bicubic", "lanczos", "area"]
+)
+def test_images(rng, mode, dtype):
+    """The sides reach past the size at which the dense op changes its kernel."""
+    for _ in range(TRIALS // 2):
+        options = {"size": random_sizes(rng, 2, 1, 100)}
+        if rng.random() < 0.6:
+            factors = rng.choices([0.3, 0.7, 1, 1.01, 1.1, 2, 2.02, 3], k=2)
+            options = {"scale_factor": factors, "recompute_scale_factor": rng.choice([None, True])}
+        if mode.startswith("bi"):
+            options.update(align_corners=rng.random() < 0.5, antialias=rng.random() < 0.5)
+        if mode == "lanczos":  # an older torch refuses it, and so must njt
+            options["antialias"] = True
+        # With antialias, the dense op fills a result of width 1 with copies of its first row.
+        if "size" in options and options.get("antialias"):
+            options["size"][1] += 1
+        x = signals(rng, 2, 7 if options.get("antialias") else 1, 70, dtype).detach()
+        if options.get("antialias") and isinstance(x.size(3), int):
+            x = x.repeat(1, 1, 1, 2)
+        assert_per_sequence_or_refused(
+            partial(F.interpolate, mode=mode, **options), x, atol=1e-4, rtol=0
+        )

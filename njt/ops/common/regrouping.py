@@ -1,0 +1,78 @@
+"""Splits one of two ragged dims into several dims, and merges it with its neighbours.
+
+Both are copies. A position in the whole dim is `(outer * length + position) * inners + inner`.
+"""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from math import prod
+
+import torch
+from torch import Tensor
+
+from njt.core.autograd import buffer_of, to_packed, wrap
+from njt.core.structure.layout import Layout
+from njt.core.structure.sizes import Size, guard_or_false
+from njt.core.tensor import JaggedTensor
+from njt.kernels.indexing import copy_to_rows_
+from njt.ops.common.coordinates import coordinates_of, flat_index, look_up
+from njt.ops.common.layouts import with_affine_lengths, with_lengths
+
+
+def _rows(whole: Layout, parts: Layout, dim: int, outers: Size, inners: Size) -> Tensor:
+    """For each cell of `parts`, its `(outers, inners)` rows in `whole`. Both number dims alike."""
+    coords = {d: coord[:, None, None] for d, coord in coordinates_of(parts).items()}
+    outer, inner = (torch.arange(n, device=coords[0].device) for n in (outers, inners))
+    lengths = look_up(parts.ragged_at(dim).lengths, coords[0])
+    coords[dim] = (outer.unsqueeze(1) * lengths + coords[dim]) * inners + inner
+    return flat_index(whole, coords).flatten()
+
+
+def split_ragged_dim(
+    x: JaggedTensor, dim: int, before: Sequence[Size], after: Sequence[Size]
+) -> JaggedTensor:
+    """`x.unflatten(dim, (*before, -1, *after))`."""
+    layout, outers, inners = x._layout, prod(before), prod(after)
+    factor, whole = outers * inners, layout.ragged_at(dim)
+    whole.require(
+        lambda lengths: lengths % factor == 0, f"dim {dim} must be a multiple of {factor}"
+    )
+    parts = with_lengths(layout, dim, whole.scaled(1, factor), layout.total // factor)
+    data = buffer_of(x).index_select(layout.dim, _rows(layout, parts, dim, outers, inners))
+    data = data.unflatten(layout.dim, (parts.total, factor)).movedim(layout.dim + 1, -1)
+    added = len(before) + len(after)
+    places = [dim + at for at in range(added + 1) if at != len(before)]
+    data = data.view(*data.shape[:-1], *before, *after).movedim(list(range(-added, 0)), places)
+    return wrap(data, parts.moved(lambda d: d + (len(before) if d == dim else added * (d > dim))))
+
+
+def merge_with_ragged_dim(x: JaggedTensor, start: int, end: int) -> JaggedTensor:
+    """`x.flatten(start, end)`, where exactly one of those dims is ragged."""
+    data, layout = to_packed(x)
+    (dim,) = (d for d in layout.dims if start <= d <= end)
+    outers, inners = prod(data.shape[start:dim]), prod(data.shape[dim + 1 : end + 1])
+    places = [d for d in range(start, end + 1) if d != dim]
+    parts = layout.without_dims(places)
+    whole = with_affine_lengths(parts, start, outers * inners, 0)
+    data = data.movedim(places, [parts.dim + 1 + at for at in range(len(places))])
+    data = data.flatten(parts.dim, parts.dim + len(places))
+    rows = _rows(whole, parts, start, outers, inners)
+    return wrap(copy_to_rows_(torch.empty_like(data), parts.dim, rows, data), whole)
+
+
+def merges_as_view(x: JaggedTensor, start: int, end: int) -> bool:
+    """Whether the dims that `merge_with_ragged_dim` joins would follow one another in memory."""
+    layout, data = x._layout, x._data
+    dims = [
+        d
+        for d in range(start, end + 1)
+        if d in layout.dims or not guard_or_false(data.shape[d] == 1)
+    ]
+
+    def follows(outer: int, inner: int) -> bool:
+        if layout.gaps is not None or outer == layout.dim or inner == layout.minor_dim:
+            return False
+        stride = data.stride(layout.dim if outer == layout.minor_dim else outer)
+        return guard_or_false(stride == data.stride(inner) * data.shape[inner])
+
+    return all(follows(*pair) for pair in pairwise(dims))
