@@ -36,6 +36,8 @@ try:
     from njt.core.two_level.tensor import TwoLevelTensor
     from njt.export import decomposition_table
     from njt.ops.conversions import to_padded_tensor
+    from njt.ops.grouping import compress, group_by
+    from njt.ops.linear_scan import linear_scan
     from njt.ops.per_sequence import PerformanceWarning, map, strict
     from njt.ops.reductions import reduce
     from njt.vectorize import check, vectorize
@@ -51,12 +53,15 @@ __all__ = [
     "TwoLevelTensor",
     "as_nested_tensor",
     "check",
+    "compress",
     "decomposition_table",
     "explain_attention",
     "flex_attention",
     "from_arrow",
     "from_padded",
     "from_torch",
+    "group_by",
+    "linear_scan",
     "map",
     "masked_select",
     "narrow",

@@ -123,10 +123,12 @@ def nested_tensor_from_jagged(
 def narrow(
     tensor: Tensor, dim: int, start: Any, length: Any, layout: torch.layout | None = None
 ) -> JaggedTensor:
-    """From each row of a dense batch, the `length` elements along `dim` that begin at `start`.
+    """From each row of a batch, the `length` elements along `dim` that begin at `start`.
 
-    `start` and `length` are ints or one int per row. The result is a view with gaps if the batch
-    dim and `dim` can merge without a copy, as they can for dim 1 of a contiguous tensor.
+    `start` and `length` are ints or one int per row, and a negative start counts from the row's
+    end. Of a jagged batch, `dim` is a ragged dim and the result is a view with gaps. So it is of a
+    dense one, if the batch dim and `dim` can merge without a copy, as for dim 1 of a contiguous
+    tensor.
     """
     _check_layout(layout)
     return _narrow(tensor, dim, _per_row(start, tensor), _per_row(length, tensor))
@@ -192,6 +194,8 @@ def _optional_tensor(indices: Any) -> Any:
 
 
 def _per_row(indices: Any, tensor: Tensor) -> Tensor:
+    if isinstance(indices, (list, tuple)) and not indices:
+        return torch.zeros(0, dtype=torch.int64)
     return indices if isinstance(indices, Tensor) else torch.tensor(indices)
 
 
@@ -414,22 +418,48 @@ def _view_of_values(
     return as_view(from_values(values, Layout(ragged, dim, gaps)))
 
 
-def _windows_of_dense(dense: Tensor, dim: int, start: Tensor, length: Tensor) -> JaggedTensor:
-    _check_dense("tensor", dense)
-    dim = _padded_dim(dim, dense)
-    count, room = dense.shape[0], dense.shape[dim]
+def _checked_windows(
+    start: Tensor, length: Tensor, count: Size, room: Size | Tensor, noun: str
+) -> tuple[Tensor, Tensor]:
+    """The first position and the length of each row's window. A row has `room` elements."""
     start, length = (
         _one_per_sequence(name, indices.expand(count) if indices.ndim == 0 else indices, count)
         for name, indices in (("start", start), ("length", length))
     )
-    length = length.to(start.device)
-    validation.check_lengths(length, room, "the rows")
+    if isinstance(room, Tensor):
+        start, length = start.to(room.device), length.to(room.device)
+    else:
+        length = length.to(start.device)
+        validation.check_lengths(length, room, "the rows")
     first = torch.where(start < 0, start + room, start)
     validation.require_each(
-        (first >= 0) & (first <= room - length),
-        "each window must lie within its row",
-        lambda at: f"row {at} of {room} has start {int(start[at])} and length {int(length[at])}",
+        (first >= 0) & (length >= 0) & (first <= room - length),
+        f"each window must lie within its {noun}",
+        lambda at: (
+            f"{noun} {at} of {int(room[at]) if isinstance(room, Tensor) else room} has start "
+            f"{int(start[at])} and length {int(length[at])}"
+        ),
     )
+    return first, length
+
+
+def _windows_of_jagged(x: JaggedTensor, dim: int, start: Tensor, length: Tensor) -> Any:
+    layout, dim = x._layout, wrap_dim(dim, x.ndim)
+    if dim not in layout.dims or layout.sequence_first:
+        raise ValueError("dim must be a ragged dim; for any other, use torch.narrow")
+    whole = layout.ragged_at(dim)
+    window = _checked_windows(start, length, whole.count, whole.host_lengths, "sequence")
+    # A ragged size stands for one number in each sequence, and bounds a slice as such.
+    return x.narrow(dim, *(Ragged.from_lengths(numbers).to(x.device).size for numbers in window))
+
+
+def _windows(dense: Tensor, dim: int, start: Tensor, length: Tensor) -> JaggedTensor:
+    if isinstance(dense, JaggedTensor):
+        return _windows_of_jagged(dense, dim, start, length)
+    _check_dense("tensor", dense)
+    dim = _padded_dim(dim, dense)
+    count, room = dense.shape[0], dense.shape[dim]
+    first, length = _checked_windows(start, length, count, room, "row")
     offsets = torch.arange(count + 1, device=first.device) * room + F.pad(first, (0, 1))
     ragged = Ragged.from_lengths(length).to(dense.device)
     values = dense.movedim(dim, 1).flatten(0, 1).movedim(0, dim - 1)
@@ -485,7 +515,7 @@ _from_jagged = graph_op(
 )
 _narrow = graph_op(
     "jagged_from_windows(Tensor dense, int dim, Tensor start, Tensor length) -> Tensor",
-    _windows_of_dense,
+    _windows,
 )
 _from_lengths = graph_op(
     "jagged_from_lengths(Tensor padded, Tensor lengths, int dim) -> Tensor", _copy_by_lengths

@@ -16,5 +16,7 @@ from njt.ops import (  # noqa: F401
     scans,
     shapes,
     sorting,
-    two_level,  # last: it reads which ops are pointwise
+    stft,
+    two_level,  # after pointwise: it reads which ops those are
+    unique,
 )

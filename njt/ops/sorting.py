@@ -237,22 +237,6 @@ def _search_each_sequence(table: JaggedTensor, values: Tensor, right: bool) -> T
 # Statistics of all the real elements together
 
 
-@rule("Tensor.unique torch.unique")
-def _unique(
-    op: Op,
-    x: JaggedTensor,
-    sorted: bool = True,
-    return_inverse: bool = False,
-    return_counts: bool = False,
-    dim: int | None = None,
-) -> Any:
-    if dim is not None:
-        raise RuntimeError("only the elements of the whole batch can be made unique: leave out dim")
-    data, layout = to_packed(x)
-    results = torch.unique(data, sorted, return_inverse, return_counts)
-    return (results[0], wrap(results[1], layout), *results[2:]) if return_inverse else results
-
-
 @rule("histc")
 def _histogram(op: Op, x: JaggedTensor, *args: Any, **kwargs: Any) -> Tensor:
     return op(to_packed(x)[0], *args, **kwargs)

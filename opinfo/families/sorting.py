@@ -17,7 +17,6 @@ from opinfo.sample import Sample, call
 # Which index a tie gives is not defined for these ops, so their values must be distinct.
 DISTINCT: dict[str, Any] = {"dtypes": (*WIDE_FLOATS, torch.int64), "domain": (-(10**9), 10**9)}
 MEDIAN = reduction(several=False, identity=False, edits=(), exact=True)
-COUNTING: dict[str, Any] = {"dtypes": [torch.int64], "layouts": STANDARD, "differentiable": False}
 SORT = along({"descending": True, "stable": True}, edits=(with_nans,))
 STABLE = along({"descending": True}, edits=(with_ties,))
 
@@ -66,6 +65,6 @@ OPS = [
     reduction_op("mode", lambda b: [call(b.jagged(), -1)], layouts=FEATURES_LAST, **DISTINCT),
     reduction_op("quantile", quantile, dtypes=WIDE_FLOATS, layouts=NONEMPTY),
     reduction_op("nanquantile", quantile, dtypes=WIDE_FLOATS, layouts=NONEMPTY),
-    reduction_op("unique", whole(return_counts=True), **COUNTING),
-    reduction_op("histc", whole(4, -2, 2), **{**COUNTING, "dtypes": WIDE_FLOATS}),
+    reduction_op("histc", whole(4, -2, 2), dtypes=WIDE_FLOATS, layouts=STANDARD,
+                 differentiable=False),
 ]  # fmt: skip

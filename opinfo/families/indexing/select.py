@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
-from opinfo.batches import NONEMPTY, Batch
+import torch
+
+import njt
+from opinfo.batches import NONEMPTY, WITH_PAIRS, Batch, names_sequence
 from opinfo.entry import Op
 from opinfo.operands import J
-from opinfo.references import picks_sequences
+from opinfo.references import each_sequence, picks_sequences
 from opinfo.sample import Sample, call
 
 
@@ -19,6 +23,25 @@ def narrow(b: Batch) -> Iterator[Sample]:
     yield b.needs(3, call(b.jagged(), b.ragged, 1, 2))
     if b.size:
         yield call(b.jagged(), 0, 1, b.size - 1).using(picks_sequences)
+
+
+def windows(b: Batch) -> Iterator[Sample]:
+    def dense(x: Any, dim: int, start: Any, length: Any) -> Any:
+        return x.narrow(dim, int(start), int(length))
+
+    def window(start: Callable[[int], int], length: Callable[[int], int]) -> Sample:
+        bounds = (b.rows(lambda n, own=own: torch.tensor(own(n))) for own in (start, length))
+        sample = call(b.jagged(), b.ragged, *bounds).jagged()
+        return sample.using(lambda _, *rest: each_sequence(dense, *rest))
+
+    yield window(lambda n: n // 2, lambda n: n - n // 2)
+    yield window(lambda n: -n + n // 3, lambda n: n // 2)
+    yield window(lambda n: 0, lambda n: n)
+    if b.plain:
+        yield window(lambda n: 1, lambda n: 1).raises(names_sequence(1))
+        yield window(lambda n: -2, lambda n: 1).raises(names_sequence(1))
+        yield window(lambda n: 0, lambda n: 6 - n).raises(names_sequence(1))
+        yield call(b.jagged(), 2, 0, 1).raises("ragged dim")
 
 
 def select(b: Batch) -> Iterator[Sample]:
@@ -51,6 +74,7 @@ def slice_scatter(b: Batch) -> Iterator[Sample]:
 
 OPS = [
     Op("narrow", narrow),
+    Op("", windows, title="njt.narrow", call=njt.narrow, layouts=WITH_PAIRS),
     Op("select", select),
     Op("slice", slices),
     Op("select_scatter", select_scatter),
