@@ -14,6 +14,8 @@ CHANNELS = (B, 4, J)
 ROOMY = longer(STORAGES, 4)
 ROOMY_BATCHES = tuple(layout for layout in ROOMY if layout.lengths)
 ON_GRIDS: dict[str, Any] = {"layouts": ROOMY_BATCHES[::3], "dtypes": WIDE_FLOATS[:1]}
+# On the CPU, float32 images go to njt's own kernels.
+ON_IMAGES: dict[str, Any] = {**ON_GRIDS, "dtypes": WIDE_FLOATS[::-1]}
 
 
 def images(b: Batch, leading: tuple[int, ...] = (2,), times: int = 1) -> Pairs:

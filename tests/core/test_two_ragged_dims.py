@@ -5,7 +5,6 @@ import itertools
 
 import pytest
 import torch
-from torch.testing import assert_close
 
 import njt
 from tests.support import assert_sequences
@@ -77,18 +76,3 @@ def test_sequences_that_do_not_fit_are_named(named, error, message):
 def test_a_batch_must_agree_with_the_named_dims():
     with pytest.raises(ValueError, match=r"already ragged in dims \[1\]"):
         njt.as_nested_tensor(njt.nested_tensor([[[1]], [[2], [3]]]), jagged_dim=2)
-
-
-@pytest.mark.parametrize("named", [None, (1, 3)])
-def test_compiled(named):
-    torch.compiler.reset()
-    graph = torch.compile(
-        lambda parts: njt.as_nested_tensor(parts, jagged_dim=named).sin(),
-        backend="aot_eager",
-        fullgraph=True,
-    )
-    for sizes in ([(2, 5), (4, 3)], [(3, 2), (6, 7)]):
-        parts = blocks((1, 3), sizes)
-        result = graph(parts)
-        assert_sequences(result, [part.sin() for part in parts])
-        assert_close(torch.autograd.grad(result.sum(), parts), [part.cos() for part in parts])

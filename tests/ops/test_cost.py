@@ -165,6 +165,8 @@ def test_two_ragged_dims_keep_few_indices():
     def live_indices():
         gc.collect()
         tensors = (t for t in gc.get_objects() if type(t) is torch.Tensor and not t.is_meta)
+        # An earlier compile may have left tensors of symbolic sizes behind.
+        tensors = (t for t in tensors if not t.is_nested and all(type(n) is int for n in t.shape))
         return sum(
             t.nbytes for t in tensors if t.dtype is torch.int64 and t.layout is torch.strided
         )

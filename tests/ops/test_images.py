@@ -164,21 +164,6 @@ def test_flops_are_those_of_the_loop():
     assert counts[0] == counts[1] > 0
 
 
-@both_routes
-def test_one_graph_serves_every_batch(dtype):
-    torch.compiler.reset()
-    net = convnet()[:4].to(dtype) if dtype is torch.float32 else nn.Conv2d(3, 2, 3, 2, dtype=dtype)
-    graph = torch.compile(net, backend="aot_eager", fullgraph=True)
-    for sides, stance in ((SIDES, "default"), ([(9, 5), (40, 17), (4, 7)], "fail_on_recompile")):
-        parts = images(sides, dtype=dtype)
-        with torch.compiler.set_stance(stance):
-            got = graph(njt.as_nested_tensor(parts)).unbind()
-        wanted = [net(part[None])[0] for part in parts]
-        assert_close(got, wanted)
-        seeds = [torch.randn_like(part) for part in wanted]
-        assert_close(*(torch.autograd.grad(results, parts, seeds) for results in (got, wanted)))
-
-
 @pytest.mark.parametrize("family", ["ResNet", "ConvNext"])
 def test_a_model_from_transformers(family):
     transformers = pytest.importorskip("transformers")

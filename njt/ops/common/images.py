@@ -5,11 +5,18 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from njt._torch.functorch import forward_ad_is_active
 from njt.core.structure.layout import Layout
+from njt.core.tensor import JaggedTensor
 from njt.kernels import native
 from njt.kernels.dtypes import is_autocast
 from njt.kernels.images import suits_the_kernels
 from njt.ops.common.windows import Window
+
+
+def needs_a_loop(x: JaggedTensor) -> bool:
+    """Forward-mode AD cannot pass through the kernel ops that windows over two ragged dims use."""
+    return x._layout.grid is not None and forward_ad_is_active()
 
 
 def may_use_cpu_kernels(*operands: Tensor | None) -> bool:

@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from njt.core.rules import Op, name_of, rule
 from njt.core.tensor import JaggedTensor
 from njt.kernels.dtypes import autocast_to_float32, upcast_to_float32
+from njt.ops.common.images import needs_a_loop
+from njt.ops.common.per_sequence import run_per_sequence
 from njt.ops.common.pooling import (
     along_dense_dim,
     in_each_rank,
@@ -33,6 +35,8 @@ def _adaptive_pool(op: Op, x: JaggedTensor, output_size: Any, return_indices: bo
     layout = x._layout
     if max(layout.dims) not in dims:
         return on_each_token(op, x, output_size)
+    if needs_a_loop(x):
+        return run_per_sequence(op, (x, output_size), {})
     if not x.dtype.is_floating_point:
         raise RuntimeError(f"expected a floating dtype, got {x.dtype}")
     sizes = per_dim(output_size, len(dims))

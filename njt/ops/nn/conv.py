@@ -13,8 +13,9 @@ from njt.core.structure.sizes import depends_on_data, guard_or_false
 from njt.core.tensor import JaggedTensor
 from njt.kernels.images import image_conv
 from njt.ops.common.dims import cells_to_rows, rows_to_cells
-from njt.ops.common.images import image_geometry, may_use_cpu_kernels
+from njt.ops.common.images import image_geometry, may_use_cpu_kernels, needs_a_loop
 from njt.ops.common.layouts import with_affine_lengths
+from njt.ops.common.per_sequence import run_per_sequence
 from njt.ops.common.tiles import Cut, Tiles, tile_size, tiles_for, windowed
 from njt.ops.common.windows import Window, by_length_class, is_mostly_filler, per_dim, placed
 
@@ -81,6 +82,8 @@ def _convolve(
     groups: int = 1,
 ) -> Tensor:
     count = _spatial_dims(op, x, weight, bias)
+    if needs_a_loop(x):
+        return run_per_sequence(op, (x, weight, bias, stride, padding, dilation, groups), {})
     if x._layout.grid is not None:
         return _convolve_tiles(op, x, weight, bias, stride, padding, dilation, groups)
     data, layout = to_packed(x)
@@ -194,6 +197,9 @@ def _convolve_transposed(
     dilation: Any = 1,
 ) -> Tensor:
     count = _spatial_dims(op, x, weight, bias)
+    if needs_a_loop(x):
+        options = stride, padding, output_padding, groups, dilation
+        return run_per_sequence(op, (x, weight, bias, *options), {})
     data, layout = to_packed(x)
     strides, paddings, additions, dilations = (
         per_dim(option, count) for option in (stride, padding, output_padding, dilation)

@@ -18,7 +18,7 @@ from njt.kernels.images import image_max_pool
 from njt.kernels.indices import as_column
 from njt.ops.common.coordinates import element_coordinates, look_up, lying_along
 from njt.ops.common.dims import AlongRaggedDim, cells_to_rows, rows_to_cells, rows_to_packed
-from njt.ops.common.images import image_geometry, may_use_cpu_kernels
+from njt.ops.common.images import image_geometry, may_use_cpu_kernels, needs_a_loop
 from njt.ops.common.per_sequence import run_per_sequence
 from njt.ops.common.pooling import (
     along_dense_dim,
@@ -68,7 +68,8 @@ def _avg_pool(
     options += [divisor_override] * (divisor_override is not None)
     if max(layout.dims) not in dims:
         return on_each_token(op, x, *options)
-    if not x.dtype.is_floating_point or (layout.grid is None and divisor_override is not None):
+    lacks_a_route = layout.grid is None and divisor_override is not None
+    if lacks_a_route or needs_a_loop(x) or not x.dtype.is_floating_point:
         return run_per_sequence(op, (x, *options), {})
     if layout.grid is not None:
         return _tiled_avg_pool(op, x, dims, *options)
@@ -187,6 +188,8 @@ def _max_pool(
     with_indices = name_of(op).endswith("indices")
     if max(layout.dims) not in dims:
         return on_each_token(op, x, *options)
+    if needs_a_loop(x):
+        return run_per_sequence(op, (x, *options), {})
     if layout.grid is not None:
         return _tiled_max_pool(op, x, dims, *options)
     result: Any = x

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from njt._torch.functorch import forward_ad_is_active
 from njt._torch.tensors import builtin_layers
 from njt.core.autograd import wrap
 from njt.core.rules import RULES, Op, find, name_of, rule
@@ -44,7 +45,8 @@ def _interpolate(op: Op, x: JaggedTensor, **options: Any) -> Tensor:
     if x._layout.dims == (1,):
         return on_each_token(op, x, **options)
     size, factor, mode = options["size"], options["scale_factor"], options["mode"]
-    if not _has_packed_form(x, mode):
+    # Some modes reduce with a kernel op, which forward-mode AD cannot pass through.
+    if not _has_packed_form(x, mode) or (x.ndim == 4 and forward_ad_is_active()):
         return run_per_sequence(op, (x,), options)
 
     def ones(option: Any, one: Any) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from opinfo.batches import Batch, names_sequence
-from opinfo.common.layers import CHANNELS, ON_GRIDS, ROOMY, grids, layer_op
+from opinfo.common.layers import CHANNELS, ON_GRIDS, ON_IMAGES, ROOMY, grids, layer_op
 from opinfo.entry import Generator, Op
 from opinfo.sample import Sample, call
 
@@ -45,6 +45,6 @@ def grid_convolution(dims: int) -> Generator:
 OPS = [
     layer_op("conv1d", conv1d, layouts=ROOMY, aten={"convolution": convolution}),
     layer_op("conv_transpose1d", conv_transpose1d),
-    *(Op(f"conv{dims}d", grid_convolution(dims), **ON_GRIDS) for dims in (2, 3)),
-    *(Op(f"conv_transpose{dims}d", grid_convolution(dims), **ON_GRIDS) for dims in (2, 3)),
+    *(Op(f"conv{kind}2d", grid_convolution(2), **ON_IMAGES) for kind in ("", "_transpose")),
+    *(Op(f"conv{kind}3d", grid_convolution(3), **ON_GRIDS) for kind in ("", "_transpose")),
 ]

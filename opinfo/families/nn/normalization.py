@@ -10,7 +10,7 @@ from torch import nn
 
 from opinfo.batches import FEATURES_LAST, NONEMPTY_STORAGES, SOME_EMPTY, STORAGES, Batch
 from opinfo.common.dims import along
-from opinfo.common.layers import CHANNELS, ROOMY, layer_op
+from opinfo.common.layers import CHANNELS, ROOMY, images, layer_op
 from opinfo.entry import FLOATS, Generator, Op, Skip
 from opinfo.operands import B, J
 from opinfo.references import real_elements_then_split
@@ -55,6 +55,8 @@ def batch_norm_module(b: Batch) -> Iterator[Sample]:
 def group_norm(b: Batch) -> Iterator[Sample]:
     yield call(b.jagged(CHANNELS), 2, b.dense((4,)), b.dense((4,)))
     yield call(b.jagged((B, 4, J, 3)), 1)
+    if b.thorough:
+        yield call(images(b, (4,)), 2, b.dense((4,)), b.dense((4,)))
 
 
 def instance_norm(b: Batch) -> Iterator[Sample]:

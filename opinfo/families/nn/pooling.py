@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from opinfo.batches import Batch, names_sequence
-from opinfo.common.layers import CHANNELS, ON_GRIDS, layer_op, on_grids
+from opinfo.common.layers import CHANNELS, ON_GRIDS, ON_IMAGES, layer_op, on_grids
 from opinfo.entry import Generator, Op, Skip
 from opinfo.operands import B, J
 from opinfo.sample import Sample, call
@@ -29,7 +29,7 @@ def pooling(*choices: dict[str, Any]) -> Generator:
 def grid_pools(dims: int) -> Iterator[Op]:
     windows = on_grids(dims, 3, 2, 1)
     yield Op(f"avg_pool{dims}d", windows, marks=[STRIDED_OUT] * (dims == 3), **ON_GRIDS)
-    yield Op(f"max_pool{dims}d", windows, **ON_GRIDS)
+    yield Op(f"max_pool{dims}d", windows, **(ON_IMAGES if dims == 2 else ON_GRIDS))
     yield Op(f"max_pool{dims}d_with_indices", windows, **ON_GRIDS)
     yield Op(f"lp_pool{dims}d", on_grids(dims, 2, 2), **ON_GRIDS)
 
