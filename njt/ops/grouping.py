@@ -11,8 +11,8 @@ from njt.core.structure.checks import first_failure
 from njt.core.structure.layout import Layout
 from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import require
+from njt.core.structure.validation import readable
 from njt.core.tensor import JaggedTensor
-from njt.kernels.indices import offsets_of
 from njt.ops.common.coordinates import look_up
 from njt.ops.common.selection import selected_rows
 
@@ -84,7 +84,7 @@ def _sort_into_groups(values: Tensor, keys: Tensor, groups: int) -> tuple[Tensor
     sources = torch.arange(entries.shape[0], device=flat.device).view(leading).expand(keys.shape)
     rows = entries.index_select(0, look_up(sources.flatten(), order))
     indices = torch.zeros_like(order).scatter(0, order, places).view(keys.shape)
-    batch = from_rows(rows, Ragged(offsets_of(counts), flat.shape[0]))
+    batch = from_rows(rows, Ragged.from_lengths(readable(counts), flat.shape[0]).to(flat.device))
     return batch, indices if layout is None else wrap(indices, layout)
 
 

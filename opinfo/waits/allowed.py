@@ -40,6 +40,18 @@ ALWAYS = [
         r"masked_select\._masked_",
     ),
     Allowed(
+        "`njt.compress` and `njt.group_by`",
+        "The new lengths depend on the data. They are read once, and the host keeps them",
+        "njt.compress; njt.group_by",
+        r"readable.*grouping\.",
+    ),
+    Allowed(
+        "`njt.narrow` of a jagged batch, with bounds on the device or with `max_seqlen`",
+        "The size of the result depends on them, and they are checked against the lengths",
+        "njt.narrow",
+        r"construction\._windows_of_jagged",
+    ),
+    Allowed(
         "`nonzero`, `tolist`, and a `TransformerEncoder`'s check of its padding mask",
         "As in dense PyTorch",
         "nonzero; tolist; _nested_tensor_from_mask_left_aligned",
@@ -71,9 +83,11 @@ WITH_MAX_SEQLEN = [
         _ONCE + r"(slices|split)\.",
     ),
     Allowed(
-        "Strided convolution, pooling and `unfold`, `interpolate` by a factor, and `diagonal`",
+        "Strided convolution, pooling and `unfold`, `stft`, `interpolate` by a factor, and "
+        "`diagonal`",
         "The same",
-        "nn.conv; nn.pooling; stock modules in sequence; unfold; interpolate; linalg.diagonal",
+        "nn.conv; nn.pooling; stock modules in sequence; unfold; nn.fold; stft; nn.upsampling; "
+        "linalg.diagonal",
         _ONCE + r"ragged\.map_lengths",
     ),
     Allowed(
