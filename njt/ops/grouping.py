@@ -16,6 +16,8 @@ from njt.core.tensor import JaggedTensor
 from njt.ops.common.coordinates import look_up
 from njt.ops.common.selection import selected_rows
 
+_KEY_RANGE = "each key must be at least 0 and less than groups"
+
 
 @public
 def compress(x: Tensor, mask: Tensor) -> JaggedTensor:
@@ -74,17 +76,21 @@ def _sort_into_groups(values: Tensor, keys: Tensor, groups: int) -> tuple[Tensor
         fits = (size == wanted) | (size == 1)
         require(fits, lambda: "the first dims of values must be those of keys, or have size 1")
     keys = keys.long()
-    _check_keys(keys, groups, layout)
-
-    flat = keys.flatten()
-    counts = flat.new_zeros(groups).scatter_add(0, flat, torch.ones_like(flat))
+    flat, is_valid = keys.flatten(), (keys >= 0) & (keys < groups)
+    # Bad keys are counted in a spare group, so that one read serves the check too.
+    counted = keys.where(is_valid, groups).flatten()
+    counts = readable(flat.new_zeros(groups + 1).scatter_add(0, counted, torch.ones_like(flat)))
+    if first_failure(counts.narrow(0, groups, 1) == 0, _KEY_RANGE) is not None:
+        raise IndexError(_describe_bad_key(keys, is_valid, layout))
     places = torch.arange(flat.shape[0], device=flat.device)
     order = (flat * flat.shape[0] + places).argsort()  # an exported sort need not be stable
     entries = values.flatten(0, keys.ndim - 1)
     sources = torch.arange(entries.shape[0], device=flat.device).view(leading).expand(keys.shape)
     rows = entries.index_select(0, look_up(sources.flatten(), order))
     indices = torch.zeros_like(order).scatter(0, order, places).view(keys.shape)
-    batch = from_rows(rows, Ragged.from_lengths(readable(counts), flat.shape[0]).to(flat.device))
+    batch = from_rows(
+        rows, Ragged.from_lengths(counts.narrow(0, 0, groups), flat.shape[0]).to(flat.device)
+    )
     return batch, indices if layout is None else wrap(indices, layout)
 
 
@@ -102,14 +108,13 @@ def _packed_alike(values: Tensor, keys: Tensor) -> tuple[Tensor, Tensor, Layout 
     return data, numbers, key_layout
 
 
-def _check_keys(keys: Tensor, groups: int, layout: Layout | None) -> None:
-    requirement = "each key must be at least 0 and less than groups"
-    if (at := first_failure((keys >= 0) & (keys < groups), requirement)) is not None:
-        place = list(at)
-        if layout is not None:
-            place[:2] = int(layout.ragged.ids[at[1]]), int(layout.ragged.positions[at[1]])
-        whose = "" if layout is None else f", in sequence {place[0]},"
-        raise IndexError(f"{requirement}, but keys{place}{whose} is {int(keys[at])}")
+def _describe_bad_key(keys: Tensor, is_valid: Tensor, layout: Layout | None) -> str:
+    at = is_valid.logical_not().nonzero()[0].tolist()
+    place = list(at)
+    if layout is not None:
+        place[:2] = int(layout.ragged.ids[at[1]]), int(layout.ragged.positions[at[1]])
+    whose = "" if layout is None else f", in sequence {place[0]},"
+    return f"{_KEY_RANGE}, but keys{place}{whose} is {int(keys[tuple(at)])}"
 
 
 _compress = graph_op("jagged_compress(Tensor x, Tensor mask) -> Tensor", _keep_tokens)

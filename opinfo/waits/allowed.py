@@ -99,7 +99,8 @@ WITH_MAX_SEQLEN = [
     Allowed(
         "A result with two ragged dims, such as `q @ k.mT`, `cdist` or attention weights",
         "Its size is a sum over the lengths",
-        "linalg.matmul; linalg.einsum; linalg.cdist; linalg.diagonal; nn.MultiheadAttention",
+        "linalg.matmul; linalg.einsum; linalg.cdist; linalg.diagonal; nn.MultiheadAttention; "
+        "nn.fold",
         _ONCE + r"grid\.__init__",
     ),
     Allowed(
