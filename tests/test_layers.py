@@ -47,6 +47,7 @@ LATE_IMPORTS = {
         "njt.core.compile.backend.enter_graph",
         "njt.core.tensor.make_wrapper",
     },
+    "njt.hf.forward": {"njt.hf.unpad"},
     "njt.attention.flex.__init__": {"njt.attention.flex.blocks"},  # slow to import
     "njt.attention.backends.flex": {"njt.attention.flex.blocks"},
 }

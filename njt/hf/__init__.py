@@ -1,13 +1,13 @@
 """Stock Hugging Face models, run without padding."""
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import nn
 
-from njt.hf import attention, models
-from njt.hf.forward import UnpaddedForward
+from njt.hf import attention, classes, models
+from njt.hf.trainer import collate
 
-__all__ = ["restore", "unpad"]
+__all__ = ["collate", "restore", "unpad"]
 
 _M = TypeVar("_M", bound=nn.Module)
 
@@ -17,36 +17,26 @@ def unpad(model: _M) -> _M:
 
     Given padded inputs and an `attention_mask`, it returns outputs of the usual shapes, with zeros
     at the padding. Given jagged inputs, it returns jagged outputs. Each sequence gets the result
-    that it would get alone. `model` may also hold such models, as a `SentenceTransformer` does.
+    that it would get alone, or the call is refused. `model` may also hold such models, as a
+    `SentenceTransformer` or a PEFT model does.
     """
-    found = models.outermost(model)
-    heads = [models.head_of(one) for one in found]  # refuses before anything has changed
+    found = models.within(model)
     attention.register()
-    for one, head in zip(found, heads):
-        for part, part_head in {one: head, one.base_model: models.Head.NONE}.items():
-            if not isinstance(vars(part).get("forward"), UnpaddedForward):
-                UnpaddedForward(part, part_head).install()
-        one.config._attn_implementation = attention.NAME
+    for part in found:
+        classes.install(part)
     return model
 
 
 def restore(model: _M) -> _M:
     """Undo `unpad`, in place, and return the model."""
-    parts: list[Any] = [part for part in model.modules() if "forward" in vars(part)]
+    classes.migrate(model)
+    parts = [part for part in model.modules() if classes.is_unpadded(part)]
     for part in parts:
-        forward = part.forward
-        if not isinstance(forward, UnpaddedForward) and _wraps_unpadded(forward):
+        if "forward" in vars(part):
             raise RuntimeError(
                 f"njt.hf.restore: the forward of {type(part).__name__} was wrapped after unpad. "
                 "Remove that wrapper first"
             )
     for part in parts:
-        if isinstance(part.forward, UnpaddedForward):
-            part.forward.remove()
+        classes.remove(part)
     return model
-
-
-def _wraps_unpadded(forward: Any) -> bool:
-    while forward is not None and not isinstance(forward, UnpaddedForward):
-        forward = getattr(forward, "__wrapped__", None)
-    return forward is not None

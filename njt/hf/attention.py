@@ -1,60 +1,166 @@
-"""The function that transformers calls for attention. Without a packed batch it is stock SDPA."""
+"""The mask and attention functions that transformers calls during an unpadded forward."""
 
-from typing import Any
+import contextlib
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from njt.attention.masks import BandMask
 from njt.attention.varlen import varlen_attention
-from njt.core.autograd import wrap
-from njt.core.construction import nested_tensor_from_jagged
-from njt.core.structure.layout import Layout
-from njt.hf.packing import PackedBatch
+from njt.core.scope import thread
+from njt.core.tensor import JaggedTensor
+from njt.vectorize.numbers import Length
+from njt.vectorize.rules.bands import band_of
 
 NAME = "njt"  # with "flash" in the name, transformers would prepare its inputs differently
+
+_SETTING = "_attn_implementation_internal"
+_replaced: dict[int, list[Any]] = {}  # for a config in use, its own setting for each call on it
+_lock = threading.Lock()
 
 
 def register() -> None:
     from transformers import AttentionInterface, AttentionMaskInterface
-    from transformers.masking_utils import sdpa_mask
 
     AttentionInterface.register(NAME, _attend)
-    AttentionMaskInterface.register(NAME, sdpa_mask)  # or the stock path would lose its mask
+    AttentionMaskInterface.register(NAME, _mask)
 
 
-def no_mask(device: torch.device) -> Tensor:
-    """A 4-D mask, which transformers hands on rather than build one of total x total.
+@contextlib.contextmanager
+def in_use(config: Any) -> Iterator[None]:
+    """Only for a call, since other models may share the config and the stock path needs its own."""
+    with _lock:
+        calls = _replaced.setdefault(id(config), [])
+        calls.append(calls[0] if calls else config._attn_implementation)
+        vars(config)[_SETTING] = NAME
+    try:
+        yield
+    finally:
+        with _lock:
+            own = calls.pop()
+            if not calls:
+                vars(config)[_SETTING] = own
+                del _replaced[id(config)]
 
-    It fits no scores, so attention that does not know of the sequences fails rather than mix them.
-    """
-    return torch.empty(1, 1, 0, 0, dtype=torch.bool, device=device)
+
+def _own_setting(config: Any) -> str:
+    with _lock:
+        own = _replaced.get(id(config), [config._attn_implementation])[0]
+    return "sdpa" if own == NAME else own or "eager"
+
+
+class LastQuery(NamedTuple):
+    """The mask of a step of decoding. It is no tensor, so other uses of it fail."""
+
+    band: BandMask
+
+
+def _mask(*, config: Any, **options: Any) -> Any:
+    """What the stock function gives, but lazy, and without its questions about the length."""
+    from transformers import masking_utils
+
+    own, scope = _own_setting(config), thread.active
+    if scope is None:  # another thread's call on the same config
+        return masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[own](config=config, **options)
+    padding = options.get("attention_mask")
+    if padding is not None and scope.constant_in(padding) == 1:
+        options["attention_mask"] = padding = None
+    sees_all = options.get("mask_function") is masking_utils.bidirectional_mask_function
+    if sees_all and padding is None and options.get("allow_is_bidirectional_skip"):
+        return None
+    make = masking_utils.eager_mask if own == "eager" else masking_utils.sdpa_mask
+    options |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+    options["use_vmap"] = False
+    keys, past = options["kv_length"], options.get("q_offset")
+    if type(past) is Length and (past + 1).is_surely(keys) and padding is None:
+        square = make(**options | {"q_length": keys, "q_offset": 0})
+        with scope.reopened():
+            band = band_of(square, keys, keys, [1, 1], seen=True)
+        if band is not None:
+            return LastQuery(band)
+    return make(**options)
 
 
 def _attend(
     module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Tensor | None,
-    njt_batch: PackedBatch | None = None,
+    query: Any,
+    key: Any,
+    value: Any,
+    attention_mask: Any,
+    *args: Any,
     **options: Any,
-) -> tuple[Tensor, None]:
-    if njt_batch is None:
-        from transformers.integrations.sdpa_attention import sdpa_attention_forward
-
-        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
-    causal = options.get("is_causal")
-    out: Any = varlen_attention(
-        *(_as_jagged(heads, njt_batch) for heads in (query, key, value)),
-        causal=bool(module.is_causal if causal is None else causal),
-        scale=options.get("scaling"),
-        dropout_p=options.get("dropout", 0.0),
+) -> tuple[Tensor, Any]:
+    own, scope = _own_setting(getattr(module, "config", None) or _AnySetting), thread.active
+    stock_arguments = module, query, key, value, attention_mask, *args
+    if scope is None or args:
+        return _stock_attention(module, own)(*stock_arguments, **options)
+    bias, softcap = options.get("position_bias"), options.get("softcap")
+    sinks = next(
+        (options[name] for name in ("s_aux", "sinks") if options.get(name) is not None), None
     )
-    return out.values().transpose(0, 1).unsqueeze(0), None
+    dropout, scale = options.get("dropout", 0.0), options.get("scaling")
+
+    mask, band = attention_mask, None
+    if type(mask) is LastQuery:
+        band = mask.band
+    elif mask is None:
+        causal = options.get("is_causal")
+        causal = getattr(module, "is_causal", True) if causal is None else causal
+        band = BandMask(-1, 0 if causal and own != "eager" else -1)
+        if band.right == 0 and query.shape[2] is not key.shape[2] and query.shape[2] == 1:
+            band = BandMask(-1, -1)
+    else:
+        lengths = query.shape[2], key.shape[2]
+        with scope.reopened():
+            band = band_of(mask, *lengths, [1, 1], seen=True)
+
+    is_ordinary = all(type(x) in (JaggedTensor, Tensor) for x in (query, key, value))
+    is_ordinary = is_ordinary and JaggedTensor in (type(query), type(key))
+    if band is not None and band.alibi_slopes is None and bias is None and is_ordinary:
+        out: Any = varlen_attention(
+            query,
+            key,
+            value,
+            causal="bottom_right" if type(mask) is LastQuery else band.right == 0,
+            window=(band.left, band.right),
+            scale=scale,
+            softcap=softcap,
+            sinks=sinks,
+            dropout_p=dropout,
+        )
+        return out.transpose(1, 2).contiguous(), None
+    if softcap is not None or sinks is not None or (own == "eager" and bias is None):
+        return _stock_attention(module, "eager")(*stock_arguments, **options)
+    is_causal = mask is None and band is not None and band.right == 0
+    if bias is not None:
+        if is_causal:
+            mask = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool, device=query.device)
+            mask, is_causal = mask.tril(), False
+        mask = bias if mask is None else _with_bias(mask, bias)
+    out = F.scaled_dot_product_attention(
+        query, key, value, mask, dropout, is_causal, scale=scale, enable_gqa=True
+    )
+    return out.transpose(1, 2).contiguous(), None
 
 
-def _as_jagged(heads: Tensor, batch: PackedBatch) -> Tensor:
-    """(1, H, total, D) as (B, H, j, D)."""
-    if torch.compiler.is_dynamo_compiling():
-        return nested_tensor_from_jagged(heads.squeeze(0), batch.offsets, jagged_dim=2)
-    return wrap(heads.view_as(heads), Layout(batch.ragged, 2))
+class _AnySetting:
+    _attn_implementation = "sdpa"
+
+
+def _with_bias(mask: Tensor, bias: Tensor) -> Tensor:
+    if mask.dtype is torch.bool:
+        return torch.where(mask, bias, torch.finfo(bias.dtype).min)
+    return bias + mask
+
+
+def _stock_attention(module: nn.Module, name: str) -> Any:
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    if name != "eager":
+        return ALL_ATTENTION_FUNCTIONS[name]
+    return sys.modules[type(module).forward.__module__].eager_attention_forward

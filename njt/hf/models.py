@@ -1,13 +1,15 @@
-"""Which models can be unpadded. A model that mixes tokens outside attention could not be."""
+"""What njt needs to know of a transformers model."""
 
 import enum
 from typing import Any
 
 from torch import nn
 
+_OLDEST = (5, 4)  # before it, some GPT-2 models would get wrong answers
+
 
 class Head(enum.Enum):
-    """What a model does with the hidden states of its base model."""
+    """Models that were saved in format 1 name these. Nothing else uses them."""
 
     NONE = enum.auto()
     EACH_TOKEN = enum.auto()
@@ -17,60 +19,47 @@ class Head(enum.Enum):
     LAST_TOKEN = enum.auto()
 
 
-_ENCODERS = ("Bert", "Roberta", "XLMRoberta", "DistilBert")
-_DECODERS = ("GPT2", "Llama")
-_SHARED_HEADS = {
-    "Model": Head.NONE,
-    "ForMaskedLM": Head.EACH_TOKEN,
-    "ForPreTraining": Head.EACH_TOKEN,
-    "ForTokenClassification": Head.EACH_TOKEN,
-    "ForCausalLM": Head.NEXT_TOKEN,
-    "LMHeadModel": Head.NEXT_TOKEN,
-    "ForQuestionAnswering": Head.SPAN,
-    "ForNextSentencePrediction": Head.FIRST_TOKEN,
-}
-_HEADS = {
-    f"{family}{suffix}": head
-    for families, pooled in ((_ENCODERS, Head.FIRST_TOKEN), (_DECODERS, Head.LAST_TOKEN))
-    for family in families
-    for suffix, head in {**_SHARED_HEADS, "ForSequenceClassification": pooled}.items()
-}
-
-
-def outermost(module: nn.Module) -> list[Any]:
-    """`module` if it is a transformers model, or else those inside it."""
+def within(module: nn.Module) -> list[Any]:
+    """The transformers models in `module`, and the rotary embeddings that follow the length."""
     try:
-        from transformers import PreTrainedModel
+        import transformers
     except ImportError as error:
         raise ImportError('njt.hf needs transformers: pip install "njt[hf]"') from error
+    if tuple(map(int, transformers.__version__.split(".")[:2])) < _OLDEST:
+        raise ImportError(f"njt.hf needs transformers 5.4 or later, not {transformers.__version__}")
 
-    def within(parent: nn.Module) -> list[Any]:
-        if isinstance(parent, PreTrainedModel):
-            return [parent]
-        return [model for child in parent.children() for model in within(child)]
-
-    found = within(module) if isinstance(module, nn.Module) else []
+    parts = list(module.modules()) if isinstance(module, nn.Module) else []
+    found = [part for part in parts if isinstance(part, transformers.PreTrainedModel)]
     if not found:
         raise TypeError(f"njt.hf.unpad: {type(module).__name__} holds no transformers model")
-    return found
+    return found + [part for part in parts if follows_the_length(part)]
 
 
-def head_of(model: Any) -> Head:
-    """Raises for a model that cannot be served."""
-    head, base_is_known = _known_head(model), _known_head(model.base_model) is Head.NONE
-    refusal = f"njt.hf.unpad does not support {type(model).__name__}"
-    if not base_is_known:
-        raise NotImplementedError(f"{refusal}, only {', '.join(_ENCODERS + _DECODERS)} models")
-    if head is None:
-        raise NotImplementedError(f"{refusal}, but it can unpad the base_model inside it")
-    if getattr(model.config, "add_cross_attention", False):
-        raise NotImplementedError(f"{refusal} with add_cross_attention")
-    return head
+def follows_the_length(module: nn.Module) -> bool:
+    """Dynamic and long RoPE choose their frequencies by the largest position in the batch."""
+    kinds = getattr(module, "rope_type", None) if hasattr(module, "max_seq_len_cached") else None
+    kinds = kinds.values() if isinstance(kinds, dict) else [kinds or ""]
+    return any("dynamic" in kind or kind == "longrope" for kind in kinds)
 
 
-def _known_head(model: Any) -> Head | None:
-    """A subclass counts as its parent, unless it has a forward of its own."""
-    for kind in type(model).__mro__:
-        if kind.__module__.startswith("transformers.models.") and kind.__name__ in _HEADS:
-            return _HEADS[kind.__name__] if type(model).forward is kind.forward else None  # type: ignore[attr-defined]
-    return None
+def is_decoder(config: Any) -> bool:
+    return bool(getattr(config, "is_decoder", hasattr(config, "use_cache")))
+
+
+def has_standard_attention(model: Any) -> bool:
+    """Whether it calls the function that its config names, and tells that function all it does."""
+    kinds = "_supports_sdpa", "_supports_flash_attn", "_supports_flex_attn"
+    return any(getattr(model, kind) for kind in kinds) and model._can_set_attn_implementation()
+
+
+def labels_whole_sequences(model: Any) -> bool:
+    """Its labels may have a column for each class, and as many classes as tokens."""
+    heads = "SequenceClassification", "NextSentencePrediction", "MultipleChoice"
+    return any(kind.__name__.endswith(heads) for kind in type(model).__mro__)
+
+
+def refusal(model: Any, what: str) -> NotImplementedError:
+    return NotImplementedError(
+        f"an unpadded {type(model).__name__} does not support {what}. "
+        "njt.hf.restore(model) gives back the stock model"
+    )

@@ -1,98 +1,121 @@
-"""Between the caller's batch, padded or jagged, and the `(1, total)` one that the model sees."""
+"""Between the caller's batch, padded or jagged, and the jagged one that the model sees."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from njt.core.autograd import packed_values_as, wrap
+from njt.core.autograd import as_view, packed_values_as, to_packed, wrap
 from njt.core.structure import validation
 from njt.core.structure.layout import Layout
 from njt.core.structure.ragged import Ragged
 from njt.core.tensor import JaggedTensor
+from njt.kernels.streams import upload
 
 
-class PackedBatch:
-    """Where the tokens of one call came from.
+class Rows:
+    """Where the tokens of one call lie in the caller's batch.
 
     Attributes:
-        ragged: The lengths.
-        starts: Each sequence's first column in the padded batch; zeros for a jagged one.
+        ragged: The real tokens of each row.
+        sequences: The same, or the documents that those rows hold.
         width: The padded length, or None for a jagged batch.
-        inputs: The packed arguments of the base model.
-        pooled_rows: For a head that reads one token of each sequence, those tokens.
+        starts: For a padded batch, each row's first real column, on the host.
     """
 
-    def __init__(self, ragged: Ragged, starts: Tensor, width: int | None) -> None:
-        self.ragged, self.offsets, self.starts, self.width = ragged, ragged.offsets, starts, width
-        self.inputs: dict[str, Any] = {}
-        self.pooled_rows: Tensor | None = None
-        if width is not None:
-            row_starts = torch.arange(ragged.count, device=starts.device) * width
-            self._places = ragged.rows_from(row_starts + starts)
-
-    @classmethod
-    def of(cls, tokens: Tensor, mask: Any) -> "PackedBatch":
-        """`tokens` are the ids or the embeddings."""
-        if not isinstance(tokens, JaggedTensor):
-            return cls._of_padded(tokens, mask)
-        ragged = tokens._layout.ragged
-        batch = cls(ragged, torch.zeros_like(ragged.lengths), None)
-        if mask is not None and not batch.pack("attention_mask", mask).all():
-            raise ValueError("with jagged inputs, attention_mask must be None or all ones")
-        return batch
-
-    @classmethod
-    def _of_padded(cls, tokens: Tensor, mask: Any) -> "PackedBatch":
-        if isinstance(mask, JaggedTensor) or getattr(mask, "shape", None) != tokens.shape[:2]:
+    def __init__(self, tokens: Tensor, mask: Any, mask_name: str = "attention_mask") -> None:
+        self.width, self.device = None, tokens.device
+        if isinstance(tokens, JaggedTensor):
+            self.ragged = self.sequences = tokens._layout.ragged
+            if mask is not None and not self.pack(mask_name, mask).all():
+                raise ValueError(f"with jagged inputs, {mask_name} must be None or all ones")
+            return
+        count, self.width = tokens.shape[:2]
+        if mask is None:
+            mask = torch.ones(count, self.width, dtype=torch.bool, device="cpu")
+        if isinstance(mask, JaggedTensor) or mask.shape != (count, self.width):
             raise ValueError(
-                f"attention_mask must have the shape of the tokens, {list(tokens.shape[:2])}, got "
-                f"{list(getattr(mask, 'shape', []))}. To get a cache, pass use_cache=True"
+                f"{mask_name} must have the shape of the tokens, {[count, self.width]}, got "
+                f"{list(mask.shape)}. To get a cache, pass use_cache=True"
             )
         mask = mask.cpu()
         real = mask != 0
-        lengths, starts = real.sum(1), (real.cumsum(1) == 0).sum(1)
-        columns = torch.arange(mask.shape[1], device="cpu") - starts.unsqueeze(1)
+        lengths, self.starts = real.sum(1), (real.cumsum(1) == 0).sum(1)
+        columns = torch.arange(self.width, device="cpu") - self.starts.unsqueeze(1)
         validation.require_each(
             (mask == ((columns >= 0) & (columns < lengths.unsqueeze(1)))).all(1),
-            "each row of attention_mask must be one run of ones among zeros",
+            f"each row of {mask_name} must be one run of ones among zeros",
             lambda at: f"that of sequence {at} is not",
         )
-        ragged = Ragged.from_lengths(lengths).to(tokens.device)
-        return cls(ragged, starts.to(tokens.device), mask.shape[1])
+        self.ragged = self.sequences = Ragged.from_lengths(lengths).to(self.device)
+        self._places = upload(real.flatten().nonzero().flatten(), self.device)
 
-    def pack(self, name: str, values: Tensor) -> Tensor:
-        """An argument with a value for each token, as `(1, total, ...)`."""
+    @property
+    def has_padding(self) -> bool:
+        return self.width is not None and self.ragged.total < self.ragged.count * self.width
+
+    def fits(self, value: Any) -> bool:
+        """Whether a padded argument has a value for each token."""
+        if not isinstance(value, Tensor) or isinstance(value, JaggedTensor) or self.width is None:
+            return False
+        return value.shape[:2] == (self.ragged.count, self.width)
+
+    def find_documents(self, positions: Tensor | None, offsets: Tensor | None) -> None:
+        """A row holds several if its positions count up by one, and start again."""
+        if offsets is not None:
+            offsets = torch.cat([offsets.cpu().long(), self.ragged.host_offsets]).unique()
+        elif positions is not None:
+            values = self.pack("position_ids", positions).values().cpu()
+            starts, lengths = self.ragged.host_offsets[:-1], self.ragged.host_lengths
+            firsts = values[starts[lengths > 0]].repeat_interleave(lengths[lengths > 0])
+            is_first, follows = values == firsts, values == values.roll(1) + 1
+            if values.ndim != 1 or is_first.all() or not (is_first | follows).all():
+                return
+            offsets = torch.cat([is_first.nonzero().flatten(), self.ragged.host_offsets]).unique()
+        if offsets is not None and len(offsets) > len(self.ragged.host_offsets.unique()):
+            self.sequences = Ragged.from_lengths(offsets.diff()).to(self.device)
+
+    def pack(self, name: str, values: Tensor) -> JaggedTensor:
+        """An argument with a value for each token."""
+        layout = Layout(self.sequences.to(values.device), 1)
         if isinstance(values, JaggedTensor) != (self.width is None):
             raise TypeError(f"{name} must be jagged if and only if the tokens are")
         if isinstance(values, JaggedTensor):
-            ragged = self.ragged.to(values.device)
             try:
-                return packed_values_as(values, Layout(ragged, 1))
+                data = packed_values_as(values, Layout(self.ragged.to(values.device), 1))
             except RuntimeError as error:
                 raise ValueError(f"{name} must have the lengths of the tokens: {error}") from None
+            return as_view(wrap(data.view_as(data), layout))
         count = self.ragged.count
         if values.shape[:2] not in ((count, self.width), (1, self.width)):
             raise ValueError(
                 f"{name} must have the shape {[count, self.width]}, got {list(values.shape)}"
             )
         rows = values.expand(count, *values.shape[1:]).flatten(0, 1)
-        return rows.index_select(0, self._places.to(values.device)).unsqueeze(0)
+        return wrap(rows.index_select(0, self._places.to(values.device)).unsqueeze(0), layout)
 
-    def unpack(self, packed: Tensor, fill: float = 0.0) -> Tensor:
-        """A `(1, total, ...)` result, in the form that the tokens came in."""
+    def unpack(self, x: JaggedTensor, fill: float = 0.0) -> Tensor:
+        """A result, in the form that the tokens came in."""
+        if self.width is None and self.sequences is self.ragged:
+            return x
+        data = packed_values_as(x, Layout(self.sequences.to(x.device), 1))
         if self.width is None:
-            return wrap(packed.view_as(packed), Layout(self.ragged.to(packed.device), 1))
-        rows = packed.new_full((self.ragged.count * self.width, *packed.shape[2:]), fill)
-        rows.index_copy_(0, self._places.to(packed.device), packed.squeeze(0))
-        return rows.unflatten(0, (self.ragged.count, self.width))
+            return wrap(data.view_as(data), Layout(self.ragged.to(x.device), 1))
+        return _padded(data[0], self._places, self.ragged.count, self.width, fill)
 
-    def tail(self, size: int) -> tuple["PackedBatch", Tensor]:
-        """The batch that `[:, -size:]` leaves, and the packed rows that it keeps."""
-        lengths = self.ragged.lengths
-        width = None if self.width is None else min(size, self.width)
-        first_column = lengths - size if self.width is None else max(self.width - size, 0)
-        dropped = (first_column - self.starts).clamp(min=0).minimum(lengths)
-        ragged = Ragged.from_lengths(lengths - dropped)
-        starts = self.starts if width is None else self.starts + dropped - first_column
-        return PackedBatch(ragged, starts, width), ragged.rows_from(self.ragged.starts + dropped)
+    def unpack_last(self, x: JaggedTensor, size: int) -> Tensor:
+        """`x` has each sequence's last tokens, and the caller wants the last `size` columns."""
+        assert self.width is not None
+        data, layout = to_packed(x)
+        kept, width = layout.ragged.to(torch.device("cpu")), min(size, self.width)
+        first = self.starts + self.ragged.host_lengths - kept.lengths - (self.width - width)
+        columns = kept.rows_from(first)
+        shown = (columns >= 0).nonzero().flatten()
+        places = (kept.ids * width + columns)[shown]
+        values = data[0].index_select(0, upload(shown, x.device))
+        return _padded(values, places, kept.count, width, 0.0)
+
+
+def _padded(values: Tensor, places: Tensor, count: Any, width: int, fill: float) -> Tensor:
+    rows = values.new_full((count * width, *values.shape[1:]), fill)
+    return rows.index_copy_(0, upload(places, values.device), values).unflatten(0, (count, width))

@@ -16,6 +16,7 @@ from njt.vectorize.notes import Kind, mark
 from njt.vectorize.per_sequence import as_batch, len_of
 from njt.vectorize.running import first_batch, has_rows, run_in_a_scope
 from njt.vectorize.split import run_split
+from njt.vectorize.subclass import subclass_in_disguise
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -77,7 +78,7 @@ def _has_a_batch(value: Any) -> bool:
 class _VectorizedFunction:
     def __init__(self, function: Callable[..., Any], split: bool) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._function, self._split = function, split
+        self._function, self.njt_splits = function, split
         compiled.vectorized_by_id[id(self)] = self
 
     def njt_original(self) -> Callable[..., Any]:
@@ -85,7 +86,7 @@ class _VectorizedFunction:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_dynamo_compiling():
-            return call_vectorized(self._function, args, kwargs, self._split)
+            return call_vectorized(self._function, args, kwargs, self.njt_splits)
         if _has_a_batch((args, kwargs)):
             return compiled.call_in_a_graph(self, args, kwargs)
         return self._function(*args, **kwargs)
@@ -95,7 +96,7 @@ class _VectorizedFunction:
         return self if instance is None else functools.partial(self, instance)
 
     def __reduce__(self) -> tuple:
-        return _VectorizedFunction, (self._function, self._split)
+        return _VectorizedFunction, (self._function, self.njt_splits)
 
 
 @functools.cache
@@ -122,12 +123,9 @@ def _vectorized_class(dense_class: Any, split: bool) -> type:
         "__reduce_ex__": __reduce_ex__,
         "njt_original": lambda self: functools.partial(dense_class.__call__, self),
         "njt_dense_class": dense_class,
-        # Libraries tell models apart by these.
-        "__module__": dense_class.__module__,
-        "__qualname__": dense_class.__qualname__,
-        "__doc__": dense_class.__doc__,
+        "njt_splits": split,
     }
-    return type(dense_class)(dense_class.__name__, (dense_class,), members)
+    return subclass_in_disguise(dense_class, members)
 
 
 def _new_module(dense_class: type, split: bool) -> Any:

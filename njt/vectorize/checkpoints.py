@@ -1,5 +1,6 @@
 """A checkpoint runs its function again in backward, when the scope has closed. This reopens it."""
 
+import contextlib
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -24,7 +25,9 @@ class _InScope:
             return self.function(*args, **kwargs)
 
         def run() -> Any:
-            with self.scope:
+            with contextlib.ExitStack() as contexts:
+                for context in [*(make() for make in self.scope.contexts), self.scope]:
+                    contexts.enter_context(context)
                 return self.function(*args, **kwargs)
 
         return run_eagerly(run)

@@ -16,10 +16,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from njt._torch.dynamo import assume_constant_result
+from njt._torch.dynamo import (
+    assume_constant_result,
+    is_building_a_graph,
+    may_break_graph,
+    run_eagerly,
+    skip_frames,
+)
+from njt._torch.symbolic import is_traced
 from njt._torch.tensors import tree_flatten, tree_unflatten
 from njt.core.compile.source import source_hash
 from njt.vectorize.running import first_batch, run_in_a_scope
+from njt.vectorize.split import run_split
 
 _SETTINGS = (bool, int, float, str, type(None), torch.dtype)
 vectorized_by_id: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -129,10 +137,21 @@ def _holding(key: int, tensors: list[Tensor]) -> Iterator[None]:
 def _traced_call(
     key: int, version: str, tensors: list[Tensor], args: list[Any], kwargs: dict[str, Any]
 ) -> list[Tensor]:
-    function = vectorized_by_id[key].njt_original()
-    with _holding(key, tensors):
-        batch = first_batch((args, kwargs))
-        result = run_in_a_scope(function, tuple(args), dict(kwargs), batch)[0]  # type: ignore[arg-type]
+    vectorized, batch = vectorized_by_id[key], first_batch((args, kwargs))
+    call = vectorized.njt_original(), tuple(args), dict(kwargs)
+    assert batch is not None
+    if not is_traced(batch._data):  # the graph has broken here, or its backend is eager
+        result = run_eagerly(
+            lambda: run_split(*call) if vectorized.njt_splits else run_in_a_scope(*call, batch)[0]
+        )
+    else:
+        try:
+            with _holding(key, tensors):
+                result = run_in_a_scope(*call, batch)[0]
+        except RuntimeError as error:
+            if is_building_a_graph() and may_break_graph():
+                raise NotImplementedError(str(error)) from error  # at which Dynamo breaks it
+            raise
     parts, form = tree_flatten(result)
     others = [(at, part) for at, part in enumerate(parts) if not isinstance(part, Tensor)]
     for _, part in others:
@@ -167,5 +186,6 @@ def _form_just_traced() -> int:
     return _last_form[0]
 
 
+skip_frames([_traced_call.__code__])
 assume_constant_result(_prepare)
 assume_constant_result(_form_just_traced)

@@ -64,6 +64,7 @@ class Scope(TorchFunctionMode):
         self.made_here: set[int] = set()  # the ids of new tensors that the sequences share
         self._constants: dict[int, tuple[Tensor, int, Any]] = {}
         self.writes: collections.Counter[int] = collections.Counter()
+        self.contexts: list[Callable[[], Any]] = []  # a checkpoint enters these again
         self.is_reordered = False
         self._lengths: dict[tuple[int, int, int], Length] = {}
         self._outer: list[tuple[Any, Any]] = []
@@ -79,7 +80,8 @@ class Scope(TorchFunctionMode):
         open_scopes.remove(self)
         thread.scope, thread.active = self._outer.pop()
         if not self._outer:
-            self._lengths.clear()  # they refer to this scope
+            self._lengths.clear()  # these refer to this scope
+            self._constants.clear()
 
     @contextlib.contextmanager
     def reopened(self) -> Iterator[None]:
@@ -187,10 +189,13 @@ class Scope(TorchFunctionMode):
             if name.endswith(("zeros", "ones")):
                 numbers = [name.endswith("ones")]
             if numbers:
-                self._constants[id(result)] = result, notes.changes_to(result), numbers[0]
+                self.note_constant(result, numbers[0])
+
+    def note_constant(self, x: Tensor, number: Any) -> None:
+        self._constants[id(x)] = x, notes.changes_to(x), number
 
     def constant_in(self, x: Tensor) -> Any:
-        """The number that `x` was made from in this call, so that no device is asked. Or None."""
+        """The number that all of `x` is known to be, without a question to a device. Or None."""
         _, version, number = self._constants.get(id(x), (None, None, None))
         return number if number is not None and version == notes.changes_to(x) else None
 
@@ -211,6 +216,8 @@ class Scope(TorchFunctionMode):
                 with contextlib.suppress(*_REFUSALS):
                     return self._by_rule(call, may_loop)
             raise
+        if call.name == "to" and self.constant_in(call.args[0]) in (0, 1):
+            self.note_constant(result, self.constant_in(call.args[0]))
         if type(result) is JaggedTensor:
             self.is_reordered |= notes.reorders_sequences(call, result)
         elif result is not None:
@@ -287,7 +294,8 @@ def _after(call: Call, known: list[tuple[Any, Note]], result: Any, written: Any)
         if isinstance(each, Tensor):
             if is_pooled:
                 noted(each).is_pooled = True
-                if len(call.tensors) == 1 and call.name in _KEEP_A_MEAN and known:
+                is_scaled = len(known) == 1 and known[0][0] is call.found[0]
+                if is_scaled and call.name in _KEEP_A_MEAN and not any(map(is_own, call.found)):
                     noted(each).weight = known[0][1].weight
             for x, copy in copies:
                 is_view = not is_traced(notes.data_of(x)) and shares_memory(each, x)
@@ -295,4 +303,4 @@ def _after(call: Call, known: list[tuple[Any, Note]], result: Any, written: Any)
                     noted(each).copy, noted(each).base = copy, x
 
 
-_KEEP_A_MEAN = notes.CONVERSIONS | {"mul", "__mul__", "__rmul__", "neg", "__neg__"}
+_KEEP_A_MEAN = notes.CONVERSIONS | set("mul __mul__ __rmul__ div __truediv__ neg __neg__".split())

@@ -216,6 +216,16 @@ def _broadcast_tensors(call: Call) -> Any:
     return tuple(x.expand(sizes) for x in call.tensors)
 
 
+@decomposition("uniform_ normal_")
+def _random_between_own_numbers(call: Call) -> Any:
+    if not any(map(is_own, call.found[1:])):
+        return DECLINED
+    x, is_uniform = call.args[0], call.name == "uniform_"
+    shift = call.argument(1, "from" if is_uniform else "mean", 0)
+    scale = call.argument(2, "to", 1) - shift if is_uniform else call.argument(2, "std", 1)
+    return call.op(x, generator=call.kwargs.get("generator")).mul_(scale).add_(shift)
+
+
 @decomposition("full_like")
 def _full_like(call: Call) -> Any:
     x, value = call.args[0], call.argument(1, "fill_value")

@@ -163,6 +163,15 @@ def _line_of(table: Tensor) -> Tensor | None:
 # Each element alone
 
 
+def _fits(constant: Tensor, x: Diagonals) -> bool:
+    """Whether it broadcasts to `x`, and so may stand as a number."""
+    if type(constant) is not PerSequence or constant.dtype is not torch.bool:
+        return constant.ndim == 0
+    pairs = zip(constant.alone_sizes()[::-1], x.alone_sizes()[::-1])
+    fit = (is_literally(a, 1) or (type(a) is Length and a.is_surely(b)) for a, b in pairs)
+    return constant.ndim <= x.ndim and constant.axis is None and all(fit)
+
+
 def _pointwise(call: Call, x: Diagonals) -> Any:
     ndim = max(each.ndim for each in call.tensors)
     dims = x.dims[0] + ndim - x.ndim, x.dims[1] + ndim - x.ndim
@@ -179,7 +188,7 @@ def _pointwise(call: Call, x: Diagonals) -> Any:
             with on_the_host(x.lengths):
                 turned = each.line if turn == 1 else each.line.flip(each.dims[1])
                 lines[id(each)] = turned if turn == 1 else turned.transpose(*each.dims)
-        elif (number := thread.scope.constant_in(each)) is not None:
+        elif (number := thread.scope.constant_in(each)) is not None and _fits(each, x):
             with on_the_host(x.lengths):
                 lines[id(each)] = torch.tensor(number, dtype=each.dtype, device="cpu")
         elif (

@@ -93,13 +93,12 @@ def _pointwise(call: Call) -> Any:
     if is_in_place:
         return call.args[0]
     result = finished(result.to(narrow[0]) if narrow else result, axis)
-    if (
-        call.name in _SHIFTS
-        and len(call.found) == 2
-        and is_ramp(call.found[0])
-        and type(call.found[1]) is int
-    ):
-        return as_ramp(result, call.found[0].ramp[0] + _SHIFTS[call.name] * call.found[1])
+    if len(call.found) == 2 and is_ramp(call.found[0]) and type(call.found[1]) is int:
+        first, number = call.found[0].ramp[0], call.found[1]
+        if call.name in _SHIFTS:
+            return as_ramp(result, first + _SHIFTS[call.name] * number)
+        if call.name in ("ge", "__ge__") and first >= number:
+            thread.scope.note_constant(result, True)
     return result
 
 

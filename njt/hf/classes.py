@@ -1,0 +1,96 @@
+"""An unpadded module has a subclass of its stock class, with another `forward` and `generate`.
+
+So it holds no reference to itself, and a copy or a replica runs its own weights.
+"""
+
+import functools
+import inspect
+from typing import Any
+
+from torch import nn
+
+from njt.hf import attention, forward, generation, models, rope, trainer
+from njt.vectorize.compiled import vectorized_by_id
+from njt.vectorize.subclass import subclass_in_disguise
+
+_METHODS = ("forward", "generate")
+
+
+def is_unpadded(module: nn.Module) -> bool:
+    return hasattr(type(module), "njt_stock_class") and "njt_is_restored" not in vars(module)
+
+
+def install(module: Any) -> None:
+    migrate(module)
+    if not hasattr(type(module), "njt_stock_class"):
+        module.__class__ = _unpadded_class(type(module), models.follows_the_length(module))
+        for name in _METHODS:  # such as accelerate's wrappers, which would hide the class's
+            if name in vars(module):
+                vars(module)[f"njt_stock_{name}"] = vars(module).pop(name)
+    vars(module).pop("njt_is_restored", None)
+    vectorized_by_id[id(module)] = module
+
+
+def remove(module: Any) -> None:
+    if "njt_stock_class" not in vars(type(module)):  # FSDP2 has made a subclass in its turn
+        vars(module)["njt_is_restored"] = True
+        return
+    module.__class__ = module.njt_stock_class
+    for name in _METHODS:
+        if f"njt_stock_{name}" in vars(module):
+            vars(module)[name] = vars(module).pop(f"njt_stock_{name}")
+
+
+def migrate(root: nn.Module) -> None:
+    """Brings the models of a file in format 1 up to date."""
+    olds = [vars(part).get("forward") for part in root.modules()]
+    for model in [old.remove() for old in olds if isinstance(old, forward.UnpaddedForward)]:
+        for part in models.within(model):
+            install(part)
+
+
+@functools.cache
+def _unpadded_class(stock: Any, is_rotary: bool) -> type:
+    serve = rope.forward if is_rotary else forward.forward
+
+    @functools.wraps(stock.forward)  # generate() and Trainer choose what to pass by the signature
+    def unpadded_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if hasattr(self, "njt_is_restored"):
+            return self.njt_stock_forward(*args, **kwargs)
+        return serve(self, args, kwargs)
+
+    def train(self: Any, mode: bool = True) -> Any:
+        trainer.prepare_for_evaluation()
+        return stock.train(self, mode)
+
+    parameters = list(inspect.signature(stock.forward).parameters.values())[1:]
+    members = {
+        "forward": unpadded_forward,
+        "train": train,
+        "__reduce_ex__": lambda self, _: (_new_module, (stock, is_rotary), self.__getstate__()),
+        "njt_stock_class": stock,
+        "njt_stock_forward": stock.forward,
+        "njt_positional": tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD),
+        "njt_takes_any": any(p.kind is p.VAR_KEYWORD for p in parameters),
+        # As njt.vectorize's graphs ask.
+        "njt_original": lambda self: functools.partial(forward.run_jagged, self),
+        "njt_splits": True,
+    }
+    if hasattr(stock, "generate"):
+
+        @functools.wraps(stock.generate)
+        def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
+            if hasattr(self, "njt_is_restored"):
+                return self.njt_stock_generate(*args, **kwargs)
+            return generation.generate(self, args, kwargs)
+
+        members |= {"generate": generate, "njt_stock_generate": stock.generate}
+    return subclass_in_disguise(stock, members)
+
+
+def _new_module(stock: type, is_rotary: bool) -> Any:
+    """Saved models name this function."""
+    attention.register()  # this may be another process
+    module: Any = object.__new__(_unpadded_class(stock, is_rotary))
+    vectorized_by_id[id(module)] = module
+    return module
