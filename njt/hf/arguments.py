@@ -1,5 +1,6 @@
 """Which arguments of a forward are made jagged, and how its results get their shapes back."""
 
+import dataclasses
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -86,6 +87,11 @@ def _reads_its_padding(config: Any, given: dict[str, Any], rows: Rows) -> bool:
     return bool(((given["input_ids"] != padding) & (given.get("attention_mask", 1) == 0)).any())
 
 
+def place_of(x: JaggedTensor) -> tuple:
+    """The same for a view of all of `x` in its own shape."""
+    return x._data.data_ptr(), x._data.shape, x._data.stride()[1:]
+
+
 class Plan:
     """One call: its jagged `arguments`, and how to `finish` its output."""
 
@@ -93,7 +99,7 @@ class Plan:
         self.model, self.arguments, config = model, dict(arguments), model.config
         self.rows = self.output_rows = rows
         self.last_columns, self.is_tuple, self.keeps_hidden_states = 0, False, False
-        self.padded_states: dict[int, tuple[Tensor, Tensor]] = {}
+        self.padded_states: dict[tuple, tuple[Tensor, Tensor]] = {}
         if rows is None:
             return
         given = {name: value for name, value in arguments.items() if value is not None}
@@ -149,6 +155,8 @@ class Plan:
         if self.rows is None:
             return output
         if isinstance(output, Mapping):
+            if (cache := cache_in(output)) and dataclasses.is_dataclass(output):  # type: ignore[arg-type]
+                output = type(output)(**{name: x for name, x in output.items() if name != cache})
             for name, value in list(output.items()):
                 output[name] = self._unpacked(name, value)  # type: ignore[index]
             return output.to_tuple() if self.is_tuple else output  # type: ignore[attr-defined]
@@ -161,8 +169,8 @@ class Plan:
         def unpack(x: Any) -> Any:
             if not isinstance(x, JaggedTensor):
                 return x
-            if id(x) in self.padded_states:
-                return self.padded_states[id(x)][1]
+            if self.padded_states and place_of(x) in self.padded_states:
+                return self.padded_states[place_of(x)][1]
             if name == "logits" and self.last_columns:
                 return rows.unpack_last(x, self.last_columns)
             is_span = name in ("start_logits", "end_logits")  # padding is never the answer

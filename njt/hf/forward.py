@@ -73,12 +73,12 @@ def run_jagged(model: Any, **arguments: Any) -> Any:
     scope, config = thread.active, model.config
     if arguments.get("output_attentions", getattr(config, "output_attentions", False)):
         raise models.refusal(model, "output_attentions")
-    takes = functools.partial(_takes, model)
-    if arguments.get("use_cache") is None and cache_in(arguments) is None:
-        arguments |= (
-            {"use_cache": False} if hasattr(config, "use_cache") and takes("use_cache") else {}
-        )
     is_standard = models.has_standard_attention(model)
+    # An old encoder-decoder may mask differently without a cache, so its cache is dropped later.
+    has_a_say = hasattr(config, "use_cache") and (is_standard or not config.is_encoder_decoder)
+    has_a_say = has_a_say and (model.njt_takes_any or "use_cache" in model.njt_positional)
+    if has_a_say and arguments.get("use_cache") is None and cache_in(arguments) is None:
+        arguments["use_cache"] = False
     for prefix in "", "decoder_":
         # With a mask, transformers does not look for documents, which a graph could not skip.
         tokens, name = arguments.get(f"{prefix}input_ids"), f"{prefix}attention_mask"
@@ -97,6 +97,13 @@ def run_jagged(model: Any, **arguments: Any) -> Any:
     try:
         with context():
             return model.njt_stock_forward(**arguments)
+    except IndexError:
+        tokens = arguments.get("input_ids", arguments.get("inputs_embeds"))
+        if type(tokens) is JaggedTensor:
+            with scope.reopened():
+                needs = f"{type(model).__name__} needs a token in each sequence"
+                tokens._layout.ragged.require_at_least(1, needs)
+        raise
     except (RuntimeError, TypeError) as error:
         if "_njt_reason" in vars(error) and not vars(error).setdefault("_njt_model", None):
             vars(error)["_njt_model"] = type(model).__name__
@@ -120,10 +127,6 @@ def _set_up(model: Any, is_standard: bool) -> Iterator[None]:
 
 
 _CHUNK = "chunk_size_feed_forward"
-
-
-def _takes(model: Any, name: str) -> bool:
-    return model.njt_takes_any or name in model.njt_positional
 
 
 class UnpaddedForward:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from njt.core.scope import thread
 from njt.core.tensor import JaggedTensor
-from njt.hf.arguments import Plan
+from njt.hf.arguments import Plan, place_of
 
 
 @contextlib.contextmanager
@@ -23,7 +23,7 @@ def on_the_path(model: nn.Module, plan: Plan) -> Iterator[None]:
             return x
         with thread.active.reopened():
             is_state = x.ndim == 3 and x._layout.dims == (1,) and x.requires_grad
-            if not is_state or id(x) in plan.padded_states:
+            if not is_state or place_of(x) in plan.padded_states:
                 return x
             for rows in plan.output_rows, plan.rows:
                 if rows is not None and x._layout.ragged.number == rows.sequences.number:
@@ -31,7 +31,7 @@ def on_the_path(model: nn.Module, plan: Plan) -> Iterator[None]:
                     with torch.autograd.graph.saved_tensors_hooks(_itself, _itself):
                         shown = rows.unpack(x)
                         again = rows.pack("hidden_states", shown)
-                    plan.padded_states |= {id(x): (x, shown), id(again): (again, shown)}
+                    plan.padded_states |= {place_of(x): (x, shown), place_of(again): (again, shown)}
                     return again
         return x
 

@@ -236,7 +236,7 @@ class Scope(TorchFunctionMode):
         for shortcut in SHORTCUTS:
             if (result := shortcut(call)) is not DECLINED:
                 return result
-        if call.name in DECOMPOSITIONS and not call.is_pointwise:
+        if call.name in DECOMPOSITIONS:
             with self:
                 result = DECOMPOSITIONS[call.name](call)
             if result is not DECLINED:

@@ -40,14 +40,18 @@ SMALL = {
 # Sizes that fewer architectures have. They are tried first, and left out if that fails.
 RARER = {
     4: "local_attention attention_chunk_size attention_window_size linear_num_value_heads "
-    "mamba_chunk_size chunk_size index_topk",
-    2: "linear_num_key_heads index_n_heads moe_topk moe_k",
+    "mamba_n_heads n_mamba_heads mamba_num_heads mamba_chunk_size chunk_size index_topk",
+    1: "attn_layer_offset expert_layer_offset",
+    2: "attn_layer_period linear_num_key_heads moe_topk moe_k",
+    32: "index_n_heads",  # with few, scores tie, and PyTorch does not say which of those topk takes
     8: "linear_key_head_dim linear_value_head_dim mamba_d_state state_size ssm_state_size "
     "hidden_size_per_layer_input index_head_dim global_head_dim entity_emb_size",
     48: "intermediate_size_mlp shared_intermediate_size dense_intermediate_size "
     "expert_ffn_hidden_size moe_shared_expert_intermediate_size",
     99: "vocab_size_per_layer_input entity_vocab_size src_vocab_size tgt_vocab_size "
     "decoder_vocab_size",
+    16: "mamba_d_head mamba_head_dim mamba_headdim",
+    64: "mamba_d_ssm",
     0: "num_kv_shared_layers",
 }
 # As many sequences as heads, on purpose. The windows are 4.
@@ -82,7 +86,11 @@ def build(kind, *tables):
         sizes["attention_types"] = [[["global", "local"], 1]]
     config = transformers.CONFIG_MAPPING[kind](**sizes)
     layers = getattr(config, "layer_types", None)
-    if isinstance(layers, list) and len(layers) == 2 and len(set(default["layer_types"] or ())) > 1:
+    if (
+        isinstance(layers, list)
+        and len(layers) == 2
+        and len(set(default.get("layer_types") or ())) > 1
+    ):
         config.layer_types = list(dict.fromkeys(default["layer_types"]))[:2]  # one of each kind
     with torch.device("meta"):
         if transformers.AutoModel.from_config(config).num_parameters() > 1e7:
@@ -156,7 +164,8 @@ def judge(kind):
         try:
             model = build(kind, *tables)
             mixed = reference(model, MIXED)
-        except Exception:
+        except Exception as error:
+            print(kind, repr(error)[:200], file=sys.stderr)
             continue
         try:
             short = reference(model, SHORT)

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import pickle
+import sys
 
 import pytest
 import torch
@@ -162,10 +163,10 @@ def test_losses_and_gradients_are_those_of_the_padded_model(name, form):
 def test_only_real_tokens_are_computed():
     model, shapes = njt.hf.unpad(tiny("LlamaForCausalLM")), []
     for layer in (model.model.layers[1].mlp, model.lm_head):
-        layer.register_forward_pre_hook(lambda _, args: shapes.append(args[0].shape[:2]))
+        layer.register_forward_pre_hook(lambda _, args: shapes.append(len(args[0].values())))
     inputs = inputs_of(random_ids(), "right")
     logits = model(**inputs).logits
-    assert shapes == [(1, sum(LENGTHS))] * 2
+    assert shapes == [sum(LENGTHS)] * 2
     assert not logits[inputs["attention_mask"] == 0].any()
 
 
@@ -268,8 +269,6 @@ def test_generate_gives_the_stock_tokens(name, options):
     for side in ("left", "right"):
         inputs = inputs_of(random_ids(), side) | {"max_new_tokens": 4, **options}
         assert_close(model.generate(**inputs), stock.generate(**inputs))
-    with pytest.raises(NotImplementedError, match=r"generate\(\) on jagged inputs"):
-        model.generate(batched(random_ids(), "jagged"))
 
 
 def test_a_decoding_loop_gets_its_cache_or_an_error():
@@ -312,29 +311,25 @@ def test_restore_gives_back_the_stock_model():
     assert not any({"forward", "generate"} & set(vars(module)) for module in model.modules())
 
 
-def test_a_head_of_one_s_own_is_refused_but_its_base_model_is_served():
+def test_a_head_of_one_s_own_is_served_and_so_is_its_base_model_alone():
     class Custom(transformers.BertForMaskedLM):
         def forward(self, **inputs):
             return self.bert(**inputs).last_hidden_state[:, 0]
 
     model, inputs = Custom(tiny("BertModel").config).eval(), inputs_of(random_ids(), "right")
-    with pytest.raises(NotImplementedError, match="Custom, but it can unpad the base_model"):
-        njt.hf.unpad(model)
     expected = model(**inputs)
-    njt.hf.unpad(model.base_model)
-    assert_close(model(**inputs), expected)
+    for part in model.base_model, model:
+        njt.hf.unpad(part)
+        assert_close(model(**inputs), expected)
 
 
-def test_other_architectures_are_refused_and_nothing_changes():
-    config = transformers.MPNetConfig(**LAYERS, **SIZES, intermediate_size=8)
-    models = torch.nn.Sequential(tiny("BertModel"), transformers.MPNetModel(config))
-    with pytest.raises(NotImplementedError, match="does not support MPNetModel"):
-        njt.hf.unpad(models)
-    assert "forward" not in vars(models[0])
-    with pytest.raises(NotImplementedError, match="add_cross_attention"):
-        njt.hf.unpad(tiny("GPT2Model", add_cross_attention=True))
+def test_what_holds_no_model_or_an_old_transformers_is_refused(monkeypatch):
     with pytest.raises(TypeError, match="Linear holds no transformers model"):
         njt.hf.unpad(torch.nn.Linear(1, 1))
+    model = tiny("BertModel")
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "5.2.0")
+    with pytest.raises(ImportError, match=r"5\.4 or later"):
+        njt.hf.unpad(model)
 
 
 JAGGED = njt.nested_tensor([[3, 4, 5], [6]])
@@ -344,9 +339,8 @@ JAGGED = njt.nested_tensor([[3, 4, 5], [6]])
     ("arguments", "message"),
     [
         ({"output_attentions": True}, "GPT2LMHeadModel does not support output_attentions"),
-        ({"encoder_hidden_states": torch.ones(2, 3, 16)}, "does not support encoder_hidden_states"),
         ({"logits_to_keep": torch.tensor([0])}, "does not support logits_to_keep"),
-        ({"attention_mask": torch.ones(2, 1, 3, 3)}, r"attention_mask .* got \[2, 1, 3, 3\]"),
+        ({"attention_mask": torch.ones(2, 4)}, r"attention_mask .* got \[2, 4\]"),
         ({"attention_mask": torch.tensor([[1, 1, 0], [1, 0, 1]])}, "that of sequence 1 is not"),
         ({"attention_mask": torch.tensor([[1, 2, 0], [1, 0, 0]])}, "that of sequence 0 is not"),
         ({"attention_mask": torch.zeros(2, 3)}, "at least one token"),
@@ -370,8 +364,8 @@ def test_arguments_that_cannot_be_served_are_refused_by_name(arguments, message)
         njt.hf.unpad(tiny("GPT2LMHeadModel"))(**inputs | arguments)
 
 
-def test_attention_that_was_changed_afterwards_never_mixes_sequences():
-    model = njt.hf.unpad(tiny("BertModel"))
+def test_attention_may_be_changed_afterwards():
+    stock, model = pair("BertModel")
     model.set_attn_implementation("eager")
-    with pytest.raises(RuntimeError, match="set to 'eager' after"):
-        model(JAGGED)
+    assert_close(list(model(JAGGED)[0]), [stock(ids[None])[0][0] for ids in JAGGED])
+    assert model.config._attn_implementation == "eager"

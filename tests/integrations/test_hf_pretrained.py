@@ -3,7 +3,7 @@
 import pytest
 import torch
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 import njt
 
@@ -27,7 +27,7 @@ def test_minilm_encodes_and_trains_as_the_stock_model(pretrained):
     model = pretrained(SentenceTransformer, "sentence-transformers/all-MiniLM-L6-v2", device="cpu")
     rows = []
     model[0].auto_model.encoder.register_forward_pre_hook(
-        lambda _, args: rows.append(args[0].shape[:2].numel())
+        lambda _, args: rows.append(args[0].flatten(0, 1).numel() // args[0].shape[2])
     )
 
     def run():
@@ -76,3 +76,48 @@ def test_distilgpt2_generates_the_stock_text(distilgpt2):
     options = {"max_new_tokens": 3, "do_sample": False, "pad_token_id": tokenizer.pad_token_id}
     expected = njt.hf.restore(model).generate(**inputs, **options)
     assert_close(njt.hf.unpad(model).generate(**inputs, **options), expected)
+
+
+def test_mpnet_encodes_as_the_stock_model(pretrained):
+    from sentence_transformers import SentenceTransformer
+
+    model = pretrained(SentenceTransformer, "sentence-transformers/all-mpnet-base-v2", device="cpu")
+    expected = model.encode(TEXTS, convert_to_tensor=True)
+    assert_close(njt.hf.unpad(model).encode(TEXTS, convert_to_tensor=True), expected)
+
+
+def test_t5_translates_and_trains_as_the_stock_model(pretrained):
+    tokenizer = pretrained(AutoTokenizer.from_pretrained, "google-t5/t5-small")
+    model = pretrained(AutoModelForSeq2SeqLM.from_pretrained, "google-t5/t5-small")
+    sources = [f"translate English to German: {text}" for text in TEXTS]
+    inputs = tokenizer(sources, padding=True, return_tensors="pt")
+    labels = tokenizer(TEXTS, padding=True, return_tensors="pt")["input_ids"]
+    labels = labels.masked_fill(labels == tokenizer.pad_token_id, -100)
+
+    def run(**given):
+        loss = model(**given).loss
+        return loss, torch.autograd.grad(loss, list(model.encoder.block.parameters()))
+
+    expected, texts = run(**inputs, labels=labels), model.generate(**inputs, max_new_tokens=6)
+    njt.hf.unpad(model)
+    ids, targets = (njt.nested_tensor(tokenizer(each)["input_ids"]) for each in (sources, TEXTS))
+    for got in run(**inputs, labels=labels), run(input_ids=ids, labels=targets):
+        assert_close(got[0], expected[0])
+        assert_same_gradients(got[1], expected[1])
+    answers = model.generate(ids, max_new_tokens=6).unbind()
+    assert tokenizer.batch_decode(
+        list(answers), skip_special_tokens=True
+    ) == tokenizer.batch_decode(texts, skip_special_tokens=True)
+
+
+def test_an_instruction_tuned_decoder_answers_each_prompt_as_alone(pretrained):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    tokenizer = pretrained(AutoTokenizer.from_pretrained, name)
+    model = pretrained(AutoModelForCausalLM.from_pretrained, name, dtype=torch.float32)
+    chats = [[{"role": "user", "content": text}] for text in TEXTS[:3]]
+    prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
+    options = {"max_new_tokens": 4, "do_sample": False}
+    expected = [model.generate(torch.tensor([prompt]), **options)[0] for prompt in prompts]
+    assert_close(
+        list(njt.hf.unpad(model).generate(njt.nested_tensor(prompts), **options)), expected
+    )

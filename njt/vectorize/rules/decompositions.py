@@ -8,6 +8,7 @@ from torch import Tensor
 from njt.vectorize.calls import ALL, DECLINED, Call, decomposition, leaves
 from njt.vectorize.numbers import Length, is_literally
 from njt.vectorize.per_sequence import has_length, is_own
+from njt.vectorize.rules.pointwise import is_ramp
 
 
 def _sliced(x: Tensor, dim: int, start: Any, stop: Any) -> Tensor:
@@ -42,6 +43,9 @@ def _select(call: Call) -> Any:
 @decomposition("index_select")
 def _index_select(call: Call) -> Any:
     x, index = call.args[0], call.argument(2, "index")
+    if is_ramp(index) and index.ndim == 1 and index.ramp[0] >= 0:
+        dim, first = call.argument(1, "dim"), index.ramp[0]
+        return x.narrow(dim, first, index.shape[0]).clone()
     return x[(*[ALL] * (call.argument(1, "dim") % x.ndim), index if index.ndim else index[None])]
 
 

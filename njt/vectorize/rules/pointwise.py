@@ -64,6 +64,8 @@ def _pointwise(call: Call) -> Any:
     count, is_in_place = count_among(call.found), call.is_in_place
     if call.name in ("masked_fill", "masked_fill_", "fill", "fill_") and is_own(call.found[-1]):
         return _fill(call)
+    if call.name.startswith(("clamp", "clip")) and sum(x is not None for x in call.found) == 3:
+        return _clamp(call)
     if (result := _beside_a_batch(call)) is not DECLINED:
         return result
     tensors = call.tensors
@@ -100,6 +102,13 @@ def _pointwise(call: Call) -> Any:
         if call.name in ("ge", "__ge__") and first >= number:
             thread.scope.note_constant(result, True)
     return result
+
+
+def _clamp(call: Call) -> Any:
+    """One bound at a time, since a tensor and a number cannot be given together."""
+    x, low, high = call.args[0], call.argument(1, "min"), call.argument(2, "max")
+    op = Tensor.clamp_ if call.is_in_place else Tensor.clamp
+    return thread.scope.run(op, (thread.scope.run(op, (x,), {"min": low}),), {"max": high})
 
 
 def _fill(call: Call) -> Any:
