@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks import chart
 
-NAMES = ("attention", "segments", "models", "images", "overhead", "hf")
+NAMES = ("attention", "segments", "models", "vectorize", "images", "overhead", "hf")
 ROOT = Path(__file__).parent.parent
 
 

@@ -1,4 +1,4 @@
-"""all-MiniLM-L6-v2, stock and after `njt.hf.unpad`, on the paragraphs of Python's own help.
+"""Pretrained models, stock and after `njt.hf.unpad`, on the paragraphs of Python's own help.
 
 Both get the same padded batches of 32. All the paragraphs are batched, and then evenly spaced
 batches are timed: a quarter for inference by default, and all of them with `--budget 0.8`.
@@ -25,10 +25,11 @@ Batch = dict[str, Tensor]
 
 
 @functools.cache
-def batches_by_order() -> dict[str, list[Batch]]:
+def batches_by_order(name: str, side: str = "right") -> dict[str, list[Batch]]:
     from transformers import AutoTokenizer
 
-    tokenizer = AutoTokenizer.from_pretrained(NAME)
+    tokenizer = AutoTokenizer.from_pretrained(name, padding_side=side)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     tokenize = functools.partial(tokenizer, truncation=True, max_length=MAX_TOKENS)
     texts = [text for topic in topics.values() for text in topic.split("\n\n") if text.strip()]
     orders = {
@@ -36,6 +37,8 @@ def batches_by_order() -> dict[str, list[Batch]]:
         "sorted by length": sorted(texts, key=len),
         "sorted by tokens": sorted(texts, key=lambda text: len(tokenize(text)["input_ids"])),
     }
+    if name != NAME:
+        orders = {"given order": texts}
     return {
         order: [
             dict(tokenize(texts[start : start + BATCH_SIZE], padding=True, return_tensors="pt"))
@@ -45,10 +48,10 @@ def batches_by_order() -> dict[str, list[Batch]]:
     }
 
 
-def models(device: str) -> dict[str, Any]:
-    from transformers import AutoModel
+def models(device: str, name: str = NAME, kind: str = "AutoModel") -> dict[str, Any]:
+    import transformers
 
-    stock = AutoModel.from_pretrained(NAME).to(device)
+    stock = getattr(transformers, kind).from_pretrained(name, dtype=torch.float32).to(device)
     return {"njt": njt.hf.unpad(copy.deepcopy(stock)), "stock": stock}
 
 
@@ -58,12 +61,16 @@ def embed(model: Any, batch: Batch) -> Tensor:
 
 
 def compare(
-    report: Report, title: str, steps: dict[str, Callable[[Batch], Tensor]], share: float
+    report: Report,
+    title: str,
+    steps: dict[str, Callable[[Batch], Tensor]],
+    share: float,
+    orders: dict[str, list[Batch]] | None = None,
 ) -> None:
     """Each batch is run once by each model in turn, as in real use, where no batch recurs."""
     table, wait = report.table(title), torch.get_device_module(report.device).synchronize
     stride = max(1, round(1 / share))
-    for order, every_batch in batches_by_order().items():
+    for order, every_batch in (orders or batches_by_order(NAME)).items():
         batches = [
             {name: tensor.to(report.device) for name, tensor in batch.items()}
             for batch in every_batch[stride // 2 :: stride] or every_batch[:1]
@@ -119,7 +126,55 @@ def fine_tuning(report: Report) -> None:
     compare(report, "MiniLM fine-tuning, with dropout and AdamW", steps, share=report.budget / 4)
 
 
-SECTIONS = {"inference": inference, "fine-tuning": fine_tuning}
+@torch.no_grad()
+def mpnet(report: Report) -> None:
+    name = "sentence-transformers/all-mpnet-base-v2"
+    steps = {key: functools.partial(embed, one) for key, one in models(report.device, name).items()}
+    compare(report, "mpnet sentence embeddings", steps, report.budget / 2.5, batches_by_order(name))
+
+
+def decoder(report: Report) -> None:
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+    def trainer(model: Any) -> Callable[[Batch], Tensor]:
+        optimizer = torch.optim.AdamW(model.train().parameters(), lr=1e-5, fused=True)
+
+        def step(batch: Batch) -> Tensor:
+            labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+            loss = model(**batch, labels=labels).loss
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            return loss.detach()
+
+        return step
+
+    both = models(report.device, name, "AutoModelForCausalLM")
+    steps = {key: trainer(model) for key, model in both.items()}
+    compare(report, f"Fine-tuning {name}", steps, report.budget / 8, batches_by_order(name))
+
+
+@torch.no_grad()
+def generation(report: Report) -> None:
+    name = "distilbert/distilgpt2"
+
+    def generate(model: Any, batch: Batch) -> Tensor:
+        options = {"max_new_tokens": 16, "min_new_tokens": 16, "pad_token_id": 50256}
+        return model.generate(**batch, **options, do_sample=False)
+
+    both = models(report.device, name, "AutoModelForCausalLM")
+    steps = {key: functools.partial(generate, model) for key, model in both.items()}
+    title = "generate() of 16 tokens with distilgpt2"
+    compare(report, title, steps, report.budget / 2.5, batches_by_order(name, "left"))
+
+
+SECTIONS = {
+    "inference": inference,
+    "fine-tuning": fine_tuning,
+    "mpnet": mpnet,
+    "decoder": decoder,
+    "generation": generation,
+}
 
 if __name__ == "__main__":
     main(SECTIONS, __doc__)

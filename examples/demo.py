@@ -1,7 +1,7 @@
 """Train a small causal transformer on real text with no padding, beside the same model padded.
 
-The text is the paragraphs of Python's own help topics, as bytes. The model is ordinary PyTorch
-code: only the batches differ between the two runs.
+The text is the paragraphs of Python's own help topics, as bytes. The model, in dense_gpt.py, has
+no njt call in it: `njt.vectorize` runs it on jagged batches.
 """
 
 import argparse
@@ -12,44 +12,14 @@ import time
 from pydoc_data.topics import topics
 
 import torch
-import torch.nn.functional as F
+from dense_gpt import GPT
 from torch import nn
 
 import njt
 
-WIDTH, HEADS, LAYERS, LONGEST, BATCH_SIZE = 128, 4, 2, 512, 32
+LONGEST, BATCH_SIZE = 512, 32
 IGNORED = -100  # the label of padding
-
-
-class Block(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.before_attention = nn.LayerNorm(WIDTH)
-        self.qkv = nn.Linear(WIDTH, 3 * WIDTH)
-        self.out = nn.Linear(WIDTH, WIDTH)
-        self.mlp = nn.Sequential(
-            nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 4 * WIDTH), nn.GELU(), nn.Linear(4 * WIDTH, WIDTH)
-        )
-
-    def forward(self, x):
-        qkv = self.qkv(self.before_attention(x))
-        q, k, v = (part.unflatten(-1, (HEADS, -1)).transpose(1, 2) for part in qkv.chunk(3, -1))
-        attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)
-        x = x + self.out(attended.transpose(1, 2).flatten(2))
-        return x + self.mlp(x)
-
-
-class LanguageModel(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.byte = nn.Embedding(256, WIDTH)
-        self.position = nn.Embedding(LONGEST, WIDTH)
-        self.blocks = nn.Sequential(*(Block() for _ in range(LAYERS)), nn.LayerNorm(WIDTH))
-        self.head = nn.Linear(WIDTH, 256)
-
-    def forward(self, inputs, positions, labels):
-        logits = self.head(self.blocks(self.byte(inputs) + self.position(positions)))
-        return F.cross_entropy(logits.flatten(0, 1), labels.flatten(), ignore_index=IGNORED)
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def paragraphs():
@@ -59,20 +29,20 @@ def paragraphs():
 
 
 def jagged_batch(texts):
-    inputs = njt.nested_tensor([text[:-1] for text in texts])
-    return inputs, inputs.positions(), njt.nested_tensor([text[1:] for text in texts])
+    inputs = njt.nested_tensor([text[:-1] for text in texts], device=DEVICE)
+    return inputs, njt.nested_tensor([text[1:] for text in texts], device=DEVICE)
 
 
 def padded_batch(texts):
     """Padded on the right, where causal attention needs no mask: the fastest way to pad."""
     inputs = nn.utils.rnn.pad_sequence([text[:-1] for text in texts], True)
     labels = nn.utils.rnn.pad_sequence([text[1:] for text in texts], True, IGNORED)
-    return inputs, torch.arange(inputs.shape[1]), labels
+    return inputs.to(DEVICE), labels.to(DEVICE)
 
 
-def check_agreement(model, texts):
+def check_agreement(runs, texts):
     results = []
-    for make_batch in (jagged_batch, padded_batch):
+    for model, make_batch in runs:
         loss = model(*make_batch(texts))
         results.append([loss, *torch.autograd.grad(loss, list(model.parameters()))])
     torch.testing.assert_close(*results)
@@ -90,8 +60,8 @@ def train(name, model, make_batch, batches, seconds):
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
+        losses.append(loss.item())  # which waits for a GPU
         times.append(time.perf_counter() - start)
-        losses.append(loss.item())
         if sys.stdout.isatty() or len(losses) % 25 == 0:
             end = "\r" if sys.stdout.isatty() else "\n"
             print(f"  {name}: step {len(losses)}, loss {losses[-1]:.3f}", end=end, flush=True)
@@ -111,15 +81,16 @@ def main():
     texts, sampler = paragraphs(), random.Random(0)
     batches = [sampler.sample(texts, BATCH_SIZE) for _ in range(options.steps)]
     lengths = sorted(len(text) - 1 for text in texts)
-    print(f"{len(texts):,} paragraphs of {lengths[0]} to {lengths[-1]} bytes.")
-    jagged_model = LanguageModel()
-    padded_model = copy.deepcopy(jagged_model)
+    print(f"{len(texts):,} paragraphs of {lengths[0]} to {lengths[-1]} bytes, on {DEVICE}.")
+    padded_model = GPT(longest=LONGEST).to(DEVICE)
+    jagged_model = njt.vectorize(copy.deepcopy(padded_model))
     if options.compile:
-        for model, make_batch in ((jagged_model, jagged_batch), (padded_model, padded_batch)):
-            print("Compiling...", flush=True)
-            model.compile(fullgraph=True, dynamic=True)
-            model(*make_batch(batches[0])).backward()
-    check_agreement(jagged_model, batches[0])
+        print("Compiling...", flush=True)
+        jagged_model, padded_model = (
+            torch.compile(model, fullgraph=True, dynamic=True)
+            for model in (jagged_model, padded_model)
+        )
+    check_agreement([(jagged_model, jagged_batch), (padded_model, padded_batch)], batches[0])
 
     losses, times = train("jagged", jagged_model, jagged_batch, batches, options.seconds)
     batches = batches[: len(losses)]

@@ -115,7 +115,7 @@ def is_registering_a_multi_grad_hook() -> bool:
 
 def saved_tensors_hooks() -> tuple[Callable, Callable] | None:
     """The pack and unpack hooks that are in force, such as those of a checkpoint."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(False)  # type: ignore[attr-defined]
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
 def replace_saved_tensors_hooks(pack: Callable, unpack: Callable) -> None:

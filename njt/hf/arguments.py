@@ -30,14 +30,15 @@ def cache_in(arguments: dict[str, Any]) -> str | None:
     return next((name for name in names if arguments.get(name) is not None), None)
 
 
-def _tokens_in(given: dict[str, Any], prefix: str = "") -> Any:
-    return given.get(f"{prefix}input_ids", given.get(f"{prefix}inputs_embeds"))
+def tokens_in(given: dict[str, Any], prefix: str = "") -> Any:
+    ids = given.get(f"{prefix}input_ids")
+    return given.get(f"{prefix}inputs_embeds") if ids is None else ids
 
 
 def plan_for(model: Any, arguments: dict[str, Any]) -> "Plan | None":
     """None if the stock forward is to run."""
     given = {name: value for name, value in arguments.items() if value is not None}
-    tokens, mask, config = _tokens_in(given), given.get("attention_mask"), model.config
+    tokens, mask, config = tokens_in(given), given.get("attention_mask"), model.config
     wants_cache = cache_in(given) or (given.get("use_cache") and models.is_decoder(config))
     wants_cache = wants_cache or (given.get("use_cache") and config.is_encoder_decoder)
     if not isinstance(tokens, Tensor):
@@ -104,7 +105,7 @@ class Plan:
             return
         given = {name: value for name, value in arguments.items() if value is not None}
         if config.is_encoder_decoder:
-            tokens = _tokens_in(given, "decoder_")
+            tokens = tokens_in(given, "decoder_")
             tokens = (
                 given.get("labels") if tokens is None and self._labels_tokens(given) else tokens
             )
@@ -137,7 +138,7 @@ class Plan:
             del self.arguments[name]
         elif own == "attention_mask":
             # It stands for ones, which are made where they are known to be.
-            has_tokens = _tokens_in(given, name.removesuffix(own)) is not None
+            has_tokens = tokens_in(given, name.removesuffix(own)) is not None
             self.arguments[name] = True if has_tokens else None
         elif name in _SPAN and rows.width is not None:
             self.arguments[name] = value - upload(rows.starts, value.device).view_as(value)

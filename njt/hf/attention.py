@@ -77,7 +77,7 @@ def _mask(*, config: Any, **options: Any) -> Any:
     options |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
     options["use_vmap"] = False
     keys, past = options["kv_length"], options.get("q_offset")
-    if type(past) is Length and (past + 1).is_surely(keys) and padding is None:
+    if type(past) is Length and past.is_surely(keys - 1) and padding is None:
         square = make(**options | {"q_length": keys, "q_offset": 0})
         with scope.reopened():
             band = band_of(square, keys, keys, [1, 1], seen=True)

@@ -18,6 +18,9 @@ _CPU = torch.device("cpu")
 class Places:
     """Where the sequences lie in the buffers of all layers, after some tokens were `added`."""
 
+    ragged: Ragged
+    room: int
+
     def __init__(self, before: "Places | None", added: Ragged, room: int) -> None:
         past = 0 * added.host_lengths if before is None else before.ragged.host_lengths
         lengths = past + added.host_lengths

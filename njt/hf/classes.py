@@ -23,7 +23,8 @@ def is_unpadded(module: nn.Module) -> bool:
 def install(module: Any) -> None:
     migrate(module)
     if not hasattr(type(module), "njt_stock_class"):
-        module.__class__ = _unpadded_class(type(module), models.follows_the_length(module))
+        stock: Any = type(module)
+        module.__class__ = _unpadded_class(stock, models.follows_the_length(module))
         for name in _METHODS:  # such as accelerate's wrappers, which would hide the class's
             if name in vars(module):
                 vars(module)[f"njt_stock_{name}"] = vars(module).pop(name)

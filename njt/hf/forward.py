@@ -11,7 +11,7 @@ import torch
 from njt.core.scope import thread
 from njt.core.tensor import JaggedTensor
 from njt.hf import attention, models
-from njt.hf.arguments import Plan, cache_in, plan_for
+from njt.hf.arguments import Plan, cache_in, plan_for, tokens_in
 from njt.hf.hidden_states import on_the_path
 from njt.vectorize import compiled
 from njt.vectorize.api import call_vectorized
@@ -42,7 +42,7 @@ def forward(model: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
 
 def _needs_no_plan(arguments: dict[str, Any]) -> bool:
     given = [name for name, value in arguments.items() if value is not None]
-    is_jagged = isinstance(arguments.get("input_ids", arguments.get("inputs_embeds")), JaggedTensor)
+    is_jagged = isinstance(tokens_in(arguments), JaggedTensor)
     return is_jagged and not any("mask" in name or "position_ids" in name for name in given)
 
 
@@ -81,8 +81,7 @@ def run_jagged(model: Any, **arguments: Any) -> Any:
         arguments["use_cache"] = False
     for prefix in "", "decoder_":
         # With a mask, transformers does not look for documents, which a graph could not skip.
-        tokens, name = arguments.get(f"{prefix}input_ids"), f"{prefix}attention_mask"
-        tokens = arguments.get(f"{prefix}inputs_embeds") if tokens is None else tokens
+        tokens, name = tokens_in(arguments, prefix), f"{prefix}attention_mask"
         needs_one = is_standard and name in model.njt_positional and arguments.get(name) is None
         needs_one = needs_one and cache_in(arguments) is None and type(tokens) is JaggedTensor
         if arguments.get(name) is True or (needs_one and arguments.get("position_ids") is None):
@@ -98,7 +97,7 @@ def run_jagged(model: Any, **arguments: Any) -> Any:
         with context():
             return model.njt_stock_forward(**arguments)
     except IndexError:
-        tokens = arguments.get("input_ids", arguments.get("inputs_embeds"))
+        tokens = tokens_in(arguments)
         if type(tokens) is JaggedTensor:
             with scope.reopened():
                 needs = f"{type(model).__name__} needs a token in each sequence"

@@ -17,7 +17,7 @@ from njt.core.construction import as_nested_tensor
 from njt.core.structure.ragged import Ragged
 from njt.core.tensor import JaggedTensor
 from njt.hf import models
-from njt.hf.arguments import cache_in
+from njt.hf.arguments import cache_in, tokens_in
 from njt.hf.cache import Places, layer_class
 from njt.hf.forward import generating, run_jagged
 from njt.hf.packing import Rows
@@ -120,7 +120,7 @@ class _Decoding:
 
     def _step(self, cache_name: str, arguments: dict[str, Any]) -> Any:
         given = {name: value for name, value in arguments.items() if value is not None}
-        tokens = given.get("input_ids", given.get("inputs_embeds"))
+        tokens = tokens_in(given)
         mask = given.pop("attention_mask", None)
         if mask is None or mask.ndim != 2 or mask.shape[1] != self.width + tokens.shape[1]:
             return None

@@ -130,8 +130,8 @@ def _compare_gradients(
     floor = 1e-2 * max(_largest(x.values() if type(x) is JaggedTensor else x) for x in all_wanted)
     for leaf, got, wanted in zip(leaves, all_got, all_wanted):
         if type(leaf) is JaggedTensor:
-            for at, pair in enumerate(zip(got.unbind(), wanted.unbind())):
-                _compare(*pair, f"the gradient of sequence {at}", fn, floor)  # type: ignore[call-arg]
+            for at, (one, other) in enumerate(zip(got.unbind(), wanted.unbind())):
+                _compare(one, other, f"the gradient of sequence {at}", fn, floor)
         else:
             name = names.get(id(leaf), f"a tensor of shape {list(leaf.shape)}")
             _compare(got, wanted, f"the gradient of {name}", fn, floor)

@@ -100,10 +100,8 @@ def _prepare(key: int) -> tuple[str, tuple, tuple]:
     if key not in _holdings:
         weakref.finalize(vectorized, _holdings.pop, key)
     _, settings, modules = _holdings[key] = _holdings_of(vectorized)
-    return source_hash(), *(
-        tuple(change(_read(*place)) for place in places)
-        for change, places in ((lambda x: x, settings), (id, modules))
-    )
+    values = tuple(_read(*place) for place in settings)
+    return source_hash(), values, tuple(id(_read(*place)) for place in modules)
 
 
 @contextlib.contextmanager

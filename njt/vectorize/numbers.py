@@ -70,6 +70,10 @@ def require_own(value: Any) -> None:
         )
 
 
+def _is_a_number(value: Any) -> bool:
+    return not isinstance(value, Tensor) and isinstance(value, (int, float, SymInt))
+
+
 class Length(SymInt):
     """A Python number that has a value for each sequence.
 
@@ -156,7 +160,7 @@ class Length(SymInt):
     def _arithmetic(self, name: str, is_reflected: bool, other: Any) -> Any:
         if type(other) in COUNTS:
             return other._arithmetic(name, not is_reflected, self)
-        if isinstance(other, Tensor) or not isinstance(other, (int, float, SymInt)):
+        if not _is_a_number(other):
             return NotImplemented
         require_own(self)
         if (result := self._stays_affine(name, is_reflected, other)) is not None:
@@ -204,7 +208,7 @@ class Length(SymInt):
         return self.scope.length_of(self.base, scale, shift) if scale else shift
 
     def _compare(self, name: str, other: Any) -> Any:
-        if isinstance(other, Tensor) or not isinstance(other, (int, float, SymInt)):
+        if not _is_a_number(other):
             return NotImplemented
         op, difference = getattr(operator, name), None
         other = (
@@ -270,7 +274,7 @@ class Length(SymInt):
         return repr(self)
 
     @property
-    def node(self) -> Any:  # type: ignore[override]
+    def node(self) -> Any:
         """C++ reads this from a size that reaches it, which it does only outside the scope."""
         require_own(self)
         return self.structure().size.node
@@ -308,7 +312,7 @@ class _Count:
     scope: Any
 
     def _arithmetic(self, name: str, is_reflected: bool, other: Any) -> Any:
-        if isinstance(other, Tensor) or not isinstance(other, (int, float, SymInt)):
+        if not _is_a_number(other):
             return NotImplemented
         op, (a, b) = getattr(operator, f"__{name}__"), (self, other)[:: -1 if is_reflected else 1]
         if self.scope is not thread.scope:  # a cache has kept it

@@ -330,7 +330,12 @@ def as_batch(value: Any) -> Any:
         return stack
     if axis == 0 and type(sizes[0]) is not Length:
         return stack.flatten(0, 1)
-    if axis == 1 and is_literally(sizes[1], 1) and stack._layout.dims == (1,):
+    if (
+        axis == 1
+        and is_literally(sizes[1], 1)
+        and has_length(sizes[0])
+        and not has_length(sizes[1:])
+    ):
         return stack.squeeze(2).transpose(0, 1)
     raise RuntimeError(
         f"a jagged tensor cannot have the shape {list(value.shape)}, with the batch in dim {axis}. "

@@ -38,14 +38,15 @@ def _state_of(arguments: Any) -> list[Any]:
 
 def run_split(function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
     count = len(first_batch((args, kwargs)))  # type: ignore[arg-type]
-    waiting, groups, results, scopes = [torch.arange(count, device="cpu")], [], [], []
+    waiting = [torch.arange(count, device="cpu")]
+    finished: list[tuple[Tensor, Any, Scope]] = []
     while waiting:
         group = waiting.pop()
         is_whole = len(group) == count
         own: Any = (args, kwargs) if is_whole else chosen((args, kwargs), group, count)
         before = _state_of(own)
         try:
-            result, scope = run_in_a_scope(function, *own, first_batch(own))  # type: ignore[call-arg, arg-type]
+            result, scope = run_in_a_scope(function, own[0], own[1], first_batch(own))  # type: ignore[arg-type]
         except Disagreement as disagreement:
             values = disagreement.values
             if len(values) != len(group) or values.isnan().any():
@@ -54,12 +55,13 @@ def run_split(function: Callable[..., Any], args: tuple, kwargs: dict[str, Any])
         else:
             if is_whole:
                 return result
-            groups, results, scopes = [*groups, group], [*results, result], [*scopes, scope]
+            finished.append((group, result, scope))
         if _state_of(own) != before:
             raise RuntimeError(
                 "njt.vectorize: with split=True the function runs more than once, on copies, so it "
                 "cannot change its arguments in place"
             )
+    groups, results, scopes = map(list, zip(*finished))
     return zipped(_Joiner(groups, scopes), results, opens_objects=True)
 
 

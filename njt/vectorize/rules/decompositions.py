@@ -85,7 +85,7 @@ def _topk(call: Call) -> Any:
         return DECLINED
     _require(k <= x.shape[dim], "k must not pass the size of the dim")
     ordered = x.sort(dim=dim, descending=call.argument(3, "largest", True), stable=True)
-    return torch.return_types.topk([_sliced(part, dim, 0, k) for part in ordered])
+    return torch.return_types.topk((_sliced(ordered[0], dim, 0, k), _sliced(ordered[1], dim, 0, k)))
 
 
 @decomposition("pad")
@@ -139,7 +139,7 @@ def _pool_over_the_whole_length(call: Call) -> Any:
 @decomposition("triu tril")
 def _triangle(call: Call) -> Any:
     x, diagonal = call.args[0], call.argument(1, "diagonal", 0)
-    if type(diagonal) is not Length:
+    if not has_length(diagonal):
         return DECLINED
     rows, columns = (torch.arange(size, device=x.device) for size in x.shape[-2:])
     above = columns - rows[:, None] - diagonal
@@ -149,7 +149,7 @@ def _triangle(call: Call) -> Any:
 @decomposition("roll")
 def _roll(call: Call) -> Any:
     x, shift, dim = call.args[0], call.argument(1, "shifts"), call.argument(2, "dims")
-    if type(shift) is not Length or type(dim) is not int:
+    if not has_length(shift) or type(dim) is not int:
         return DECLINED
     size = x.shape[dim]
     return x.index_select(dim, (torch.arange(size, device=x.device) - shift) % size)
@@ -188,7 +188,7 @@ def _add_a_product(call: Call) -> Any:
     added, a, b = (
         call.tensors
         if len(call.args) != 1
-        else (call.args[0], *map(call.kwargs.get, ("batch1", "batch2")))
+        else (call.args[0], call.kwargs["batch1"], call.kwargs["batch2"])
     )
     beta, product = call.kwargs.get("beta", 1), (a @ b) * call.kwargs.get("alpha", 1)
     return product + added * beta if beta else product

@@ -1,5 +1,6 @@
 """For a call with no rule: `torch.vmap` if no dim is ragged, and else one sequence at a time."""
 
+import functools
 from typing import Any
 
 import torch
@@ -69,11 +70,13 @@ def _loop(call: Call, stacks: dict[int, Tensor], count: Any) -> tuple[Any, bool]
     parts: dict[int, Any] = {key: stack.unbind() for key, stack in stacks.items()}
     parts |= {id(size): size.values.tolist() for size in sizes}
     results = []
+
+    def part_of(at: int, x: Any) -> Any:
+        return parts[id(alone(x))][at] if id(alone(x)) in parts else alone(x)
+
     for at in range(count):
         with naming_sequence(at):
-            results.append(
-                call.run_on(lambda x, at=at: parts[id(y)][at] if id(y := alone(x)) in parts else y)
-            )  # type: ignore[misc]
+            results.append(call.run_on(functools.partial(part_of, at)))
     if not all(isinstance(x, Tensor) for x in leaves(results)):
         raise NotImplementedError("njt.vectorize has no rule for this call")
     is_view = any(

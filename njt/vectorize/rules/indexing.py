@@ -63,15 +63,17 @@ def _bounds(piece: slice, size: Any, count: Size) -> tuple[Any, Any, int]:
         return ends[0], (ends[1] - ends[0] + (step - 1)) // step, step
     like = next(x for x in (start, stop, size) if type(x) is Length).values
     start, stop, size = (
-        x.values.to(like.device)
-        if type(x) is Length
-        else torch.full_like(like, min(x, 2**62) if type(x) is int else x)
+        x.values.to(like.device) if type(x) is Length else torch.full_like(like, _in_range(x))
         for x in (start, stop, size)
     )
     start, stop = (
         torch.where(x < 0, x + size, x).clamp(min=0).minimum(size) for x in (start, stop)
     )
     return Length(start), Length(((stop - start).clamp(min=0) + (step - 1)) // step), step
+
+
+def _in_range(bound: Any) -> Any:
+    return min(bound, 2**62) if type(bound) is int else bound
 
 
 def _is_at_least_zero(number: Any) -> bool:
@@ -106,7 +108,8 @@ class _Target:
 
     def __init__(self, x: Tensor, items: list[Any], count: Size) -> None:
         self.count, self.device, self.axis = count, x.device, axis_of(x)
-        stack, basic, dim = stacked(x, count), [ALL], 0
+        stack, dim = stacked(x, count), 0
+        basic: list[Any] = [ALL]
         sizes, source_axis = sizes_of(stack)[1:], self.axis
         self.indices: dict[int, Any] = {}  # by dim of `view`, not counting the first
         self.ramps: dict[int, tuple] = {}
@@ -272,7 +275,7 @@ def _rows_of_a_table(x: Tensor, items: list[Any]) -> Any:
     )
 
 
-def _prepared(call: Call) -> tuple[Tensor, list[Any]]:
+def _prepared(call: Call) -> tuple[Any, list[Any]]:
     x, items = call.args[0], items_of(call.args[1], call.args[0].ndim)
     if not differs(x) and items and type(items[0]) is slice and is_count(items[0].stop):
         x, items[0] = (

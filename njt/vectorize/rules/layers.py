@@ -38,7 +38,7 @@ def attend(arguments: dict[str, Any], count: Any, band: Any = None) -> Any:
     if band is None and mask is not None:
         band = broadcastable(mask, count, ndim, axis)
     stacks = [for_each(broadcastable(x, count, ndim, axis), count) for x in operands]
-    function = torch.nn.functional.scaled_dot_product_attention
+    function: Any = torch.nn.functional.scaled_dot_product_attention
     if not any(isinstance(x, JaggedTensor) for x in stacks):
         return finished(function(*stacks, band, **arguments), axis)
     return finished(jagged_rules.RULES[function][0](function, *stacks, band, **arguments), axis)

@@ -47,7 +47,7 @@ def _lazily(call: Call) -> Any:
         return result
     if call.name in ("shape", "size", "numel", "dim", "expand_as", "view_as"):
         return DECLINED
-    unnoted = [x for x in lazy if x.table is not None and note_of(x) is None]
+    unnoted: list[Any] = [x for x in lazy if x.table is not None and note_of(x) is None]
     for x in unnoted:  # what is filled in is no view of the table
         noted(x).copy = Copy(x, x.table[0], None)
     return thread.scope.run(call.op, call.args, call.kwargs) if unnoted else DECLINED
@@ -66,7 +66,7 @@ def _may_keep(call: Call) -> bool:
 
 
 def _like(x: Diagonals, line: Tensor, **changes: Any) -> Diagonals:
-    same = {"dims": x.dims, "lengths": x.lengths, "device": x.home, "axis": x.axis}
+    same: dict[str, Any] = {"dims": x.dims, "lengths": x.lengths, "device": x.home, "axis": x.axis}
     return Diagonals(line, **same | changes)
 
 

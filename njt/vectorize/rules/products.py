@@ -22,9 +22,9 @@ from njt.vectorize.per_sequence import (
 def _matmul(call: Call) -> Any:
     a, b = call.tensors[:: -1 if call.name == "__rmatmul__" else 1]
     if min(a.ndim, b.ndim) == 1:
-        left, right = "...ik" if a.ndim > 1 else "k", "...kj" if b.ndim > 1 else "k"
+        labels = ["...ik" if a.ndim > 1 else "k", "...kj" if b.ndim > 1 else "k"]
         kept = "...i" if a.ndim > 1 else "...j" if b.ndim > 1 else ""
-        return _contract([left, right], kept, [a, b])
+        return _contract(labels, kept, [a, b])
     ndim, count = max(a.ndim, b.ndim), count_among(call.found)
     # A batch dim that is summed over is gone from the result.
     outer = [x for x, inner in ((a, a.ndim - 1), (b, b.ndim - 2)) if axis_of(x) != inner]

@@ -125,7 +125,7 @@ def _reshape_plain(x: Tensor, sizes: list[Any], count: Size) -> Any:
         return result
     if kind_of(x) is None and not any(is_count(size) or is_literally(size, -1) for size in sizes):
         return x.reshape([int(size) for size in sizes])  # it fits only lengths that are equal
-    rows = tokens if is_in_order or not lengths else math.prod(lengths)
+    rows: Any = tokens if is_in_order or not lengths else math.prod(lengths)
     ragged = rows.structure(x.device)
     if (
         not is_in_order
@@ -189,7 +189,8 @@ def _reshaped_at_one_length(stack: Tensor, sizes: list[Any]) -> Tensor:
     count = len_of(stack)
     if isinstance(stack, JaggedTensor):
         sizes_alone = [int(size) for size in sizes_of(stack)[1:]]
-        stack = stack.flatten(1).packed()[0].view(count, *sizes_alone)
+        flat: Any = stack.flatten(1)
+        stack = flat.packed()[0].view(count, *sizes_alone)
     return stack.reshape(count, *(int(n) if type(n) is Length else n for n in sizes))
 
 
@@ -215,9 +216,8 @@ def _with_a_grid(stack: JaggedTensor, sizes: list[Any], dim: int) -> Tensor:
     grid = Grid(*(size.structure(stack.device) for size in sizes[dim : dim + 2]))
 
     def take(base: JaggedTensor) -> JaggedTensor:
-        data, layout = to_packed(
-            base.reshape(grid.major.count, *sizes[:dim], -1, *sizes[dim + 2 :])
-        )  # type: ignore[arg-type]
+        cells: Any = base.reshape(grid.major.count, *sizes[:dim], -1, *sizes[dim + 2 :])
+        data, layout = to_packed(cells)
         layout.ragged.require_same(grid.cells)
         return wrap(data.unsqueeze(dim + 2).clone(), Layout.of_grid(grid, dim + 1, dim + 2))
 

@@ -1,0 +1,75 @@
+"""What `njt.vectorize` costs, against code that was rewritten for jagged batches."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import njt
+from benchmarks.common import Report, lognormal_lengths, main, ratio
+from examples.dense_gpt import GPT
+
+
+class Rewritten(GPT):
+    def positions(self, inputs: Any) -> Tensor:
+        return inputs.positions()
+
+
+def _step(model: nn.Module, make_batch: Callable[[], tuple]) -> Callable[[], None]:
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        model(*make_batch()).backward()
+        optimizer.step()
+
+    return step
+
+
+def training(report: Report) -> None:
+    table = report.table("A training step of a GPT, on a new batch each time")
+    for label, lengths, sizes in (
+        ("width 256, 32 sequences", lognormal_lengths(32, 48, 2, 512), {"width": 256, "layers": 4}),
+        ("width 16, 10 tokens", torch.tensor([2, 5, 3]), {"width": 16, "layers": 6}),
+    ):
+        ids = [torch.randint(256, (n,), device=report.device) for n in lengths.tolist()]
+
+        def jagged(ids: list[Tensor] = ids) -> tuple:
+            return (njt.nested_tensor(ids),) * 2
+
+        def padded(ids: list[Tensor] = ids) -> tuple:
+            return tuple(nn.utils.rnn.pad_sequence(ids, True, fill) for fill in (0, -100))
+
+        runs = {
+            "njt": _step(njt.vectorize(GPT(**sizes).to(report.device)), jagged),
+            "rewritten": _step(Rewritten(**sizes).to(report.device), jagged),
+            "padding": _step(GPT(**sizes).to(report.device), padded),
+        }
+        seconds = report.time(runs, rounds=15, least_budget=4.0)
+        cells = {"njt ms": seconds["njt"] * 1e3, "x padding": ratio(seconds, "padding")}
+        cells["times rewritten"] = seconds["njt"] / seconds["rewritten"]
+        cells["padded / real tokens"] = float(lengths.max() * len(lengths) / lengths.sum())
+        table.add(label, cells)
+
+
+def lookup(report: Report) -> None:
+    table = report.table("x + table[:T], against x + table[x.positions()]")
+    rows = torch.randn(512, 256, device=report.device)
+    lengths = lognormal_lengths(32, 48, 2, 512).tolist()
+    x = njt.nested_tensor([torch.randn(n, 256) for n in lengths], device=report.device)
+    sliced = njt.vectorize(lambda x: x + rows[: x.shape[1]])
+    runs = {"njt": functools.partial(sliced, x), "positions": lambda: x + rows[x.positions()]}
+    seconds = report.time(runs, rounds=15, least_budget=1.0)
+    cells = {
+        "njt µs": seconds["njt"] * 1e6,
+        "times positions": seconds["njt"] / seconds["positions"],
+    }
+    table.add("width 256, 32 sequences", cells)
+
+
+SECTIONS = {"training": training, "lookup": lookup}
+
+if __name__ == "__main__":
+    main(SECTIONS, __doc__)
