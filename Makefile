@@ -11,7 +11,7 @@ NATIVE_SOURCES := CMakeLists.txt $(wildcard csrc/* csrc/*/*)
 export NJT_REQUIRE_KERNELS := 1
 
 .PHONY: demo test test-core test-compile-all test-inductor test-properties test-install \
-  test-triton test-triton-all test-gpu test-waits test-clang test-abi3 sweep lint sanitize neon bench
+  test-triton test-triton-all test-gpu test-waits test-clang test-abi3 sweep sweep-models lint sanitize neon bench
 
 demo: $(VENV)/njt-$(TORCH).stamp
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -50,7 +50,7 @@ test-waits: $(VENV)/test-$(TORCH).stamp
 
 MINUTES ?= 20
 test-properties: $(VENV)/test-$(TORCH).stamp
-	NJT_PROPERTY_MINUTES=$(MINUTES) $(BIN)/python -m pytest tests/properties
+	NJT_PROPERTY_MINUTES=$(MINUTES) $(BIN)/python -m pytest tests/properties tests/vectorize/test_idioms.py
 
 # Installs with the compiler hidden, and uses the result.
 test-install: $(VENV)/torch-$(TORCH).stamp
@@ -70,6 +70,12 @@ test-abi3:
 sweep: $(VENV)/test-$(TORCH).stamp
 	$(BIN)/python -m opinfo.sweep $(ARGS)
 	$(BIN)/python -m opinfo.docs
+
+# Builds each text architecture of transformers tiny, and brings docs/models.md up to date.
+sweep-models: $(VENV)/test-$(TORCH).stamp
+	mkdir -p build
+	$(BIN)/python -m tests.integrations.architectures > build/architectures.log
+	$(BIN)/python -m tests.integrations.architectures --write build/architectures.log
 
 lint: $(VENV)/lint-$(TORCH).stamp
 	$(BIN)/ruff check

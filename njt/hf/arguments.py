@@ -27,7 +27,7 @@ _OF_OTHER_INPUTS = re.compile(
 
 def cache_in(arguments: dict[str, Any]) -> str | None:
     names = "cache", "past_key_values", "cache_params", "state", "mems"
-    return next((name for name in names if arguments.get(name) is not None), None)
+    return next((name for name, x in arguments.items() if name in names and x is not None), None)
 
 
 def tokens_in(given: dict[str, Any], prefix: str = "") -> Any:
