@@ -1,5 +1,6 @@
 """`njt.check`."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -18,7 +19,7 @@ def check(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
 
     It compares each tensor that `fn` returns for each sequence, and the gradients of the floating
     arguments and of every parameter that the results depend on. No `.grad` is changed. A result
-    without a batch dim, such as a loss, is left out. Turn dropout off first.
+    without dims, such as a loss, is left out. Turn dropout off first.
 
     Raises:
         AssertionError: It names the first sequence that differs, the result, and by how much.
@@ -33,20 +34,37 @@ def check(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         return [_batch_first(x) for x in leaves_of(fn(*args, **kwargs)) if _has_dims(x)]
 
     together, ours, theirs = results_on(arguments), [], []
-    for at in range(count):
-        alone = results_on(zipped(_dense, [chosen(arguments, slice(at, at + 1), count)]))
+    alone = [
+        results_on(zipped(_dense, [chosen(arguments, slice(at, at + 1), count)]))
+        for at in range(count)
+    ]
+    for at, results in enumerate(alone):
         _require(
-            len(alone) == len(together), f"sequence {at} alone gives another number of tensors"
+            len(results) == len(together), f"sequence {at} alone gives another number of tensors"
         )
-        for place, (got, wanted) in enumerate(zip(together, alone)):
-            if len(got) == count and len(wanted) == 1:
-                ours.append(got[at])
-                theirs.append(wanted[0])
-                _compare(ours[-1], theirs[-1], f"result {place} of sequence {at}", fn)
+    for place, (got, *wanted) in enumerate(zip(together, *alone)):
+        for at, pair in enumerate(_by_sequence(got, wanted, place)):
+            _compare(pair[0], pair[1], f"result {place} of sequence {at}", fn)
+            ours.append(pair[0])
+            theirs.append(pair[1])
     if not ours:
         raise ValueError("njt.check: the function returns no tensor with a batch dim to compare")
     names = {id(p): name for name, p in fn.named_parameters()} if isinstance(fn, nn.Module) else {}
     _compare_gradients(ours, theirs, names, fn)
+
+
+def _by_sequence(got: Tensor, wanted: list[Tensor], place: int) -> list[tuple[Tensor, Tensor]]:
+    """Each sequence's part of a result: a row, its flattened tokens, or its final state."""
+    if len(got) == len(wanted) and all(len(x) == 1 for x in wanted):
+        return [(got[at], x[0]) for at, x in enumerate(wanted)]
+    for dim in range(got.ndim) if type(got) is not JaggedTensor else ():
+        sizes = [x.shape[dim] for x in wanted if x.ndim == got.ndim]
+        if sum(sizes) == got.shape[dim] and len(sizes) == len(wanted):
+            return list(zip(got.split(sizes, dim), wanted))
+    if all(x.shape == got.shape for x in wanted):
+        return [(got, x) for x in wanted]
+    warnings.warn(f"njt.check cannot tell which part of result {place} is whose", stacklevel=4)
+    return []
 
 
 def _is_an_input(x: Any) -> bool:

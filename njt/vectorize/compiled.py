@@ -9,8 +9,9 @@ import enum
 import functools
 import itertools
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from types import CellType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -30,6 +31,7 @@ from njt.vectorize.running import first_batch, run_in_a_scope
 from njt.vectorize.split import run_split
 
 _SETTINGS = (bool, int, float, str, type(None), torch.dtype)
+_MAY_GROW = ("_modules", "_forward_hooks", "_forward_pre_hooks")  # though they are empty
 vectorized_by_id: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
@@ -39,6 +41,8 @@ class _Holdings(NamedTuple):
     tensors: list[tuple[Any, Any]]
     settings: list[tuple[Any, Any]]
     modules: list[tuple[Any, Any]]
+    functions: list[tuple[Any, Any, Any]]  # with what is there
+    containers: list[tuple[Any, int]]  # with their lengths
 
 
 _holdings: dict[int, _Holdings] = {}
@@ -76,7 +80,7 @@ def _places_in(value: Any) -> list[tuple[Any, Any]]:
 
 
 def _holdings_of(root: Any) -> _Holdings:
-    found, waiting, seen = _Holdings([], [], []), [(root, 0)], {id(root)}
+    found, waiting, seen = _Holdings([], [], [], [], []), [(root, 0)], {id(root)}
     for value, depth in waiting:
         for place in _places_in(value):
             part = _read(*place)
@@ -84,7 +88,11 @@ def _holdings_of(root: Any) -> _Holdings:
                 found.tensors.append(place)
             elif type(part) in _SETTINGS:
                 found.settings.extend([place] if part == part else [])
-            elif id(part) not in seen:
+            elif isinstance(part, (FunctionType, BuiltinFunctionType)) and place[1] is not None:
+                found.functions.append((*place, part))
+            if not isinstance(part, (Tensor, *_SETTINGS)) and id(part) not in seen:
+                if type(part) in (dict, OrderedDict, list) and (part or place[1] in _MAY_GROW):
+                    found.containers.append((part, len(part)))
                 seen.add(id(part))
                 found.modules.extend([place] if isinstance(part, nn.Module) else [])
                 # A logger or a trainer would lead to all of the program.
@@ -99,7 +107,7 @@ def _prepare(key: int) -> tuple[str, tuple, tuple]:
     vectorized = vectorized_by_id[key]
     if key not in _holdings:
         weakref.finalize(vectorized, _holdings.pop, key)
-    _, settings, modules = _holdings[key] = _holdings_of(vectorized)
+    _, settings, modules, *_ = _holdings[key] = _holdings_of(vectorized)
     values = tuple(_read(*place) for place in settings)
     return source_hash(), values, tuple(id(_read(*place)) for place in modules)
 
@@ -169,9 +177,11 @@ def call_in_a_graph(vectorized: Callable[..., Any], args: tuple, kwargs: dict[st
     key = id(vectorized)
     version, settings, modules = _prepare(key)
     holdings = _holdings[key]
-    # Both always hold. To compare is what makes Dynamo guard on them.
+    # These always hold. To compare is what makes Dynamo guard on them.
     assert all(_read(*place) == was for place, was in zip(holdings.settings, settings))
     assert all(id(_read(*place)) == was for place, was in zip(holdings.modules, modules))
+    assert all(_read(holder, name) is was for holder, name, was in holdings.functions)
+    assert all(len(container) == was for container, was in holdings.containers)
     tensors = [_read(*place) for place in holdings.tensors]
     parts = list(_traced_call(key, version, tensors, list(args), kwargs))
     form, others = _result_forms[_form_just_traced()]

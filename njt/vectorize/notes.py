@@ -42,16 +42,17 @@ class Note:
     Attributes:
         kind: For a plain tensor. None if the sequences share it.
         tokens: For TOKENS, each sequence's rows. For DERIVED, those of the tokens that it is from.
+        is_a_guess: Its rows are only taken for the sequences', since an argument had as many.
         is_pooled: It depends on a reduction over all sequences, so no one of them gives it alone.
         weight: For a mean over all sequences, its number of terms; for a sum, 0.
         copy: If it stands for a view.
         base: For a view of such a copy, what keeps the copy alive.
     """
 
-    __slots__ = ("base", "copy", "is_pooled", "kind", "reference", "tokens", "weight")
+    __slots__ = ("base", "copy", "is_a_guess", "is_pooled", "kind", "reference", "tokens", "weight")
 
     def __init__(self, reference: Any) -> None:
-        self.reference, self.is_pooled = reference, False
+        self.reference, self.is_pooled, self.is_a_guess = reference, False, False
         self.kind: Kind | None = None
         self.tokens: Any = None
         self.base: Any = None
@@ -85,6 +86,12 @@ def kind_of(value: Any) -> Kind | None:
 def is_batch(value: Any) -> bool:
     """Whether dim 0 is known to be the batch dim."""
     return type(value) is JaggedTensor or kind_of(value) is Kind.ROWS
+
+
+def is_surely_a_batch(value: Any) -> bool:
+    """An argument of whole numbers, such as lengths or labels, is hardly a shared one."""
+    is_a_guess = getattr(note_of(value), "is_a_guess", False) and value.is_floating_point()
+    return is_batch(value) and not is_a_guess
 
 
 def is_plain(value: Any) -> bool:
@@ -137,7 +144,8 @@ def _follow_sources(call: Call, sources: list[Any], result: Tensor) -> None:
     keeps_rows = result.ndim > 0 and first.ndim > 0 and _keeps_dim_0(call, first, result)
     if keeps_rows and guard_or_false(result.shape[0] == first.shape[0]):
         if all(map(is_batch, sources)):
-            mark(result, Kind.ROWS)
+            guesses = (getattr(note_of(source), "is_a_guess", False) for source in sources)
+            noted(mark(result, Kind.ROWS)).is_a_guess = all(guesses)
             return
         if note is not None and note.kind is Kind.TOKENS:
             mark(result, Kind.TOKENS, note.tokens)
@@ -146,8 +154,10 @@ def _follow_sources(call: Call, sources: list[Any], result: Tensor) -> None:
     mark(result, Kind.DERIVED, next((each for each in lengths if each is not None), None))
     is_over_all = call.name in REDUCTIONS and not call.is_pointwise and not keeps_rows
     is_over_all = (is_over_all and is_batch(first)) or (result.ndim == 0 and first.ndim > 0)
-    # `any` and `all` guard code that is the same either way, and an element is no reduction.
-    is_exempt = call.name in ("any", "all", "__getitem__", "select", "__iter__", "unbind")
+    # `any` and `all` guard code that is the same either way. One token is no reduction, but one
+    # sequence's number, such as its length, must not pass for all.
+    is_element = call.name in ("__getitem__", "select", "__iter__", "unbind")
+    is_exempt = call.name in ("any", "all") or (is_element and not is_surely_a_batch(first))
     if is_over_all and not is_exempt and (is_batch(first) or kind_of(first) is Kind.TOKENS):
         pooled = noted(result)
         pooled.is_pooled, pooled.weight = True, _weight_of(call, first)
@@ -197,10 +207,14 @@ def reorders_sequences(call: Call, result: Any) -> bool:
     return guard_or_false(len(result) == len(call.args[0]))
 
 
+def weight_of_a_sum() -> int:
+    return 0
+
+
 def _weight_of(call: Call, first: Tensor) -> Callable[[], Any] | None:
     how = call.name if call.name in REDUCTIONS else call.kwargs.get("reduction")
     if how == "sum":
-        return lambda: 0
+        return weight_of_a_sum
     if how != "mean" or call.kwargs.get("weight") is not None or call.kwargs.get("dim") is not None:
         return None
     if call.name in ("cross_entropy", "nll_loss"):

@@ -174,7 +174,12 @@ class Length(SymInt):
                 name = "truediv" if name == "pow" and (torch.as_tensor(right) < 0).any() else name
             if name == "truediv" or isinstance(other, float) or self.is_float:
                 left, right = (x.double() if isinstance(x, Tensor) else x for x in (left, right))
-            return Length(op(left, right))
+            result = op(left, right)
+            if name in ("mul", "pow", "lshift") and not (
+                result.is_floating_point() or is_traced(result)
+            ):
+                _require_no_overflow(name, left, right)
+            return Length(result)
 
     def _beside(self, other: Any) -> tuple[Tensor, Any]:
         if type(other) is not Length:
@@ -289,6 +294,14 @@ class Length(SymInt):
     __bool__: Any = partialmethod(_compare, "ne", 0)
     __neg__: Any = partialmethod(_arithmetic, "mul", False, -1)
     __hash__: Any = None  # no cache may take it as a key
+
+
+def _require_no_overflow(name: str, left: Any, right: Any) -> None:
+    """Python's ints have no limit, and these have."""
+    left, right = (torch.as_tensor(x, dtype=torch.float64) for x in (left, right))
+    size = left * right if name == "mul" else left**right if name == "pow" else left * 2**right
+    if (size.abs() >= 2**63).any():
+        raise RuntimeError("arithmetic on the length must stay within 64 bits")
 
 
 def _guess(op: Operator, length: Length, other: Any, what: str) -> bool:

@@ -266,6 +266,8 @@ def stacked(value: Any, count: Size, axis: int | None = None) -> Tensor:
         return as_view(wrap(value.unsqueeze(0), layout))
     if has_rows:
         assert axis is not None
+        if not guard_or_false(size == count):
+            _require_batch_first_in_its_dim()
         return value.unflatten(axis, (count, -1)).movedim(axis, 0)
     if kind_of(value) is not None and not guard_or_false(count == 1):
         raise RuntimeError(
@@ -273,6 +275,15 @@ def stacked(value: Any, count: Size, axis: int | None = None) -> Tensor:
             "which sequence's length"
         )
     return value.unsqueeze(0)
+
+
+def _require_batch_first_in_its_dim() -> None:
+    """Only what each sequence has is kept, so `(H * B)` and `(B * H)` look alike."""
+    if thread.scope.has_batch_inside_a_dim:
+        raise RuntimeError(
+            "a dim such as (heads * batch) has the batch second, and njt cannot tell which rows "
+            "are whose. Fold it as (batch * heads), or keep the dims apart"
+        )
 
 
 def broadcastable(value: Tensor, count: Size, ndim: int, axis: int | None) -> Tensor:
@@ -300,12 +311,14 @@ def finished(results: Any, axis: int | Callable[[Tensor], int | None] | None) ->
 def _finished(stack: Tensor, axis: int | None) -> Tensor:
     if axis is None:
         return hidden(stack)
+    is_in_order = not thread.scope.has_batch_inside_a_dim
     if not isinstance(stack, JaggedTensor):
         is_one = guard_or_false(stack.shape[axis + 1] == 1)
-        plain = stack.movedim(0, axis).flatten(axis, axis + 1)
-        return mark(plain, Kind.ROWS if axis == 0 and is_one else Kind.DERIVED)
+        if axis or not (is_one or is_in_order):
+            return hidden(stack, axis)
+        return mark(stack.flatten(0, 1), Kind.ROWS if is_one else Kind.DERIVED)
     dims = stack._layout.dims
-    if axis == 0 and dims == (1,):
+    if axis == 0 and dims == (1,) and is_in_order:
         return mark(stack.flatten(0, 1), Kind.TOKENS, sizes_of(stack)[1])
     if axis == 0 and 1 not in dims and guard_or_false(stack._data.shape[1] == 1):
         return stack.squeeze(1)
@@ -314,6 +327,14 @@ def _finished(stack: Tensor, axis: int | None) -> Tensor:
 
 def from_sequence_first(x: Any) -> Any:
     return hidden(x.transpose(0, 1).unsqueeze(2), 1) if type(x) is SequenceFirst else x
+
+
+def from_a_layer(results: Any, name: str) -> Any:
+    """What njt gave for a recurrent or attention layer. A final state is `(layers, B, H)`."""
+    output, *others = mapped(from_sequence_first, results)
+    if name != "multi_head_attention_forward":
+        others = [hidden(state.transpose(0, 1).unsqueeze(2), 1) for state in others]
+    return output, *others
 
 
 def as_batch(value: Any) -> Any:
@@ -327,7 +348,16 @@ def as_batch(value: Any) -> Any:
     if axis in (None, 0) and sizes and is_literally(sizes[0], 1):
         return stack.squeeze(1)
     if axis is None:
+        if sizes and type(sizes[0]) is int and guard_or_false(sizes[0] == value.count):
+            raise RuntimeError(
+                f"njt cannot tell whether dim 0 of the shape {sizes} is the batch dim. If it is, "
+                "take its size from x.shape[0], not from len(x) or a list. If not, unsqueeze(0)"
+            )
         return stack
+    if not is_literally(sizes[axis], 1):
+        _require_batch_first_in_its_dim()
+    if not has_length(sizes):
+        return stack.movedim(0, axis).flatten(axis, axis + 1)
     if axis == 0 and type(sizes[0]) is not Length:
         return stack.flatten(0, 1)
     if (

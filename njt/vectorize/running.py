@@ -9,7 +9,7 @@ from njt.core.sequence_first import SequenceFirst
 from njt.core.structure.sizes import Size, guard_or_false
 from njt.core.tensor import JaggedTensor
 from njt.vectorize.containers import leaves_of, zipped
-from njt.vectorize.notes import Kind, is_plain, kind_of, mark, note_of
+from njt.vectorize.notes import Kind, is_plain, kind_of, mark, note_of, noted
 from njt.vectorize.per_sequence import as_batch, from_sequence_first, is_own, len_of
 from njt.vectorize.scope import Scope
 
@@ -31,13 +31,19 @@ def has_rows(argument: Any, count: Size) -> bool:
 
 
 def run_in_a_scope(
-    function: Callable[..., Any], args: tuple, kwargs: dict[str, Any], batch: JaggedTensor
+    function: Callable[..., Any],
+    args: tuple,
+    kwargs: dict[str, Any],
+    batch: JaggedTensor,
+    is_a_part: bool = False,
 ) -> tuple[Any, Scope]:
+    """`is_a_part` says that the dense arguments have been cut to some of the sequences."""
     scope = Scope(len_of(batch), batch.device)
 
     def taken(argument: Any) -> Any:
         if has_rows(argument, scope.count):
-            return mark(argument, Kind.ROWS)
+            noted(mark(argument, Kind.ROWS)).is_a_guess = not is_a_part
+            return argument
         return from_sequence_first(argument)
 
     with scope:
@@ -59,7 +65,9 @@ def _returned(value: Any) -> Any:
     if note is not None and note.copy is not None:
         note.copy.require_fresh()
     result = as_batch(value)
-    return mark(result, Kind.ROWS) if is_own(value) and is_plain(result) else result
+    if is_own(value) and is_plain(result):
+        return mark(result, Kind.DERIVED if getattr(value, "axis", None) else Kind.ROWS)
+    return result
 
 
 def _is_a_batch(value: Tensor) -> bool:

@@ -43,6 +43,7 @@ from njt.vectorize.numbers import (
 from njt.vectorize.per_sequence import (
     PerSequence,
     as_batch,
+    from_a_layer,
     from_sequence_first,
     is_own,
     sizes_of,
@@ -65,7 +66,7 @@ class Scope(TorchFunctionMode):
         self._constants: dict[int, tuple[Tensor, int, Any]] = {}
         self.writes: collections.Counter[int] = collections.Counter()
         self.contexts: list[Callable[[], Any]] = []  # a checkpoint enters these again
-        self.is_reordered = False
+        self.is_reordered = self.has_batch_inside_a_dim = False
         self._lengths: dict[tuple[int, int, int], Length] = {}
         self._outer: list[tuple[Any, Any]] = []
 
@@ -165,7 +166,7 @@ class Scope(TorchFunctionMode):
             if found and result is found[0]:
                 return result
             if name_of(op) in _FACTORIES:
-                self._note_new(name_of(op), found, result)
+                self._note_new(name_of(op), args[-1] if args else None, result)
             else:
                 self.made_here.discard(id(result))
             return result
@@ -182,14 +183,11 @@ class Scope(TorchFunctionMode):
                 raise RuntimeError(*error.args) from error  # Python would take it for an answer
             raise
 
-    def _note_new(self, name: str, arguments: list[Any], result: Tensor) -> None:
+    def _note_new(self, name: str, last_argument: Any, result: Tensor) -> None:
         self.made_here.add(id(result))
-        numbers = [x for x in arguments if type(x) in (bool, int, float)]
-        if result.ndim == 0 and "empty" not in name:
-            if name.endswith(("zeros", "ones")):
-                numbers = [name.endswith("ones")]
-            if numbers:
-                self.note_constant(result, numbers[0])
+        number = name.endswith("ones") if name.endswith(("zeros", "ones")) else last_argument
+        if result.ndim == 0 and "empty" not in name and type(number) in (bool, int, float):
+            self.note_constant(result, number)
 
     def note_constant(self, x: Tensor, number: Any) -> None:
         self._constants[id(x)] = x, notes.changes_to(x), number
@@ -221,7 +219,10 @@ class Scope(TorchFunctionMode):
         if type(result) is JaggedTensor:
             self.is_reordered |= notes.reorders_sequences(call, result)
         elif result is not None:
-            result = mapped(from_sequence_first, result) if call.name in _TIME_FIRST else result
+            if call.name in _TIME_FIRST and JaggedTensor in map(type, call.found):
+                result = from_a_layer(result, call.name)
+            elif call.name in _TIME_FIRST:
+                result = mapped(from_sequence_first, result)
             if plain := [x for x in leaves([result]) if is_plain(x)]:
                 notes.follow(call, plain)
         return result
@@ -275,32 +276,59 @@ _READ_NO_DATA = frozenset("shape size dim ndim dtype device numel requires_grad"
 def _after(call: Call, known: list[tuple[Any, Note]], result: Any, written: Any) -> None:
     if written is not None:
         written[0].write_back(written[1])
-    is_pooled = any(note.is_pooled for _, note in known) and call.name not in _READ_NO_DATA
-    if (
-        call.name in notes.CONVERSIONS
-        or call.name.startswith("new_")
-        or call.name.endswith("_like")
-    ):
-        is_pooled = is_pooled and call.name in notes.CONVERSIONS and known[0][0] is call.found[0]
-    if call.name == "__getitem__" and notes.kind_of(call.args[0]) is notes.Kind.TOKENS:
-        # `logits[arange(B * T), labels]` pairs each token with itself.
-        is_pooled = noted(call.args[0]).is_pooled
-    if call.is_pointwise or call.name == "arange":
-        is_pooled = is_pooled or any(map(mixes_lengths, call.found))
+    if call.name in _READ_NO_DATA:
+        return
+    is_pooled = _mixes_sequences(call, known, result)
     copies = [(x, note.copy) for x, note in known if note.copy is not None]
     if not (is_pooled or copies):
         return
     for each in leaves([call.args[0] if call.name == "__setitem__" else result]):
-        if isinstance(each, Tensor):
-            if is_pooled:
-                noted(each).is_pooled = True
-                is_scaled = len(known) == 1 and known[0][0] is call.found[0]
-                if is_scaled and call.name in _KEEP_A_MEAN and not any(map(is_own, call.found)):
-                    noted(each).weight = known[0][1].weight
-            for x, copy in copies:
-                is_view = not is_traced(notes.data_of(x)) and shares_memory(each, x)
-                if is_view and noted(each).copy is None:
-                    noted(each).copy, noted(each).base = copy, x
+        if not isinstance(each, Tensor):
+            continue
+        if is_pooled and any(note.is_pooled for _, note in known):
+            noted(each).weight = _weight_after(call, known)
+        if is_pooled:
+            noted(each).is_pooled = True
+        for x, copy in copies:
+            is_view = not is_traced(notes.data_of(x)) and shares_memory(each, x)
+            if is_view and noted(each).copy is None:
+                noted(each).copy, noted(each).base = copy, x
 
 
-_KEEP_A_MEAN = notes.CONVERSIONS | set("mul __mul__ __rmul__ div __truediv__ neg __neg__".split())
+def _mixes_sequences(call: Call, known: list[tuple[Any, Note]], result: Any) -> bool:
+    name, pooled = call.name, [x for x, note in known if note.is_pooled]
+    if name.startswith("new_") or name.endswith("_like"):
+        pooled = []
+    elif name in notes.CONVERSIONS or (
+        # `logits[arange(B * T), labels]` pairs each token with itself.
+        name == "__getitem__" and notes.kind_of(call.args[0]) is notes.Kind.TOKENS
+    ):
+        pooled = [x for x in pooled if x is call.found[0]]
+    counts = [x for x in call.found if mixes_lengths(x)]
+    if pooled or any(count.alone is None for count in counts):
+        return True
+    if not (call.is_pointwise and isinstance(result, Tensor)):
+        return bool(counts) and name == "arange"
+    # Rows that broadcast along another dim than the batch's.
+    is_astray = (
+        note.kind is notes.Kind.ROWS and not note.is_a_guess and x.ndim < result.ndim
+        for x, note in known
+    )
+    return bool(counts) or (notes.is_batch(result) and any(is_astray))
+
+
+def _weight_after(call: Call, known: list[tuple[Any, Note]]) -> Any:
+    """A mean or a sum stays one under a factor that does not depend on the batch."""
+    (x, note), others = known[0], call.found[1:]
+    if len(known) > 1 or x is not call.found[0] or call.is_in_place or note.weight is None:
+        return None
+    if call.name in notes.CONVERSIONS:
+        return note.weight
+    if call.name not in _SCALINGS or any(is_own(n) or type(n) in COUNTS for n in others):
+        return None
+    # What a sum is divided by is often a count of the batch, such as `len(x)`.
+    is_sum = note.weight is notes.weight_of_a_sum
+    return None if is_sum and not all(map(torch.is_tensor, others)) else note.weight
+
+
+_SCALINGS = frozenset("mul __mul__ __rmul__ div __truediv__ neg __neg__".split())

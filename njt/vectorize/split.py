@@ -46,7 +46,7 @@ def run_split(function: Callable[..., Any], args: tuple, kwargs: dict[str, Any])
         own: Any = (args, kwargs) if is_whole else chosen((args, kwargs), group, count)
         before = _state_of(own)
         try:
-            result, scope = run_in_a_scope(function, own[0], own[1], first_batch(own))  # type: ignore[arg-type]
+            result, scope = run_in_a_scope(function, own[0], own[1], first_batch(own), not is_whole)  # type: ignore[arg-type]
         except Disagreement as disagreement:
             values = disagreement.values
             if len(values) != len(group) or values.isnan().any():

@@ -10,6 +10,10 @@ _numbers = torch.Generator().manual_seed(0)
 TABLE = torch.randn(12, 4, generator=_numbers, requires_grad=True)
 ROW, SQUARE = torch.randn(4, generator=_numbers), torch.randn(12, 12, generator=_numbers)
 TRIANGLE = torch.ones(12, 12).tril()
+MHA, GRU = (
+    torch.nn.MultiheadAttention(4, 2, batch_first=True),
+    torch.nn.GRU(4, 4, 2, batch_first=True),
+)
 
 
 def attend(x, mask):
@@ -105,6 +109,23 @@ x.view(-1, 4)[arange(B * T), x.argmax(2).view(-1)].view(B, T)
 (x @ x.mT)[:, None].repeat(1, 4, 1, 1).view(-1, T, T).sin().view(B, -1, T, T)
 (x.view(-1, 4).expand(2, B * T, 4) * x.view(-1, 4)[:, :2].t()[..., None]).sum(0).view(B, T, 4)
 x.clamp(-1, T / 8)
+MHA(x, x, x, attn_mask=(arange(T)[:, None] - arange(T)).abs() > 1)[0]
+MHA(x, x, x, attn_mask=ones(T, T).triu(2).bool(), need_weights=False)[0]
+MHA(x, x, x, attn_mask=-0.5 * (arange(T)[:, None] - arange(T)).abs())[1]
+torch.stack([x.view(-1, 4) @ TABLE[n : n + 4] for n in range(3)]).view(3, B, T, 4).sum(0)
+x.view(-1, 4).repeat(3, 1).view(3, B, -1, 4).sum(0)
+x.transpose(0, 1).reshape(-1, 4).sin().view(-1, B, 4).transpose(0, 1)
+x.transpose(0, 1).reshape(T, -1, 4).transpose(0, 1)
+torch.stack([x, x.sin()]).flatten(0, 1).mean(1).view(2, B, 4)[1]
+x / x.max() / ones(B, T).sum(1).max().item()
+x[:, : torch.full((B,), T).max() - 1]
+changed(x.clone(), lambda t: t.select(1, 0).mul_(2))
+(lambda m: x @ x.mT * (m, m.t().contiguous().mul_(2))[0])(ones(T, T).tril())
+GRU(x)[1][-1][:, None].repeat(1, T, 1) / T
+GRU(x, GRU(x)[1])[0]
+x @ x.mT * ones(T, T).fill_diagonal_(0)
+x[range(B), T - 1]
+(x @ x.mT)[:, T - 2 :] * TRIANGLE[T - 2 : T, :T]
 x * torch.div(T, 2, rounding_mode="trunc")
 sum(x.view(B, T, 2, 2, 1).permute(2, 0, 3, 1, 4).unbind(0))
 (lambda q: q.bmm(q.mT).view(B, 2, T, T))(x.view(B, T, 2, 2).transpose(1, 2).flatten(0, 1))
@@ -148,6 +169,17 @@ x / len(x.unbind()[0])
 x.flatten(0, 1)[x[..., 0].long() * 0 + arange(len(x))[:, None] * T]
 (lambda t: (lambda view, _: x + view)(t[:T], t.zero_()))(TABLE.detach().clone())
 x / x.numel()
+(x.repeat(2, 1, 1) + torch.cat([x.mean(1), x.sum(1)])[:, None]).view(2, B, T, 4)[1]
+x.sum(1) / max(torch.full((B,), T))
+x / torch.full((B,), T)[0]
+x.sum(1) / x[:1].shape[1]
+torch.tensor([T] * B)
+changed(x.new_zeros(len(x), T, 4), lambda t: t.__setitem__((slice(None), slice(1, None)), x[:, 1:]))
+changed(x.clone(), lambda t: t.narrow(1, 0, 1).mul_(2))
+changed(x.clone(), lambda t: t[:, -1:].squeeze(1).mul_(2))
+x.as_strided((B, T, 2), (x.stride(0), 3, 1))
+x.reshape(-1, 4).gather(0, (arange(B) * T)[:, None].expand(B, 4))
+x * (2 ** (T * 8) / 2 ** (T * 8 - 1))
 F.unfold(x[:, None], (3, 1), padding=(1, 0))
 x.reshape(B, 2, 8)
 x - x.mean()

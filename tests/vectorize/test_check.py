@@ -43,3 +43,9 @@ def test_it_needs_something_to_compare():
         njt.check(torch.sin, torch.ones(2))
     with pytest.raises(ValueError, match="no tensor with a batch dim"):
         njt.check(torch.sum, batch())
+
+
+def test_flattened_tokens_and_final_states_are_compared():
+    njt.check(njt.vectorize(torch.nn.GRU(4, 4, 2, batch_first=True)), batch())
+    with pytest.raises(AssertionError, match="result 1 of sequence 1"):
+        njt.check(lambda x: (x, x.flatten(0, 1).cumsum(0)), batch())

@@ -89,3 +89,24 @@ def test_compiled_layers_inside_are_right():
     add = torch.compile(lambda x: x + torch.arange(x.shape[1])[:, None], backend="aot_eager")
     ids = [torch.randint(50, (n,)) for n in (3, 5)]
     assert_compiled_as_alone(njt.vectorize(lambda x: add(model(x))), lambda x: add(model(x)), ids)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.layers.append(nn.Linear(4, 4)),
+        lambda model: setattr(model, "activation", torch.cos),
+        lambda model: model.layers[0].register_forward_hook(lambda *call: -call[2]),
+    ],
+)
+def test_a_graph_follows_new_layers_functions_and_hooks(change):
+    class Model(nn.Module):
+        def forward(self, x):
+            return self.activation(self.layers(x)) / x.shape[1]
+
+    model, sequences = Model(), [torch.randn(n, 4) for n in (3, 5)]
+    model.layers, model.activation = nn.Sequential(nn.Linear(4, 4)), torch.sin
+    compiled = torch.compile(njt.vectorize(model), fullgraph=True, backend="aot_eager")
+    assert_compiled_as_alone(compiled, model, sequences)
+    change(model)
+    assert_compiled_as_alone(compiled, model, sequences)

@@ -100,3 +100,19 @@ def test_outside_the_error_points_to_vectorize():
     x = njt.nested_tensor([torch.ones(2), torch.ones(3)])
     with pytest.raises(Exception, match=r"njt\.vectorize"):
         torch.arange(x.shape[1])
+
+
+@pytest.mark.parametrize("split", [False, True])
+def test_a_shared_argument_with_as_many_rows_as_sequences_never_passes_for_theirs(split):
+    x, weight = njt.nested_tensor([torch.randn(n, 4) for n in (5, 9, 2, 7)]), torch.randn(4)
+    got = njt.vectorize(lambda x, w: x * w / x.shape[1], split=split)(x, weight)
+    torch.testing.assert_close(list(got), [sequence * weight / len(sequence) for sequence in x])
+    with pytest.raises(RuntimeError, match="not what each sequence gives alone"):
+        njt.vectorize(lambda x, w: x * (w / x.shape[1]), split=split)(x, weight)
+
+
+@pytest.mark.parametrize("line", ["torch.baddbmm(ones(T, T), x, x.mT)", "TABLE[:T].mv(ROW)[None]"])
+def test_autocast_gives_products_the_dense_dtype(line):
+    x = njt.nested_tensor([torch.randn(n, 4) for n in (3, 5)])
+    with torch.autocast("cpu"):
+        njt.check(njt.vectorize(function_of(line)), x)

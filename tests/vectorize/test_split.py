@@ -60,7 +60,9 @@ def test_results_are_joined_in_any_container():
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: branching(x).amax(), "cannot join"),
+        (lambda x: branching(x).sum() / len(x), "cannot join"),
+        (lambda x: branching(x).mean() / x.numel(), "cannot join"),
+        (lambda x: branching(x).mean().add_(x.sum()), "cannot join"),
         (lambda x: branching(x).mean().exp(), "cannot join"),
         (lambda x: (x, int(x.shape[1])), "cannot join"),
         (lambda x: (x,) * min(int(x.shape[1]), 2), "not alike"),

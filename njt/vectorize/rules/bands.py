@@ -89,4 +89,7 @@ def _multi_head(call: Call, x: Diagonals) -> Any:
     band = band_of(x, shape_of(query)[0], shape_of(key)[0], [call.args[4]], seen=False)
     if band is None:
         return DECLINED
+    is_causal_or_all = band.left == -1 and band.right <= 0 and band.alibi_slopes is None
+    if call.kwargs.get("need_weights", True) and not is_causal_or_all:
+        return DECLINED  # the weights take all pairs anyway, and that route knows no window
     return time_first(Call(call.op, call.args, call.kwargs | {"attn_mask": band}))

@@ -191,7 +191,7 @@ def _add_a_product(call: Call) -> Any:
         else (call.args[0], call.kwargs["batch1"], call.kwargs["batch2"])
     )
     beta, product = call.kwargs.get("beta", 1), (a @ b) * call.kwargs.get("alpha", 1)
-    return product + added * beta if beta else product
+    return product + added.to(product.dtype) * beta if beta else product
 
 
 @decomposition("hstack vstack")
@@ -228,6 +228,15 @@ def _random_between_own_numbers(call: Call) -> Any:
     shift = call.argument(1, "from" if is_uniform else "mean", 0)
     scale = call.argument(2, "to", 1) - shift if is_uniform else call.argument(2, "std", 1)
     return call.op(x, generator=call.kwargs.get("generator")).mul_(scale).add_(shift)
+
+
+@decomposition("fill_diagonal_")
+def _fill_diagonal(call: Call) -> Any:
+    x = call.args[0]
+    if x.ndim != 2 or call.argument(2, "wrap", False):
+        return DECLINED
+    diagonal = torch.eye(*x.shape, dtype=torch.bool, device=x.device)
+    return x.masked_fill_(diagonal, call.argument(1, "fill_value"))
 
 
 @decomposition("full_like")

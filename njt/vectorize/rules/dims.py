@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from njt.core.scope import thread
 from njt.core.structure.sizes import as_sizes, wrap_dim
 from njt.core.tensor import JaggedTensor
 from njt.vectorize import notes
@@ -34,6 +35,7 @@ from njt.vectorize.per_sequence import (
 )
 from njt.vectorize.rules.pointwise import as_ramp, is_ramp, make_writable
 
+_EXTREMES = ("max", "min", "amax", "amin")
 _JOINS = ("cat", "concat", "concatenate")
 
 
@@ -63,6 +65,8 @@ def _along_dims(call: Call) -> Any:
     if any(differs(x) and not any(x is y for y in operands) for x in call.tensors):
         return DECLINED
     axis = common_axis(operands, ndim)
+    if name in _JOINS and axis is not None and wrapped == axis:
+        thread.scope.has_batch_inside_a_dim = True
     if call.is_in_place and axis is None:
         make_writable(first, count)
     stacks = {id(x): for_each(stacked(x, count, axis), count) for x in operands}
@@ -112,9 +116,8 @@ def _over_all_dims(call: Call) -> Any:
     if call.kwargs.get("keepdim") or call.name in ("median", "nanmedian"):
         return DECLINED
     stack = stacked(x, count_among([x]))
-    if axis_of(x) is not None and not call.name.startswith(
-        "arg"
-    ):  # as for any batch, such as a loss
+    if axis_of(x) is not None and not call.name.startswith("arg") and call.name not in _EXTREMES:
+        # As for any batch: this may be a loss.
         over_all = Call(call.op, (stack, *call.args[1:]), call.kwargs)
         result = over_all.run_on(whole)
         notes.follow(over_all, leaves([result]))
@@ -126,13 +129,23 @@ def _over_all_dims(call: Call) -> Any:
     return finished(result[0] if call.name in ("max", "min") else result, None)
 
 
+@intercept(*_EXTREMES)
+def _extreme_of_a_batch(call: Call) -> Any:
+    """Such as the longest length, or the largest position. Each sequence has its own."""
+    is_over_all = len(call.found) == 1 and notes.is_surely_a_batch(call.found[0])
+    return _over_all_dims(call) if is_over_all else DECLINED
+
+
 @intercept("repeat_interleave squeeze unbind")
 def _along_the_batch(call: Call) -> Any:
     x = call.args[0] if call.args else None
     if type(x) is not JaggedTensor:
         return DECLINED
     if call.name == "squeeze":  # a ragged dim goes if all lengths are 1, and stays if none is
-        return _along_dims(call)
+        result = _along_dims(call)
+        if notes.is_plain(result):  # a view for one sequence
+            notes.noted(result).copy = notes.Copy(result, x, None)
+        return result
     if dims_argument(call)[1] is None or not works_along(call, 0, x.ndim):
         return DECLINED
     if call.name == "unbind":
@@ -150,6 +163,8 @@ ONE_AT_A_TIME = (
 def _iterate_over_the_batch(call: Call) -> Any:
     if type(call.args[0]) is JaggedTensor:
         raise RuntimeError(ONE_AT_A_TIME)
+    if notes.is_batch(call.args[0]):  # so that the rows are noted
+        return iter(thread.scope.run(Tensor.unbind, call.args, {}))
     return DECLINED
 
 

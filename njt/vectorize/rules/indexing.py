@@ -14,7 +14,7 @@ from njt.core.structure.sizes import Size, guard_or_false
 from njt.core.tensor import JaggedTensor
 from njt.ops.common.slices import window
 from njt.vectorize import notes
-from njt.vectorize.calls import ALL, DECLINED, Call, intercept, is_all, mapped, rule
+from njt.vectorize.calls import ALL, DECLINED, Call, intercept, is_all, mapped, rule, works_along
 from njt.vectorize.notes import Copy, Kind, is_batch, is_plain, kind_of, mark, noted
 from njt.vectorize.numbers import Length, alone, is_count, is_literally, whole
 from njt.vectorize.per_sequence import (
@@ -122,7 +122,7 @@ class _Target:
             size, is_axis, dim = sizes[dim], dim == source_axis, dim + 1
             item = (
                 mapped(alone if is_axis else whole, item)
-                if type(item) is not list
+                if type(item) not in (list, range)
                 else torch.tensor(item, device=x.device)
             )
             if type(item) is slice:
@@ -331,6 +331,31 @@ def _set(call: Call) -> None:
         raise NotImplementedError("beside a length, a mask can only be assigned one value")
     else:
         _Target(x, items, count).write(value)
+
+
+@intercept("gather take index_select embedding")
+def _with_flat_addresses(call: Call) -> Any:
+    tensors = call.tensors
+    table, index = tensors[1::-1] if call.name == "embedding" else (tensors[0], tensors[-1])
+    is_along_tokens = call.name in ("take", "embedding") or works_along(call, 0, table.ndim)
+    if kind_of(table) is Kind.TOKENS and is_batch(index) and is_along_tokens:
+        raise RuntimeError(_FLAT_ADDRESSES)
+    return DECLINED
+
+
+@intercept("select narrow")
+def _part_of_a_batch(call: Call) -> Any:
+    x, dim = call.argument(0, "input"), call.argument(1, "dim")
+    if type(x) is not JaggedTensor or type(dim) is not int:
+        return DECLINED
+    if call.name == "select":
+        key = (*[ALL] * (dim % x.ndim), call.argument(2, "index"))
+        return thread.scope.run(Tensor.__getitem__, (x, key), {})
+    result = call.run_on(whole)
+    if is_plain(result):
+        notes.follow(call, [result])
+        noted(result).copy = Copy(result, x, None)
+    return result
 
 
 @intercept("__getitem__")

@@ -19,7 +19,7 @@ from njt.vectorize.per_sequence import (
     differs,
     finished,
     for_each,
-    from_sequence_first,
+    from_a_layer,
     has_length,
 )
 
@@ -71,7 +71,7 @@ def time_first(call: Call) -> Any:
     native = Call(call.op, mapped(ordinary, call.args), mapped(ordinary, call.kwargs))
     result = native.run_on(whole)
     notes.follow(native, [x for x in leaves([result]) if is_plain(x)])
-    return mapped(from_sequence_first, result)
+    return result if call.name == "ctc_loss" else from_a_layer(result, call.name)
 
 
 _POOLS = [

@@ -131,7 +131,8 @@ def _slice_of_a_table(call: Call) -> Any:
     if not all(item is None or is_all(item) for item in items[:-2]):
         return DECLINED
     lengths: Any = tuple(item.stop for item in items[-2:])
-    if any(type(n) is not Length for n in lengths) or any(item.start for item in items[-2:]):
+    from_zero = all(item.start is None or is_literally(item.start, 0) for item in items[-2:])
+    if any(type(n) is not Length for n in lengths) or not from_zero:
         return DECLINED
     reach = reach_for(lengths)
     if reach is None or reach >= min(table.shape[-2:]) or is_traced(table):
@@ -226,8 +227,11 @@ def _converted(call: Call, x: Diagonals) -> Any:
     if call.args[0] is not x:
         return thread.scope.run(call.op, (call.args[0], *args[1:]), call.kwargs)
     target = call.op(*args, **call.kwargs)
-    if target is args[0] or not isinstance(target, Tensor):
-        return x if target is args[0] else target
+    if not isinstance(target, Tensor):
+        return target
+    is_strided = x.dims[0] > x.dims[1] or x.table is not None or not x.line.is_contiguous()
+    if target is args[0] and not (call.name == "contiguous" and is_strided):
+        return x
     if any(map(torch.is_tensor, call.found[1:])) and call.name == "full_like":
         return DECLINED
     with on_the_host(x.lengths):

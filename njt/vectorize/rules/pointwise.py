@@ -8,6 +8,7 @@ from torch import Tensor
 
 from njt.core.autograd import wrap
 from njt.core.scope import thread
+from njt.core.structure.sizes import guard_or_false
 from njt.core.tensor import JaggedTensor
 from njt.ops.common.layouts import made_ragged, parts_of
 from njt.vectorize.calls import ALL, DECLINED, Call, rule
@@ -69,6 +70,8 @@ def _pointwise(call: Call) -> Any:
     if (result := _beside_a_batch(call)) is not DECLINED:
         return result
     tensors = call.tensors
+    if any(type(x) is Length and guard_or_false(x.count != count) for x in call.found):
+        raise RuntimeError("this length is that of another number of sequences")
     ndim = max((x.ndim for x in tensors), default=0)
     axis = common_axis(tensors, ndim)
     if is_in_place and not (is_plain(call.args[0]) and axis is not None):

@@ -1,5 +1,6 @@
 """Matrix products."""
 
+import contextlib
 import string
 from typing import Any
 
@@ -24,7 +25,9 @@ def _matmul(call: Call) -> Any:
     if min(a.ndim, b.ndim) == 1:
         labels = ["...ik" if a.ndim > 1 else "k", "...kj" if b.ndim > 1 else "k"]
         kept = "...i" if a.ndim > 1 else "...j" if b.ndim > 1 else ""
-        return _contract(labels, kept, [a, b])
+        keeps_dtype = call.name in ("mv", "dot") and a.device.type == "cpu"  # unlike einsum
+        with torch.autocast("cpu", enabled=False) if keeps_dtype else contextlib.nullcontext():
+            return _contract(labels, kept, [a, b])
     ndim, count = max(a.ndim, b.ndim), count_among(call.found)
     # A batch dim that is summed over is gone from the result.
     outer = [x for x, inner in ((a, a.ndim - 1), (b, b.ndim - 2)) if axis_of(x) != inner]

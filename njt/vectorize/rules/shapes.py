@@ -7,6 +7,7 @@ from torch import Tensor
 
 from njt.core.autograd import as_view, to_packed, wrap
 from njt.core.copied_views import copied_view
+from njt.core.scope import thread
 from njt.core.structure.grid import Grid
 from njt.core.structure.layout import Layout
 from njt.core.structure.sizes import Size, as_sizes, guard_or_false, wrap_dim
@@ -58,7 +59,10 @@ def _for_one_sequence(
     # No size came from `shape`. Elements keep their order, so a batch that was first stays there.
     sizes = [whole(size) for size in sizes]
     dims = [dim for dim, size in enumerate(sizes) if not is_literally(size, 1)]
-    dims = [0] if guard_or_false(count == 1) and axis == 0 else dims[:1] if axis == 0 else dims
+    if axis == 0:
+        dims = [0] if guard_or_false(count == 1) else dims[:1]
+    elif any(is_literally(size, -1) for size in sizes):
+        dims = []  # a size that only equals the batch's counts for less than a free one
     for dim in dims:
         size = sizes[dim]
         if type(size) is Length or is_literally(size, -1):
@@ -102,8 +106,16 @@ def _reshape(call: Call) -> Any:
     if is_plain(x) and kind_of(x) is not Kind.ROWS:
         return _reshape_plain(x, sizes, count)
     sizes, axis = _for_one_sequence(sizes, axis_of(x), count)
-    result = finished(reshaped(stacked(x, count), sizes), axis)
+    stack = stacked(x, count)
+    result = reshaped(stack, sizes)
+    if axis is not None and _copies_before(result, axis) < _copies_before(stack, axis_of(x) or 0):
+        thread.scope.has_batch_inside_a_dim = True
+    result = finished(result, axis)
     return as_ramp(result, x.ramp[0]) if is_ramp(x) else result
+
+
+def _copies_before(stack: Tensor, axis: int) -> int:
+    return math.prod(size for size in sizes_of(stack)[1 : axis + 1] if type(size) is int)
 
 
 def _reshape_plain(x: Tensor, sizes: list[Any], count: Size) -> Any:
@@ -118,7 +130,9 @@ def _reshape_plain(x: Tensor, sizes: list[Any], count: Size) -> Any:
         and guard_or_false(sizes[0] == count)
         and count != 1
     )
-    if not lengths and not (tokens is not None and starts_with_batch):
+    at = next((d for d, n in enumerate(sizes) if type(n) is Length or is_count(n)), 0)
+    has_batch = starts_with_batch or any(is_count(n) and type(n.alone) is int for n in sizes[1:])
+    if not lengths and not (tokens is not None and has_batch):
         result = x.reshape(for_njt(sizes))
         if tokens is not None:
             _mark_regrouped(x, result, sizes, tokens, is_in_order)
@@ -135,9 +149,14 @@ def _reshape_plain(x: Tensor, sizes: list[Any], count: Size) -> Any:
         raise RuntimeError(
             f"{x.numel()} elements do not divide among the batch's {ragged.total} tokens"
         )
-    flat = x.unsqueeze(0) if is_in_order else x.reshape(1, ragged.total, -1)
+    if is_in_order:
+        flat = wrap(x.unsqueeze(0), Layout(ragged, 1))
+    elif any(is_literally(size, -1) for size in sizes[:at]):
+        raise RuntimeError("njt cannot tell which of these dims held the tokens: give each size")
+    else:  # the sizes before the batch's, such as the experts', come before the tokens too
+        flat = wrap(x.reshape(1, math.prod(sizes[:at]), ragged.total, -1), Layout(ragged, 2))
     sizes, axis = _for_one_sequence(sizes, 0, count)
-    return finished(reshaped(as_view(wrap(flat, Layout(ragged, 1))), sizes), axis)
+    return finished(reshaped(as_view(flat), sizes), axis)
 
 
 def _mark_regrouped(
@@ -224,6 +243,14 @@ def _with_a_grid(stack: JaggedTensor, sizes: list[Any], dim: int) -> Tensor:
     return copied_view(stack, take)
 
 
+@intercept("as_strided")
+@rule("as_strided")
+def _as_strided(call: Call) -> Any:
+    if is_plain(call.args[0]):
+        return DECLINED
+    raise RuntimeError("the strides of a batch are not those of a sequence alone")
+
+
 @intercept("repeat expand_as")
 def _repeat_the_batch(call: Call) -> Any:
     x = call.args[0]
@@ -245,6 +272,8 @@ def _expand(call: Call) -> Any:
         raise RuntimeError(f"expected at least {x.ndim} sizes")
     count, ndim = count_among([x, sizes]), len(sizes)
     axis = None if axis_of(x) is None else axis_of(x) + ndim - x.ndim  # type: ignore[operator]
+    if axis is not None and is_repeat and not is_literally(sizes[axis], 1):
+        thread.scope.has_batch_inside_a_dim = True
     if axis is not None and not is_repeat:
         sizes[axis] = -1 if not is_count(sizes[axis]) or is_batch(x) else sizes[axis]
     counts = [dim for dim, size in enumerate(sizes) if is_count(size) and size.alone is not None]
