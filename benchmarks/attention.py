@@ -18,6 +18,7 @@ import math
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -297,6 +298,36 @@ def options(report: Report) -> None:
         table.add(f"{name} causal", {"% more": 100 * (seconds["asking"] / seconds["njt"] - 1)})
 
 
+def flex(report: Report) -> None:
+    table = report.table("flex_attention with backward, in times the fused call's time")
+    workload = WORKLOADS["text"]
+    shape = workload.heads, workload.head_size
+    like = {"device": report.device, "dtype": default_dtype(report.device)}
+    parts = [torch.randn(n, *shape, **like) for n in workload.lengths.tolist()]
+    x = njt.nested_tensor(parts, requires_grad=True)
+    slopes = torch.linspace(0.01, 0.5, workload.heads, device=report.device)
+
+    def step(attend: Callable[..., Any], **options: Any) -> None:
+        q = x.transpose(1, 2)
+        torch.autograd.grad(attend(q, q, q, **options).sum(), x)
+
+    for label, mods, options in (
+        ("causal", {"mask_mod": lambda b, h, i, j: i >= j}, {"causal": True}),
+        ("window", {"mask_mod": lambda b, h, i, j: (i >= j) & (i - j <= 32)}, {"window": (32, 0)}),
+        (
+            "bias",
+            {"score_mod": lambda s, b, h, i, j: s - slopes[h] * (i - j).abs()},
+            {"alibi_slopes": slopes},
+        ),
+    ):
+        runs = {
+            "njt": functools.partial(step, njt.flex_attention, **mods),
+            "fused": functools.partial(step, njt.varlen_attention, **options),
+        }
+        seconds = report.time(runs, least_budget=1.0)
+        table.add(f"text, {label}", {"times fused": seconds["njt"] / seconds["fused"]})
+
+
 def decode(report: Report, table: Table, key_heads: int) -> None:
     """One new query for each sequence, over the filled part of a preallocated cache."""
     lengths = uniform_lengths(64, 16, 2048)
@@ -327,4 +358,4 @@ def decode(report: Report, table: Table, key_heads: int) -> None:
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", module="torch.nested")
     sections = {"workloads": workloads, "threads": scaling, "shapes": shapes, "options": options}
-    main(sections, __doc__)
+    main(sections | {"flex": flex}, __doc__)

@@ -295,3 +295,38 @@ def test_the_meta_device_gives_shapes():
     q, k, v = (x.to("meta") for x in Operands([3, 5], sizes=(8, 4)).jagged)
     out, aux = njt.flex_attention(q, k, v, *MODS["both"], return_aux=BOTH)
     assert out.shape == v.shape and aux.lse.shape == q.shape[:3]
+
+
+@pytest.mark.parametrize(
+    ("mask_mod", "is_fused"),
+    [
+        (lambda b, h, i, j: i >= j, True),
+        (lambda b, h, i, j: b.new_ones((), dtype=torch.bool) & (j <= i) & (j > i - 3), True),
+        (lambda b, h, i, j: (i - j).abs() <= 2, True),
+        (lambda b, h, i, j: i + 1 >= j, True),
+        (lambda b, h, i, j: (i - j) % 2 == 0, False),
+        (lambda b, h, i, j: (j <= i) | (j < 2), False),
+        (lambda b, h, i, j: i // 2 >= j // 2, False),
+        (lambda b, h, i, j: i + i >= j, False),
+        (lambda b, h, i, j: i - j <= h, False),
+        (lambda b, h, i, j: i + b >= j, False),
+    ],
+)
+def test_only_a_mask_that_is_a_window_takes_the_fused_kernel(mask_mod, is_fused, monkeypatch):
+    calls, attend = [], njt.attention.flex.attend
+    monkeypatch.setattr(njt.attention.flex, "attend", lambda call: calls.append(1) or attend(call))
+    queries = [torch.randn(2, n, 8, requires_grad=True) for n in (7, 1, 4)]
+    keys = [torch.randn(2, n, 8, requires_grad=True) for n in (5, 3, 9)]
+    q, k = njt.as_nested_tensor(queries), njt.as_nested_tensor(keys)
+    found, expected = [], []
+    for b, (one, other) in enumerate(zip(queries, keys)):
+        h, i, j = torch.meshgrid(
+            *map(torch.arange, (2, one.shape[1], other.shape[1])), indexing="ij"
+        )
+        mask = mask_mod(torch.tensor(b), h, i, j)
+        expected.append(torch.nn.functional.scaled_dot_product_attention(one, other, other, mask))
+    for outputs in list(njt.flex_attention(q, k, k, None, mask_mod)), expected:
+        loss = sum(output.sin().sum() for output in outputs)
+        found.append([*outputs, *torch.autograd.grad(loss, [*queries, *keys])])
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-5)
+    assert bool(calls) == is_fused

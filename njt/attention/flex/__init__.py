@@ -9,6 +9,7 @@ from njt._torch import dynamo
 from njt.attention import facts
 from njt.attention.backends import tiled as tiled_backend
 from njt.attention.call import Call
+from njt.attention.choice import attend
 from njt.attention.flex import tiled
 from njt.attention.flex.trace import Recording
 from njt.attention.operands import Operands, pack_operands
@@ -87,7 +88,13 @@ def _attend(
 
         if blocks.has_work(q, v, queries, keys) and _can_be_fused(score_mod, q, queries, keys):
             return blocks.attend(q, k, v, queries, keys, score_mod, mask_mod, scale, *wanted)
-    return tiled.attend(q, k, v, queries.offsets, keys.offsets, score_mod, mask_mod, scale)
+
+    def in_a_window(left: int, right: int) -> Results:
+        options = Options(scale, left, right, want_lse=wanted[0], want_max_scores=wanted[1])
+        return attend(Call(q, k, v, queries, keys, options))
+
+    fused = in_a_window if q.is_cpu else None
+    return tiled.attend(q, k, v, queries.offsets, keys.offsets, score_mod, mask_mod, scale, fused)
 
 
 def _can_be_fused(score_mod: Mod | None, q: Tensor, queries: Ragged, keys: Ragged) -> bool:

@@ -218,6 +218,26 @@ def _gradients(ctx: Any, grad: Tensor, grad_lse: Tensor) -> list[Tensor | None]:
     return [dq, dk, dv, *(sums[t].to(t.dtype) if t.requires_grad else None for t in captured)]
 
 
+def _window_of(
+    mask: Recording, paired: Tensor, q_offsets: Tensor, k_offsets: Tensor
+) -> tuple[int, int] | None:
+    """How far to each side the mask sees, if that is all that it does."""
+    if not mask.depends_only_on_distance():
+        return None
+    zero, window = torch.zeros(1, 1, dtype=torch.int32, device=paired.device), []
+    for offsets, order in (q_offsets, 1), (k_offsets, -1):
+        longest = int(offsets.diff()[paired].max())
+        steps = torch.arange(longest, dtype=torch.int32, device=paired.device)[None]
+        seen = mask.on_tile(
+            mask.captured, None, zero[0], zero[0], *(steps, zero)[::order]
+        ).flatten()
+        count = int(seen.sum())
+        if count == 0 or not seen[:count].all():
+            return None
+        window.append(-1 if count == longest else count - 1)
+    return window[0], window[1]
+
+
 def attend(
     q: Tensor,
     k: Tensor,
@@ -227,8 +247,12 @@ def attend(
     score_mod: Callable[..., Tensor] | None,
     mask_mod: Callable[..., Tensor] | None,
     scale: float,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The output, lse and max scores of packed (rows, heads, size) tensors."""
+    in_a_window: Callable[[int, int], Any] | None = None,
+) -> Any:
+    """The output, lse and max scores of packed (rows, heads, size) tensors.
+
+    If the mask is a window and the scores stay, `in_a_window(left, right)` gives them instead.
+    """
     paired = ((q_offsets.diff() > 0) & (k_offsets.diff() > 0)).nonzero()
     scores = mask = None
     with torch.autocast(q.device.type, enabled=False):
@@ -242,6 +266,10 @@ def attend(
                 mask = Recording("mask_mod", mask_mod, first)
                 if mask.dtype is not torch.bool:
                     raise ValueError(f"mask_mod must give bool, got {mask.dtype}")
+        if in_a_window is not None and scores is None and len(paired):
+            window = (-1, -1) if mask is None else _window_of(mask, paired, q_offsets, k_offsets)
+            if window is not None:
+                return in_a_window(*window)
         captured = [t for mod in (scores, mask) if mod is not None for t in mod.captured]
         plan = _Plan(q_offsets, k_offsets, q.shape[1], scale, scores, mask)
         return _TiledFlex.apply(plan, q, k, v, *captured)

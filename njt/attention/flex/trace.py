@@ -5,6 +5,7 @@ that it closes over, such as a loop's layer number, may have moved on. The recor
 tensors that the function captures, so that autograd can reach them.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -93,6 +94,17 @@ class _Recorder(TorchFunctionMode):
         return result
 
 
+_MOVES: dict[str, Callable[[int, int], int | None]] = {
+    **dict.fromkeys(["add", "__add__", "__radd__"], operator.add),
+    **dict.fromkeys(["sub", "__sub__"], operator.sub),
+    **{
+        spelling: lambda a, b: 0 if a == b else None
+        for name in "lt le gt ge eq ne".split()
+        for spelling in (name, f"__{name}__")
+    },
+}
+
+
 class Recording:
     """A function of 0-dim tensors, as the calls that it made."""
 
@@ -108,10 +120,30 @@ class Recording:
             self._result = recorder.slot_of(result).index
             self._steps, self._captured_slots = recorder.steps, recorder.captured
             self.captured = [recorder.tensors[index] for index in recorder.captured]
+            self._has_floats = any(tensor.is_floating_point() for tensor in recorder.tensors)
             return result
 
         # Under vmap, a branch on an argument raises, so one run shows all that can happen.
         torch.vmap(record)(*(example.reshape(1) for example in examples))
+
+    def depends_only_on_distance(self) -> bool:
+        """For a `mask_mod`: whether its calls prove that moving both i and j changes nothing."""
+        # How far each value moves when both do by one. Those that are missing may do anything.
+        moves = {2: 1, 3: 1} | dict.fromkeys(self._captured_slots, 0)
+        for function, (args, kwargs), results in self._steps:
+            name = getattr(function, "__name__", "")
+            operands = tree_leaves((args[name.startswith("new_") :], kwargs))
+            found = [moves.get(x.index) if type(x) is _Slot else 0 for x in operands]
+            move = None if any(each != 0 for each in found) else 0
+            if len(found) == 2 and not kwargs and None not in found:
+                a, b = found[0] or 0, found[1] or 0
+                # Floats would round differently further on.
+                is_exact = not any(isinstance(x, float) for x in operands) and not self._has_floats
+                move = _MOVES[name](a, b) if name in _MOVES and is_exact else move
+            if name.endswith("_") and not name.endswith("__"):
+                return False  # it changes an earlier value
+            moves |= {} if move is None else dict.fromkeys(results, move)
+        return moves.get(self._result) == 0
 
     def looks_up_what_it_learns_once(self) -> bool:
         """Whether each captured tensor that needs a gradient is used in one lookup of a number."""
