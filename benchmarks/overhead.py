@@ -123,7 +123,32 @@ def scaling(report: Report) -> None:
     table.note(f"Memory is capped at {MEMORY_CAP >> 30} GiB.")
 
 
-SECTIONS = {"per-op": per_op, "building": building, "import": importing, "scaling": scaling}
+def views(report: Report) -> None:
+    table = report.table("Sizes and views of a tiny input")
+    parts = [torch.randn(n, 8, device=report.device) for n in (2, 5, 3)]
+    inputs = {"njt": (njt.nested_tensor(parts), 3), "dense": (torch.cat(parts)[None], 1)}
+    ops = {
+        "x.shape": lambda x, count: x.shape,
+        "x.view(B, -1, 2, 4)": lambda x, count: x.view(count, -1, 2, 4),
+        "x[..., :4]": lambda x, count: x[..., :4],
+        "x[:, 1:]": lambda x, count: x[:, 1:],
+    }
+    for name, op in ops.items():
+        seconds = report.time({key: functools.partial(op, *pair) for key, pair in inputs.items()})
+        cells = {"njt µs": seconds["njt"] * 1e6, "times dense": seconds["njt"] / seconds["dense"]}
+        table.add(name, cells)
+    table.note(
+        "A slice of the ragged dim is planned once for each batch. This times its later uses."
+    )
+
+
+SECTIONS = {
+    "per-op": per_op,
+    "views": views,
+    "building": building,
+    "import": importing,
+    "scaling": scaling,
+}
 
 if __name__ == "__main__":
     main(SECTIONS, __doc__)

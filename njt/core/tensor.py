@@ -20,6 +20,7 @@ from njt._torch.dispatch import (
     run_composite,
 )
 from njt._torch.functorch import functorch_is_active, inside_torch_func_grad
+from njt._torch.symbolic import is_traced
 from njt.core import rules
 from njt.core.compile.flatten import Traceable
 from njt.core.compile.source import own_method
@@ -28,7 +29,7 @@ from njt.core.own_results import own_results
 from njt.core.rules import RULES
 from njt.core.scope import open_scopes, thread
 from njt.core.structure import validation
-from njt.core.structure.layout import Layout
+from njt.core.structure.layout import MOST_PLANS, Layout
 from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import Size, wrap_dim
 
@@ -131,7 +132,16 @@ class JaggedTensor(Traceable):
 
     @property
     def shape(self) -> torch.Size:  # type: ignore[override]
-        return self.size()
+        if open_scopes or (layout := self._layout).ragged.traced:
+            return self.size()
+        stored = self._data.shape
+        try:
+            return layout.plans[stored]
+        except (KeyError, TypeError):
+            shape = self.size()
+            if len(layout.plans) < MOST_PLANS and not is_traced(self._data):
+                layout.plans[stored] = shape
+            return shape
 
     def dim(self) -> int:
         return self._data.ndim

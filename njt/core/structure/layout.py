@@ -8,6 +8,7 @@ ragged dims, `dim` runs over all the cells and `minor_dim` has size 1.
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +18,8 @@ from njt.core.structure.grid import Grid
 from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import Size
 from njt.kernels.streams import upload
+
+MOST_PLANS = 16  # on one layout, which a loop over positions would otherwise fill
 
 
 class Gaps:
@@ -78,7 +81,17 @@ class Gaps:
 class Layout:
     """Immutable. `ragged` gives the lengths along `dim`."""
 
-    __slots__ = ("dim", "dims", "gaps", "grid", "is_plain", "minor_dim", "ragged", "sequence_first")
+    __slots__ = (
+        "dim",
+        "dims",
+        "gaps",
+        "grid",
+        "is_plain",
+        "minor_dim",
+        "plans",
+        "ragged",
+        "sequence_first",
+    )
 
     def __init__(
         self,
@@ -93,6 +106,7 @@ class Layout:
         self.grid, self.minor_dim = grid, minor_dim
         self.sequence_first = sequence_first  # see njt.core.sequence_first
         self.dims = (dim,) if grid is None else (dim, minor_dim)
+        self.plans: dict[Any, Any] = {}  # what follows from this layout and the key alone
         self.is_plain = gaps is None and grid is None and not sequence_first
 
     @classmethod

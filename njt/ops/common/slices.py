@@ -57,6 +57,8 @@ def _is(bound: Any, *constants: int | None) -> bool:
 
 
 def _clamped(bound: Size, lengths: Tensor) -> Tensor:
+    if type(bound) is int:
+        return lengths.clamp_max(bound) if bound >= 0 else (lengths + bound).clamp_min(0)
     if is_ragged_size(bound):
         other, factor = ragged_of(bound)
         require(other.count == lengths.shape[0], lambda: "the batch sizes differ")
@@ -71,7 +73,8 @@ def _ragged_slice(layout: Layout, dim: int, start: Size, stop: Size, step: Size)
 
     def remaining(lengths: Tensor) -> Tensor:
         ends = lengths if stop is None else _clamped(stop, lengths)
-        return -((_clamped(start, lengths) - ends).clamp_max(0) // step)
+        kept = (ends - _clamped(start, lengths)).clamp_min(0)
+        return kept if _is(step, 1) else -(-kept // step)
 
     whole = layout.ragged_at(dim)
     ragged = whole.map_lengths(remaining)

@@ -13,7 +13,7 @@ from torch import SymInt, Tensor
 from njt.core.autograd import buffer_of, to_packed, wrap
 from njt.core.mutation import mutate, mutate_buffer, view_of
 from njt.core.rules import Op, name_of, rule
-from njt.core.structure.layout import Layout
+from njt.core.structure.layout import MOST_PLANS, Layout
 from njt.core.structure.sizes import Size, guard_or_false, require
 from njt.core.structure.validation import readable
 from njt.core.tensor import JaggedTensor
@@ -191,8 +191,39 @@ def _packed_key(table: Tensor, items: list[Any]) -> tuple[tuple[Any, ...], Layou
 # Reading
 
 
+_BOUNDS = {int, type(None)}
+
+
+def _sliced_once(x: JaggedTensor, first: Any, piece: slice) -> Tensor | None:
+    """`x[..., a:b]` and `x[:, a:b]`, which models take at every layer, without parsing a key."""
+    layout, start, stop = x._layout, piece.start, piece.stop
+    if piece.step is not None or type(start) not in _BOUNDS or type(stop) not in _BOUNDS:
+        return None
+    if layout.ragged.traced or layout.sequence_first:
+        return None
+    if first is ...:
+        dim = x._data.ndim - 1
+    elif type(first) is slice and first.start is first.stop is first.step is None:
+        dim = 1
+    else:
+        return None
+    if dim not in layout.dims:
+        return view_of(x, buffer_of(x)[first, piece], layout)
+    window = layout.plans.get((dim, start, stop, slice))
+    if window is None:
+        window = sliced(x._data, layout, dim, piece)[1]
+        # Elsewhere its indices would belong to one stream.
+        may_keep = x._data.is_cpu and window is not layout and not window.ragged.traced
+        if may_keep and len(layout.plans) < MOST_PLANS:
+            layout.plans[dim, start, stop, slice] = window
+    return view_of(x, buffer_of(x), window)
+
+
 @rule("__getitem__")
 def _get(op: Op | None, x: Tensor, key: Any) -> Tensor:
+    is_pair = type(key) is tuple and len(key) == 2 and type(key[1]) is slice
+    if is_pair and type(x) is JaggedTensor and (view := _sliced_once(x, *key)) is not None:
+        return view
     items = _items(key, x)
     if not isinstance(x, JaggedTensor):
         key, layout, _ = _packed_key(x, items)

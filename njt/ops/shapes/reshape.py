@@ -27,6 +27,7 @@ from njt.ops.common.layouts import structure_of
 from njt.ops.common.regrouping import merge_with_ragged_dim, merges_as_view, split_ragged_dim
 
 _NEEDS_A_COPY = "no view has this shape, because the elements would have to move; use reshape"
+_ATEN_VIEW = torch.ops.aten.view
 
 
 def _is_free(size: Size) -> bool:
@@ -36,16 +37,36 @@ def _is_free(size: Size) -> bool:
 @rule("view reshape _unsafe_view", takes_ragged_size=True)
 def _view_or_reshape(op: Op, x: JaggedTensor, *args: Any, **kwargs: Any) -> Tensor:
     args = (*args, *kwargs.values())
+    is_usual = len(args) > 2 and type(x) is JaggedTensor and op is not _ATEN_VIEW
+    if is_usual and (view := _with_new_features(op, x, args)) is not None:
+        return view
     if len(args) == 1 and isinstance(args[0], torch.dtype):
         return _view_as_dtype(x, args[0])
     sizes = [as_int(size) if type(size) is Tensor else size for size in as_sizes(args)]
-    if (
-        op is torch.ops.aten.view
-        and isinstance(x, JaggedTensor)
-        and _are_the_sizes_in_cpp(x, sizes)
-    ):
+    if op is _ATEN_VIEW and isinstance(x, JaggedTensor) and _are_the_sizes_in_cpp(x, sizes):
         return torch.ops.aten.alias(x)  # autograd's `x.view_as(x)`
     return _reshape(x, sizes, may_copy=name_of(op) == "reshape")
+
+
+def _with_new_features(op: Op, x: JaggedTensor, sizes: tuple) -> Tensor | None:
+    """`x.view(B, j, ...)` or `x.view(B, -1, ...)`, if the lengths stay. Else None."""
+    layout, (count, length, *features) = x._layout, sizes
+    ragged, shape = layout.ragged, x._data.shape
+    if layout.dims != (1,) or ragged.traced or layout.sequence_first:
+        return None
+    if type(count) is not int or count != ragged.count or set(map(type, features)) != {int}:
+        return None
+    if type(length) is int:
+        if length != -1 or min(features) < 1 or prod(features) != prod(shape[2:]):
+            return None
+    elif not is_ragged_size(length) or ragged_of(length) != (ragged, 1):
+        return None
+    data = buffer_of(x)
+    try:
+        data = (data.reshape if name_of(op) == "reshape" else data.view)(1, shape[1], *features)
+    except RuntimeError:
+        return None  # the general route words the error, or finds a way
+    return view_of(x, data, layout)
 
 
 @rule("view_as reshape_as")
