@@ -140,6 +140,8 @@ def _mark_by_count(result: Tensor, count: Any) -> None:
 
 
 def _follow_sources(call: Call, sources: list[Any], result: Tensor) -> None:
+    if call.is_pointwise:  # what has no dims has no say in the rows
+        sources = [source for source in sources if source.ndim] or sources
     first, note = sources[0], note_of(sources[0])
     keeps_rows = result.ndim > 0 and first.ndim > 0 and _keeps_dim_0(call, first, result)
     if keeps_rows and guard_or_false(result.shape[0] == first.shape[0]):

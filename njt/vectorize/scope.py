@@ -48,6 +48,7 @@ from njt.vectorize.per_sequence import (
     is_own,
     sizes_of,
 )
+from njt.vectorize.usual import USUAL, run_usual
 
 # Tried before a call's rule, in order. Each may give DECLINED.
 SHORTCUTS: list[Callable[[Call], Any]] = []
@@ -127,6 +128,8 @@ class Scope(TorchFunctionMode):
         thread.active = None
         try:
             checkpoints.keep_scope(self)
+            if op in USUAL and (result := run_usual(op, args, kwargs, self.notes)) is not DECLINED:
+                return result
             return self.run(op, args, kwargs or {})
         finally:
             thread.active = self

@@ -183,6 +183,7 @@ x * (2 ** (T * 8) / 2 ** (T * 8 - 1))
 F.unfold(x[:, None], (3, 1), padding=(1, 0))
 x.reshape(B, 2, 8)
 x - x.mean()
+x.sum(1) / x.std()
 x / (x[..., 0] > -9).sum()
 x + changed(TRIANGLE.clone(), lambda t: t[:T, :T].zero_())[0, :4]
 x + changed(TRIANGLE.clone(), lambda t: t[:T, :T][0].zero_())[0, :4]

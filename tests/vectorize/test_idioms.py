@@ -114,5 +114,4 @@ def test_a_shared_argument_with_as_many_rows_as_sequences_never_passes_for_their
 @pytest.mark.parametrize("line", ["torch.baddbmm(ones(T, T), x, x.mT)", "TABLE[:T].mv(ROW)[None]"])
 def test_autocast_gives_products_the_dense_dtype(line):
     x = njt.nested_tensor([torch.randn(n, 4) for n in (3, 5)])
-    with torch.autocast("cpu"):
-        njt.check(njt.vectorize(function_of(line)), x)
+    njt.check(njt.vectorize(torch.autocast("cpu")(function_of(line))), x)

@@ -163,8 +163,6 @@ ONE_AT_A_TIME = (
 def _iterate_over_the_batch(call: Call) -> Any:
     if type(call.args[0]) is JaggedTensor:
         raise RuntimeError(ONE_AT_A_TIME)
-    if notes.is_batch(call.args[0]):  # so that the rows are noted
-        return iter(thread.scope.run(Tensor.unbind, call.args, {}))
     return DECLINED
 
 

@@ -184,7 +184,9 @@ def reshaped(stack: Tensor, sizes: list[Any]) -> Tensor:
         return _reshaped_at_one_length(stack, sizes)
     layout = stack._layout
     if layout.grid is None and len(dims) == 1 and sizes[dims[0]].structure() is layout.ragged:
-        return stack.reshape(count, *for_njt(sizes))
+        return stack.reshape(
+            count, *(layout.ragged.size if type(n) is Length else n for n in sizes)
+        )
     if free and dims:
         missing = _missing_size(sizes_of(stack)[1:], [n for n in sizes if not is_literally(n, -1)])
         return reshaped(stack, [missing if dim in free else size for dim, size in enumerate(sizes)])
