@@ -7,6 +7,7 @@ batches are timed: a quarter for inference by default, and all of them with `--b
 import copy
 import functools
 import time
+import types
 from collections.abc import Callable
 from pydoc_data.topics import topics
 from typing import Any
@@ -55,6 +56,25 @@ def models(device: str, name: str = NAME, kind: str = "AutoModel") -> dict[str, 
     return {"njt": njt.hf.unpad(copy.deepcopy(stock)), "stock": stock}
 
 
+def onnx_model() -> Callable[..., Any]:
+    """The same weights in float32, called as a transformers model is."""
+    import onnxruntime
+    from huggingface_hub import hf_hub_download
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    # Its idle threads would spin while the others are timed.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    session = onnxruntime.InferenceSession(path, options)
+
+    def run(**batch: Tensor) -> Any:
+        hidden = session.run(None, {name: tensor.numpy() for name, tensor in batch.items()})[0]
+        return types.SimpleNamespace(last_hidden_state=torch.from_numpy(hidden))
+
+    return run
+
+
 def embed(model: Any, batch: Batch) -> Tensor:
     mask = batch["attention_mask"].unsqueeze(-1)
     return F.normalize((model(**batch).last_hidden_state * mask).sum(1) / mask.sum(1))
@@ -93,7 +113,7 @@ def compare(
             "batches": f"{len(batches)} of {len(every_batch)}",
             "padding %": 100 * (1 - float(real.float().mean())),
             **{f"{name} texts/s": texts / spent for name, spent in seconds.items()},
-            "x stock": ratio(seconds, "stock"),
+            **{f"x {peer}": ratio(seconds, peer) for peer in steps if peer != "njt"},
         }
         if not torch.is_grad_enabled():  # in training, the two draw different dropout masks
             cells["largest difference"] = f"{difference:.0e}"
@@ -104,6 +124,8 @@ def compare(
 @torch.no_grad()
 def inference(report: Report) -> None:
     steps = {name: functools.partial(embed, model) for name, model in models(report.device).items()}
+    if report.device == "cpu":
+        steps["ONNX Runtime"] = functools.partial(embed, onnx_model())
     compare(report, "MiniLM sentence embeddings", steps, share=report.budget / 0.8)
 
 

@@ -47,10 +47,15 @@ def training(report: Report) -> None:
             "rewritten": _step(Rewritten(**sizes).to(report.device), jagged),
             "padding": _step(GPT(**sizes).to(report.device), padded),
         }
+        if lengths.sum() < 100:  # one dense sequence shows what is Python's share
+            one = torch.cat(ids)[None]
+            runs["dense"] = _step(GPT(**sizes).to(report.device), lambda one=one: (one, one))
         seconds = report.time(runs, rounds=15, least_budget=4.0)
         cells = {"njt ms": seconds["njt"] * 1e3, "x padding": ratio(seconds, "padding")}
         cells["times rewritten"] = seconds["njt"] / seconds["rewritten"]
         cells["padded / real tokens"] = float(lengths.max() * len(lengths) / lengths.sum())
+        if "dense" in seconds:
+            cells["rewritten, times dense"] = seconds["rewritten"] / seconds["dense"]
         table.add(label, cells)
 
 
