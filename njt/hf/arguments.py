@@ -47,13 +47,15 @@ def plan_for(model: Any, arguments: dict[str, Any]) -> "Plan | None":
     if isinstance(tokens, JaggedTensor):
         if wants_cache:
             raise models.refusal(model, "a cache with jagged inputs")
-    elif wants_cache or not _is_a_batch_of_texts(tokens, given):
+    elif _needs_its_padding(model, given, bool(wants_cache)):
         return None
     if tokens.ndim != (2 if "input_ids" in given else 3):
         raise models.refusal(model, f"tokens of shape {list(tokens.shape)}")
 
     rows = Rows(tokens, mask)
     rows.find_documents(given.get("position_ids"), given.get("cu_seq_lens_q"))
+    if wants_cache and rows.sequences is not rows.ragged:
+        raise models.refusal(model, "a cache with packed documents")
     if rows.width is not None and rows.sequences is rows.ragged:
         decoder_mask = given.get("decoder_attention_mask")
         has_padding = rows.has_padding or (decoder_mask is not None and not decoder_mask.all())
@@ -62,6 +64,13 @@ def plan_for(model: Any, arguments: dict[str, Any]) -> "Plan | None":
     if rows.ragged.total == 0:
         raise ValueError(f"an unpadded {type(model).__name__} needs at least one token")
     return Plan(model, arguments, rows)
+
+
+def _needs_its_padding(model: Any, given: dict[str, Any], wants_cache: bool) -> bool:
+    if cache_in(given) or not _is_a_batch_of_texts(tokens_in(given), given):
+        return True
+    may_hold_documents = "attention_mask" not in given and "position_ids" in given
+    return (wants_cache and not may_hold_documents) or models.has_alora(model)
 
 
 def _is_a_batch_of_texts(tokens: Tensor, given: dict[str, Any]) -> bool:
@@ -85,7 +94,9 @@ def _reads_its_padding(config: Any, given: dict[str, Any], rows: Rows) -> bool:
         or rows.starts.any()
     ):
         return False
-    return bool(((given["input_ids"] != padding) & (given.get("attention_mask", 1) == 0)).any())
+    ids = given["input_ids"]
+    is_a_word = (ids != padding) & (ids != 0)  # pad_sequence fills in 0
+    return "labels" not in given and bool((is_a_word & (given.get("attention_mask", 1) == 0)).any())
 
 
 def place_of(x: JaggedTensor) -> tuple:
@@ -104,7 +115,7 @@ class Plan:
         if rows is None:
             return
         given = {name: value for name, value in arguments.items() if value is not None}
-        if config.is_encoder_decoder:
+        if "decoder_input_ids" in model.njt_positional:
             tokens = tokens_in(given, "decoder_")
             tokens = (
                 given.get("labels") if tokens is None and self._labels_tokens(given) else tokens

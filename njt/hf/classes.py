@@ -70,7 +70,8 @@ def _unpadded_class(stock: Any, is_rotary: bool) -> type:
         "train": train,
         "__reduce_ex__": lambda self, _: (_new_module, (stock, is_rotary), self.__getstate__()),
         "njt_stock_class": stock,
-        "njt_stock_forward": stock.forward,
+        # Looked up at each call, since libraries patch the stock class.
+        "njt_stock_forward": lambda self, *args, **kwargs: stock.forward(self, *args, **kwargs),
         "njt_positional": tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD),
         "njt_takes_any": any(p.kind is p.VAR_KEYWORD for p in parameters),
         # As njt.vectorize's graphs ask.
@@ -85,7 +86,10 @@ def _unpadded_class(stock: Any, is_rotary: bool) -> type:
                 return self.njt_stock_generate(*args, **kwargs)
             return generation.generate(self, args, kwargs)
 
-        members |= {"generate": generate, "njt_stock_generate": stock.generate}
+        def stock_generate(self: Any, *args: Any, **kwargs: Any) -> Any:
+            return stock.generate(self, *args, **kwargs)
+
+        members |= {"generate": generate, "njt_stock_generate": stock_generate}
     return subclass_in_disguise(stock, members)
 
 

@@ -25,7 +25,9 @@ def forward(model: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         return model.njt_stock_forward(*args, **kwargs)  # which words the TypeError
     arguments = {**dict(zip(names, args)), **kwargs}
     if torch.compiler.is_exporting():
-        raise models.refusal(model, "torch.export, since its shapes depend on the mask")
+        if arguments.get("attention_mask") is not None or _needs_no_plan(arguments):
+            raise models.refusal(model, "torch.export with a mask, on which its shapes depend")
+        return model.njt_stock_forward(**arguments)
     is_compiling = torch.compiler.is_dynamo_compiling()
     if not is_compiling and thread.active is not None:
         return run_jagged(model, **arguments)

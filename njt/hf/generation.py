@@ -33,11 +33,19 @@ _NEED_THE_STOCK_CACHE = """
 _SEE_THE_PADDING = """
     no_repeat_ngram_size encoder_no_repeat_ngram_size min_length bad_words_ids sequence_bias
     exponential_decay_length_penalty prompt_lookup_num_tokens assistant_model watermarking_config
-    prefix_allowed_tokens_fn forced_bos_token_id
+    prefix_allowed_tokens_fn forced_bos_token_id logits_processor stopping_criteria
 """.split()
+_SEE_THE_SOURCE = [
+    "encoder_no_repeat_ngram_size",
+    "encoder_repetition_penalty",
+    "stopping_criteria",
+]
 
 
 def generate(model: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+    kwargs = {
+        name: x for name, x in kwargs.items() if name != "labels" or type(x) is not JaggedTensor
+    }
     options = _Options(model, args, kwargs)
     prompts = args[0] if args else kwargs.get("inputs", kwargs.get("input_ids"))
     if isinstance(prompts, JaggedTensor):
@@ -60,21 +68,27 @@ class _Options:
         return next((value for value in values if value is not None), None)
 
     def has_any(self, names: list[str]) -> bool:
-        return any(self[name] is not None and self[name] not in (0, False) for name in names)
+        values = [self[name] for name in names]
+        return any(x is not None and (torch.is_tensor(x) or x not in (0, [])) for x in values)
 
 
 def _is_blind_to_left_padding(model: Any) -> bool:
     """Whether the stock loop gives each sequence what it gives it alone."""
-    has_fixed_rope = not any(map(models.follows_the_length, model.modules()))
-    return "position_ids" in model.njt_positional and has_fixed_rope
-
-
-def _generate_padded(model: Any, args: tuple, kwargs: dict[str, Any], options: _Options) -> Any:
     from transformers import GenerationMixin
 
     prepare = type(model).prepare_inputs_for_generation
+    is_stock = prepare is GenerationMixin.prepare_inputs_for_generation
+    # PEFT puts its own on the model. That of prompt learning adds tokens before the padding.
+    peft = getattr(vars(model).get("prepare_inputs_for_generation"), "__self__", model)
+    config = getattr(peft, "active_peft_config", None)
+    is_stock = is_stock and (peft is model or not getattr(config, "is_prompt_learning", True))
+    has_fixed_rope = not any(map(models.follows_the_length, model.modules()))
+    return is_stock and "position_ids" in model.njt_positional and has_fixed_rope
+
+
+def _generate_padded(model: Any, args: tuple, kwargs: dict[str, Any], options: _Options) -> Any:
     is_served = (
-        prepare is GenerationMixin.prepare_inputs_for_generation
+        not models.has_alora(model)
         and models.has_standard_attention(model)
         and _is_blind_to_left_padding(model)
         and (options["num_beams"] or 1) == 1
@@ -177,8 +191,8 @@ def _generate_jagged(
     is_seq2seq, width = model.config.is_encoder_decoder, ragged.max_length
     counts_the_prompt = options["max_new_tokens"] is None and not is_seq2seq
     is_blind = is_seq2seq or _is_blind_to_left_padding(model)
-    sees = ["encoder_no_repeat_ngram_size"] if is_seq2seq else _SEE_THE_PADDING
-    if counts_the_prompt or not is_blind or options.has_any(sees):
+    sees = _SEE_THE_SOURCE if is_seq2seq else _SEE_THE_PADDING
+    if counts_the_prompt or not is_blind or options.has_any(sees) or len(args) > 1:
         return _generate_one_by_one(model, prompts, args, kwargs, options)
 
     # Padding repeats a token of the prompt, so that a repetition penalty sees no other.
@@ -208,7 +222,7 @@ def _ends(padded: Tensor, first_new: int, options: _Options) -> list[int]:
     stops = torch.as_tensor([] if stops is None else stops, dtype=new.dtype, device="cpu")
     is_end = torch.isin(new, stops)
     is_kept = (is_end.cumsum(1) - is_end.long()) == 0
-    if options["stop_strings"] or options["stopping_criteria"]:
+    if options["stop_strings"]:
         padding = options["pad_token_id"]
         padding = stops.flatten()[:1] if padding is None else torch.tensor([padding], device="cpu")
         is_kept &= (~torch.isin(new, padding)).flip(1).cumsum(1).flip(1) > 0

@@ -1,6 +1,7 @@
 """What njt needs to know of a transformers model."""
 
 import enum
+import sys
 from typing import Any
 
 from torch import nn
@@ -40,6 +41,16 @@ def follows_the_length(module: nn.Module) -> bool:
     kinds = getattr(module, "rope_type", None) if hasattr(module, "max_seq_len_cached") else None
     kinds = kinds.values() if isinstance(kinds, dict) else [kinds or ""]
     return any("dynamic" in kind or kind == "longrope" for kind in kinds)
+
+
+def has_alora(model: Any) -> bool:
+    """PEFT's activated LoRA counts its offsets from the end of the padded batch."""
+    if "peft" not in sys.modules:
+        return False
+    layers = (vars(part).get("lora_variant") for part in model.modules())
+    return any(
+        "ALora" in type(kind).__name__ for layer in layers if layer for kind in layer.values()
+    )
 
 
 def is_decoder(config: Any) -> bool:

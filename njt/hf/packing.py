@@ -66,10 +66,13 @@ class Rows:
             offsets = torch.cat([offsets.cpu().long(), self.ragged.host_offsets]).unique()
         elif positions is not None:
             values = self.pack("position_ids", positions).values().cpu()
-            starts, lengths = self.ragged.host_offsets[:-1], self.ragged.host_lengths
-            firsts = values[starts[lengths > 0]].repeat_interleave(lengths[lengths > 0])
-            is_first, follows = values == firsts, values == values.roll(1) + 1
-            if values.ndim != 1 or is_first.all() or not (is_first | follows).all():
+            host = self.ragged.to(torch.device("cpu"))
+            least = values.new_zeros(host.count).scatter_reduce(
+                0, host.ids, values, "amin", include_self=False
+            )
+            # The first document may have begun in another row.
+            is_first = (values == least[host.ids]) | (host.positions == 0)
+            if is_first.all() or not (is_first | (values == values.roll(1) + 1)).all():
                 return
             offsets = torch.cat([is_first.nonzero().flatten(), self.ragged.host_offsets]).unique()
         if offsets is not None and len(offsets) > len(self.ragged.host_offsets.unique()):

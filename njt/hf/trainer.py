@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -41,19 +41,43 @@ def collate(samples: Sequence[Any]) -> dict[str, Any]:
 def prepare_for_evaluation() -> None:
     """`Trainer` gathers predictions and labels as arrays that are padded with -100.
 
-    It has no hook between its model and that, so its step is wrapped. Dense results pass unchanged.
+    It has no hook between its model and that, so its step is wrapped. Dense batches pass unchanged.
     """
-    trainer = getattr(sys.modules.get("transformers.trainer"), "Trainer", None)
-    if trainer is None or hasattr(trainer.prediction_step, "njt_pads"):
-        return
-    stock = trainer.prediction_step
+    for module, name in ("trainer", "Trainer"), ("trainer_seq2seq", "Seq2SeqTrainer"):
+        trainer = getattr(sys.modules.get(f"transformers.{module}"), name, None)
+        if trainer is not None and not hasattr(trainer.prediction_step, "njt_pads"):
+            trainer.prediction_step = _padding(trainer.prediction_step)
 
-    @functools.wraps(stock)
-    def prediction_step(*args: Any, **kwargs: Any) -> Any:
-        return zipped(_padded, [stock(*args, **kwargs)])
+
+def _padding(step: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(step)
+    def prediction_step(trainer: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        name = getattr(trainer.model, "main_input_name", "input_ids")
+        tokens = inputs.get(name) if isinstance(inputs, MutableMapping) else None
+        if isinstance(tokens, JaggedTensor) and getattr(
+            trainer.args, "predict_with_generate", False
+        ):
+            inputs.update(
+                _padded_inputs(trainer.model.config, inputs, tokens)
+            )  # it reads their shapes
+        results = zipped(_padded, [step(trainer, model, inputs, *args, **kwargs)])
+        if isinstance(tokens, JaggedTensor):
+            inputs[name] = _padded(tokens)  # for `include_for_metrics`
+        return results
 
     prediction_step.njt_pads = True  # type: ignore[attr-defined]
-    trainer.prediction_step = prediction_step
+    return prediction_step
+
+
+def _padded_inputs(config: Any, inputs: Mapping[str, Any], tokens: JaggedTensor) -> dict[str, Any]:
+    if not config.is_encoder_decoder:
+        raise NotImplementedError(
+            "predict_with_generate on jagged batches needs an encoder-decoder"
+        )
+    fills = {"labels": -100, "input_ids": config.pad_token_id or 0}
+    jagged = {name: x for name, x in inputs.items() if isinstance(x, JaggedTensor)}
+    padded = {name: to_padded_tensor(x, fills.get(name, 0)) for name, x in jagged.items()}
+    return padded | {"attention_mask": tokens.padding_mask().long()}
 
 
 def _padded(x: Any) -> Any:

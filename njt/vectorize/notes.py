@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from njt._torch.autograd import storage_id, version_of
+from njt._torch.functorch import without_functorch_wrappers
 from njt.core.scope import thread
 from njt.core.structure.sizes import Size, guard_or_false
 from njt.core.tensor import JaggedTensor
@@ -281,4 +282,5 @@ class Copy:
 
 
 def shares_memory(first: Any, second: Any) -> bool:
-    return storage_id(data_of(first)) == storage_id(data_of(second))
+    first, second = (without_functorch_wrappers(data_of(x)) for x in (first, second))
+    return storage_id(first) == storage_id(second)

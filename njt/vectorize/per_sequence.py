@@ -77,6 +77,9 @@ class PerSequence(Tensor):
         return sizes_of(self.held)[1:]
 
     def size(self, dim: int | None = None) -> Any:
+        if thread.scope is None:  # as for the message of an error in backward
+            with self.scope.reopened():
+                return self.size(dim)
         sizes = self.alone_sizes()
         if self.axis is not None:
             sizes[self.axis] = counted(self.count, 1) * sizes[self.axis]

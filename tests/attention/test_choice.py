@@ -76,7 +76,6 @@ SLOW_TRITON = EVERYTHING._replace(lost=frozenset(["attention long 2"]))
         ({}, {"enabled": ()}, None),
         ({}, {"capability": None, "device_type": "mps"}, "padded"),
     ],
-    ids=str,
 )
 def test_the_first_backend_that_can_give_the_meaning_is_chosen(call, environment, backend):
     assert choose(HALF._replace(**call), H100._replace(**environment)).backend == backend
@@ -93,7 +92,6 @@ def test_the_first_backend_that_can_give_the_meaning_is_chosen(call, environment
         ([129, 131], torch.bfloat16, {}, "native"),
         ([4, 4], torch.bfloat16, {}, "native"),
     ],
-    ids=str,
 )
 def test_matrix_units_get_equal_lengths(monkeypatch, lengths, dtype, options, backend):
     monkeypatch.setattr(facts, "has_matrix_units", lambda: True)

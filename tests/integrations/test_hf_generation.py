@@ -2,6 +2,7 @@ from unittest import mock
 
 import pytest
 import torch
+import transformers
 from torch.testing import assert_close
 
 import njt
@@ -84,8 +85,9 @@ def test_the_stock_path_takes_over_from_a_step_that_fails():
         {"max_new_tokens": 3, "num_beams": 2},
         {"max_new_tokens": 3, "no_repeat_ngram_size": 2},
         {"max_length": 11},
+        {"max_new_tokens": 3, "stopping_criteria": [transformers.MaxLengthCriteria(6)]},
     ],
-    ids=str,
+    ids=lambda options: "-".join(options),
 )
 @pytest.mark.parametrize(
     "name",

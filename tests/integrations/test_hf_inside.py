@@ -238,3 +238,66 @@ def test_collate_follows_transformers():
     assert batch["input_ids"].lengths().tolist() == [2, 3]
     several = njt.hf.collate([{"labels": [0.0, 1.0]}] * 3)["labels"]
     assert_close(several, torch.tensor([[0.0, 1.0]] * 3))
+
+
+def test_fine_tuning_compiles_without_a_break():
+    from torch._dynamo.testing import CompileCounterWithBackend
+
+    torch.compiler.reset()
+    (stock, model), inputs = pair("LlamaForCausalLM", num_hidden_layers=1), padded(random_ids())
+    inputs["labels"] = inputs["input_ids"].masked_fill(inputs["input_ids"] == 0, -100)
+    counter = CompileCounterWithBackend("aot_eager")
+    assert_close(torch.compile(model, backend=counter)(**inputs).loss, stock(**inputs).loss)
+    assert counter.frame_count == 1
+
+
+def test_reentrant_checkpoints_pass_on_a_position_bias():
+    inputs, found = padded(random_ids()), []
+    inputs["labels"] = inputs["input_ids"].masked_fill(inputs["input_ids"] == 0, -100)
+    for model in pair("T5ForConditionalGeneration", dropout_rate=0.0):
+        model.train().gradient_checkpointing_enable({"use_reentrant": True})
+        model(**inputs).loss.backward()
+        found.append([parameter.grad for parameter in model.parameters()])
+    assert_close(*found, rtol=1e-3, atol=1e-3)
+
+
+def test_alora_starts_at_each_sequence_s_own_invocation():
+    import peft
+
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM", init_lora_weights=False, alora_invocation_tokens=[2]
+    )
+    model = peft.get_peft_model(njt.hf.restore(pair("LlamaForCausalLM")[1]), config).eval()
+    inputs = padded([torch.tensor(row) for row in ([5, 2, 6], [7, 8, 9, 2, 4, 3])])
+    expected = model(**inputs).logits
+    assert_close(njt.hf.unpad(model)(**inputs).logits, expected)
+
+
+def test_a_row_may_start_within_a_document_and_then_has_no_cache():
+    (stock, model), (first, second) = pair("LlamaModel"), random_ids((2, 3))
+    inputs = {
+        "input_ids": torch.cat([first, second])[None],
+        "position_ids": torch.tensor([[3, 4, 0, 1, 2]]),
+    }
+    assert_close(model(**inputs)[0][:, 2:], stock(second[None])[0], **CLOSE)
+    with pytest.raises(NotImplementedError, match="a cache with packed documents"):
+        model(**inputs, use_cache=True)
+
+
+def test_a_later_patch_of_the_stock_class_is_followed(monkeypatch):
+    model = pair("BertModel")[1]
+    monkeypatch.setattr(
+        transformers.BertModel, "forward", lambda self, input_ids, **_: input_ids * 2
+    )
+    assert model(input_ids=torch.ones(1, 1)) == 2
+
+
+def test_seq2seq_trainer_generates_from_jagged_batches(tmp_path):
+    stock, model = pair("BartForConditionalGeneration")
+    samples = [{"input_ids": x.tolist(), "labels": x.tolist()} for x in random_ids()]
+    settings = transformers.Seq2SeqTrainingArguments(
+        tmp_path, predict_with_generate=True, generation_max_length=4, report_to=[], use_cpu=True
+    )
+    rows = transformers.Seq2SeqTrainer(model, settings, njt.hf.collate).predict(samples).predictions
+    expected = [stock.generate(torch.tensor([x["input_ids"]]), max_length=4)[0] for x in samples]
+    assert rows[:, :4].tolist() == [row.tolist() for row in expected]

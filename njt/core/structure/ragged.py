@@ -56,6 +56,7 @@ class Ragged:
 
     # Made in a captured graph, from offsets that each replay may change. Nothing of it is cached.
     is_replayed = False
+    least = 0  # no length is below it, by the way that they were made
 
     def __init__(
         self,
@@ -153,10 +154,14 @@ class Ragged:
             return self
         total = self.total * times + self.count * extra
         if self.is_on_host or self._max_length_bound is None:
-            return self.map_lengths(lambda lengths: lengths * times + extra, total)
-        bound = self._max_length_bound * times + extra
-        bound = max(bound, 0) if isinstance(bound, int) else None
-        return Ragged.from_lengths(self.lengths * times + extra, total, bound)
+            result = self.map_lengths(lambda lengths: lengths * times + extra, total)
+        else:
+            bound = self._max_length_bound * times + extra
+            bound = max(bound, 0) if isinstance(bound, int) else None
+            result = Ragged.from_lengths(self.lengths * times + extra, total, bound)
+        if type(times) is type(extra) is int and times >= 0:
+            result.least = max(self.least * times + extra, 0)
+        return result
 
     def __getstate__(self) -> dict[str, Any]:
         return {"offsets": self.offsets.detach(), "total": self.total}

@@ -77,7 +77,11 @@ def _ragged_slice(layout: Layout, dim: int, start: Size, stop: Size, step: Size)
         return kept if _is(step, 1) else -(-kept // step)
 
     whole = layout.ragged_at(dim)
-    ragged = whole.map_lengths(remaining)
+    # A graph then knows the total, as when labels are padded and shifted.
+    drops_a_prefix = (
+        type(start) is int and 0 < start <= whole.least and stop is None and _is(step, 1)
+    )
+    ragged = whole.affine(1, -start) if drops_a_prefix else whole.map_lengths(remaining)
     if not ragged.traced and ragged.total == whole.total:
         return layout
     return window(layout, dim, ragged, lambda lengths: _clamped(start, lengths), step)

@@ -10,7 +10,7 @@ from njt._torch.autograd import any_requires_grad
 from njt._torch.dispatch import without_any_torch_function
 from njt.core.scope import thread
 from njt.core.tensor import JaggedTensor
-from njt.vectorize.calls import DECLINED, Call, intercept, rule
+from njt.vectorize.calls import DECLINED, Call, intercept, leaves, rule
 from njt.vectorize.notes import Kind, data_of, kind_of, note_of
 from njt.vectorize.numbers import Length, agreed, counted, is_literally, whole
 from njt.vectorize.per_sequence import PerSequence, shape_of
@@ -71,7 +71,26 @@ def _backward(call: Call) -> Any:
     gradients = call.kwargs.get("grad_tensors", call.kwargs.get("gradient"))
     if gradients is None:
         raise RuntimeError("this has a value for each sequence: return it, and reduce it outside")
-    return call.run_on(lambda x: x.stack() if isinstance(x, PerSequence) else x)
+    roots, gradients = leaves(call.args[:1]), leaves([gradients])
+    # For a result that was not used, autograd has made zeros in the wrapper's empty shape.
+    pairs = [
+        [x.stack() if isinstance(x, PerSequence) else x for x in pair]
+        for pair in zip(roots, gradients)
+        if not (isinstance(pair[0], PerSequence) and type(pair[1]) is torch.Tensor)
+    ]
+    options = {key: call.kwargs.get(key) for key in ("retain_graph", "inputs")}
+    create_graph = call.kwargs.get("create_graph", False)
+    return (
+        torch.autograd.backward(*zip(*pairs), create_graph=create_graph, **options)
+        if pairs
+        else None
+    )
+
+
+@rule("register_hook retain_grad")
+def _hook(call: Call) -> Any:
+    """The hook sees the gradients of all sequences, stacked."""
+    return call.op(call.args[0].stack(), *call.args[1:], **call.kwargs)
 
 
 @rule("item __bool__ __int__ __float__ __index__ is_nonzero tolist")
