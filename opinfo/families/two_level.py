@@ -20,7 +20,7 @@ def in_documents(x: torch.Tensor) -> Any:
     """Three documents, one of them empty. A dense batch of one sequence becomes one document."""
     if not isinstance(x, njt.JaggedTensor):
         return x.unsqueeze(0)
-    offsets = torch.tensor([0, 1, 1, 2**62], device=x.device).clamp(max=x.size(0))
+    offsets = torch.tensor([0, 1, 1, 2**62], device="cpu").clamp(max=x.size(0))
     return njt.nested_tensor_from_jagged(x, offsets)
 
 

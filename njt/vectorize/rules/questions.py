@@ -78,13 +78,8 @@ def _backward(call: Call) -> Any:
         for pair in zip(roots, gradients)
         if not (isinstance(pair[0], PerSequence) and type(pair[1]) is torch.Tensor)
     ]
-    options = {key: call.kwargs.get(key) for key in ("retain_graph", "inputs")}
-    create_graph = call.kwargs.get("create_graph", False)
-    return (
-        torch.autograd.backward(*zip(*pairs), create_graph=create_graph, **options)
-        if pairs
-        else None
-    )
+    options = {key: x for key, x in call.kwargs.items() if key not in ("grad_tensors", "gradient")}
+    return torch.autograd.backward(*zip(*pairs), **options) if pairs else None
 
 
 @rule("register_hook retain_grad")
