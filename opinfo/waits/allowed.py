@@ -79,7 +79,7 @@ WITH_MAX_SEQLEN = [
         "Slices and splits of the batch dim or the ragged dim, `diff` and `trapezoid`",
         "The new total depends on each length",
         "x[:, ...]; x[i]; x[:, ...] = v; x[i] = v; writing through a view; narrow; slice; "
-        "slice_scatter; shapes.split; calculus",
+        "slice_scatter; shapes.split; calculus; slices and reshapes",
         _ONCE + r"(slices|split)\.",
     ),
     Allowed(
@@ -137,7 +137,8 @@ WITH_MAX_SEQLEN = [
         "Products per sequence, `logcumsumexp`, `cumprod`, the gradient of `prod`, and attention "
         "that no varlen kernel takes",
         "PyTorch's dense op runs on groups of similar length. These read at each call",
-        "attention; linalg.matmul; linalg.einsum; logcumsumexp; cumprod; prod; njt.reduce",
+        "attention; linalg.matmul; linalg.einsum; logcumsumexp; cumprod; prod; njt.reduce; "
+        "attention within the sequences",
         r"host_lengths\.read_lengths",
     ),
 ]
