@@ -35,6 +35,10 @@ def test_a_wrong_kernel_and_a_crash_each_fail_alone(tmp_path):
         source = package / "kernels" / name / "triton.py"
         assert source.read_text().count(right) == 1
         source.write_text(source.read_text().replace(right, wrong))
+    # The finder of an editable install goes before PYTHONPATH, and would give the right kernels.
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys, importlib.machinery\nsys.meta_path.insert(0, importlib.machinery.PathFinder)"
+    )
     command = [sys.executable, "-m", "njt.selftest", "--only", "(copy|scan|reduce) int64"]
     environment = {**os.environ, "PYTHONPATH": str(tmp_path)}
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
