@@ -50,6 +50,33 @@ const int64_t* checked_pages(const Array& pages, const Attention& a) {
   return table;
 }
 
+const Range* checked_key_ranges(const Array& array, const Attention& a) {
+  check("key_ranges", array, DType::kInt64, {a.q.size[0], 2});
+  require(
+      array.size[0] == 0 || (array.stride[1] == 1 && (array.size[0] == 1 || array.stride[0] == 2)),
+      "attention: key_ranges must be contiguous");
+  require(a.keys.longest <= INT32_MAX, "attention: too many keys for key_ranges");
+  const auto* ranges = static_cast<const Range*>(array.data);
+  for (int64_t index = 0; index < a.queries.count; ++index) {
+    Range before;
+    for (int64_t row = a.queries.start(index); row < a.queries.start(index + 1); ++row) {
+      const Range own = ranges[row];
+      if (own.begin < before.begin || own.end < before.end || own.end < own.begin ||
+          own.end > a.keys.length(index)) {
+        refuse("attention: the key_ranges of sequence ", index, " fall, or lie outside its keys");
+      }
+      before = own;
+    }
+  }
+  return ranges;
+}
+
+void check_pairs(const char* name, const Array& array, const Attention& a) {
+  check(name, array, accumulator_of(a), {a.keys.count, a.heads, array.size[2], array.size[3]});
+  require(array.size[2] >= a.keys.longest && array.size[3] >= a.queries.longest,
+          "attention: ", name, " is too small for the longest sequence");
+}
+
 // Reads the fields of `Inputs` in njt/kernels/attention/inputs.py.
 Attention read_attention(Arguments& args) {
   Attention a;
@@ -68,6 +95,8 @@ Attention read_attention(Arguments& args) {
   a.bottom_right = args.flag();
   a.softcap = args.real();
   a.dropout = args.real();
+  const Array key_ranges = args.array();
+  a.pair_bias = args.array();
 
   const int64_t query_rows = a.q.size[0], key_rows = a.k.size[0];
   a.heads = a.q.size[1];
@@ -91,6 +120,8 @@ Attention read_attention(Arguments& args) {
           " sequences of queries and ", a.keys.count, " of keys");
   if (a.slopes.given) check("alibi_slopes", a.slopes, accumulator_of(a), {a.keys.count, a.heads});
   if (a.key_bias.given) check("key_bias", a.key_bias, accumulator_of(a), {key_rows, a.heads});
+  if (a.pair_bias.given) check_pairs("pair_bias", a.pair_bias, a);
+  if (key_ranges.given) a.key_ranges = checked_key_ranges(key_ranges, a);
   return a;
 }
 
@@ -123,6 +154,7 @@ NJT_FUNCTION(attention_backward) {
   grads.k = args.array();
   grads.v = args.array();
   grads.key_bias = args.array();
+  grads.pair_bias = args.array();
   const int64_t threads = args.integer();
   args.finish();
   const int64_t query_rows = a.q.size[0], key_rows = a.k.size[0];
@@ -136,6 +168,7 @@ NJT_FUNCTION(attention_backward) {
   if (grads.key_bias.given) {
     check("grad_bias", grads.key_bias, accumulator_of(a), {key_rows, a.heads});
   }
+  if (grads.pair_bias.given) check_pairs("grad_pair_bias", grads.pair_bias, a);
   without_gil([&] { run_attention_backward(a, results, grads, threads); });
   return none();
 }

@@ -40,15 +40,31 @@ struct AttentionSequence {
   int64_t index;
   int64_t first_query, queries;  // In the packed buffers.
   int64_t first_key, keys;
-  int64_t rows;       // Queries times the heads that share a key head.
-  int64_t diagonal;   // Query i is aligned with key i + diagonal,
-  int64_t low, high;  // and sees keys i + low to i + high.
+  int64_t rows;         // Queries times the heads that share a key head.
+  int64_t diagonal;     // Query i is aligned with key i + diagonal,
+  int64_t low, high;    // and sees keys i + low to i + high,
+  const Range* ranges;  // or, if these are given, keys ranges[i]. Neither bound ever falls.
 
   NJT_INLINE Range keys_seen_by(Range positions) const {
-    return Range{positions.begin + low, positions.end + high}.within({0, keys});
+    if (!ranges) return Range{positions.begin + low, positions.end + high}.within({0, keys});
+    if (queries == 0) return {};
+    const Range real{0, queries - 1};
+    return {ranges[real.clamp(positions.begin)].begin, ranges[real.clamp(positions.end - 1)].end};
   }
+  // With `ranges` it may hold a few more, so that a query that sees nothing is in some result.
   NJT_INLINE Range queries_that_see(Range positions) const {
-    return Range{positions.begin - high, positions.end - low}.within({0, queries});
+    if (!ranges) return Range{positions.begin - high, positions.end - low}.within({0, queries});
+    return {count_below(&Range::end, positions.begin), count_below(&Range::begin, positions.end)};
+  }
+
+ private:
+  NJT_INLINE int64_t count_below(int64_t Range::* bound, int64_t key) const {
+    Range open{0, queries};
+    while (!open.empty()) {
+      const int64_t middle = open.begin + open.size() / 2;
+      open = ranges[middle].*bound < key ? Range{middle + 1, open.end} : Range{open.begin, middle};
+    }
+    return open.begin;
   }
 };
 
@@ -60,9 +76,11 @@ struct Attention {
 
   Array q, k, v;
   Sequences queries, keys;
-  Array slopes;                    // (B, H), if given.
-  Array key_bias;                  // (Tk, H), if given.
-  const int64_t* pages = nullptr;  // If given, key n lies in page n / page_size of this table.
+  Array slopes;     // (B, H), if given.
+  Array key_bias;   // (Tk, H), if given.
+  Array pair_bias;  // (B, H, keys, queries), if given. -inf hides a key, whatever its score.
+  const Range* key_ranges = nullptr;  // One for each row of q, if given, in place of the window.
+  const int64_t* pages = nullptr;     // If given, key n lies in page n / page_size of this table.
   int64_t page_size = 0;
   uint64_t seed = 0;
   double scale, softcap, dropout;
@@ -81,7 +99,8 @@ struct Attention {
             height * group,
             diagonal,
             diagonal - (left < 0 || left > unbounded ? unbounded : left),
-            diagonal + (right < 0 || right > unbounded ? unbounded : right)};
+            diagonal + (right < 0 || right > unbounded ? unbounded : right),
+            key_ranges ? key_ranges + queries.start(index) : nullptr};
   }
 
   // Calls visit(done, row, count) for each run of these keys that lies in one piece in k and v.
@@ -122,6 +141,7 @@ struct AttentionGradients {
   Array out, lse;  // Incoming; that of lse is optional.
   Array q, k, v;
   Array key_bias;   // (Tk, H), optional.
+  Array pair_bias;  // Optional. Only pairs that are computed are written, so it starts as zeros.
   Array partial_q;  // Sums over parts of the keys, unrounded. It is `q` if that is wide enough.
 };
 

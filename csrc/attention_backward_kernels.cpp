@@ -207,6 +207,7 @@ class Backward {
       });
       if (a_.dropout > 0) drop(weights);
       if (grads_.key_bias.given) add_bias_gradient(column, sequence, tile);
+      if (grads_.pair_bias.given) column.write_pairs(grad_scores, grads_.pair_bias);
       if (a_.softcap > 0) {
         for (int64_t key = column.keys.begin; key < column.keys.end; ++key) {
           T* grad = column.at(grad_scores, key);

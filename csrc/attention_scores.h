@@ -1,7 +1,7 @@
 // What happens to a tile between its matrix products. Each step goes down one column of vectors.
 #pragma once
 
-#include "attention_tile.h"
+#include "attention_rows.h"
 #include "simd_math.h"
 
 namespace njt::NJT_ISA {
@@ -73,7 +73,22 @@ class Column {
     if (a_.softcap > 0) cap(scores, cap_slopes);
     if (a_.slopes.given) subtract_distances(scores);
     if (a_.key_bias.given) add_key_bias(scores);
-    hide_outside_window(scores);
+    if (a_.pair_bias.given) add_pair_bias(scores);
+    if (sequence_.ranges) {
+      hide_outside_ranges(scores);
+    } else {
+      hide_outside_window(scores);
+    }
+  }
+
+  // Copies this column of a tile to its place in a (B, H, keys, queries) array.
+  NJT_NOINLINE void write_pairs(const T* tile, const Array& pairs) const {
+    for (int64_t i = 0; i < real_lanes(); ++i) {
+      T* to = pairs_of(pairs, i);
+      for (int64_t key = keys.begin; key < keys.end; ++key) {
+        to[key * pairs.stride[2]] = at(tile, key)[i];
+      }
+    }
   }
 
   // The maximum of the scores and `floor`, in which NaN does not count.
@@ -167,6 +182,51 @@ class Column {
       } else {
         for (int i = 0; i < kLanes<T>; ++i) to[i] += biases[block_.head[lane + i] * head_stride];
       }
+    }
+  }
+
+  NJT_INLINE int64_t real_lanes() const { return smaller(kLanes<T>, block_.count - lane); }
+
+  // Where the column's lane `i` meets the tile's first key.
+  NJT_INLINE T* pairs_of(const Array& pairs, int64_t i) const {
+    const int64_t query = block_.first_position + block_.step[lane + i];
+    return pairs.at<T>(sequence_.index, block_.head[lane + i], first_key_) +
+           query * pairs.stride[3];
+  }
+
+  NJT_NOINLINE void add_pair_bias(T* scores) const {
+    const Array& pairs = a_.pair_bias;
+    const int64_t lanes = real_lanes(), stride = pairs.stride[2];
+    const auto add = [&](auto read) NJT_INLINE_LAMBDA {
+      for (int64_t key = keys.begin; key < keys.end; ++key) {
+        const Vec<T> bias = read(key * stride);
+        store(at(scores, key), bias == -kInfinity<T> ? bias : load(at(scores, key)) + bias);
+      }
+    };
+    if (a_.group * block_.key_heads.size() == 1 && pairs.stride[3] == 1) {
+      const T* first = pairs_of(pairs, 0);
+      return add([&](int64_t place) NJT_INLINE_LAMBDA { return load_some(first + place, lanes); });
+    }
+    const T* firsts[kLanes<T>];
+    for (int i = 0; i < kLanes<T>; ++i) firsts[i] = pairs_of(pairs, i < lanes ? i : 0);
+    add([&](int64_t place) NJT_INLINE_LAMBDA {
+      Vec<T> bias{};
+      NJT_UNROLL for (int i = 0; i < kLanes<T>; ++i) bias[i] = firsts[i][place];
+      return bias;
+    });
+  }
+
+  NJT_NOINLINE void hide_outside_ranges(T* scores) const {
+    using Index = IntLike<T>;
+    Vec<Index> begin, end;
+    __builtin_memcpy(&begin, block_.first_seen + lane, sizeof(begin));
+    __builtin_memcpy(&end, block_.end_of_seen + lane, sizeof(end));
+    const Vec<T> hidden = broadcast(-kInfinity<T>);
+    for (int64_t key = keys.begin; key < unmasked_.begin; ++key) {
+      store(at(scores, key), begin > Index(first_key_ + key) ? hidden : load(at(scores, key)));
+    }
+    for (int64_t key = unmasked_.end; key < keys.end; ++key) {
+      store(at(scores, key), end <= Index(first_key_ + key) ? hidden : load(at(scores, key)));
     }
   }
 

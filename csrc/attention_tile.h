@@ -27,6 +27,7 @@ struct alignas(kVectorBytes) QueryBlock {
   IntLike<T> head[kBlockRows<T>];
   T slope[kBlockRows<T>];
   uint32_t dropout_key[kBlockRows<T>];
+  IntLike<T> first_seen[kBlockRows<T>], end_of_seen[kBlockRows<T>];  // If the sequence has ranges.
 
   // For each vector: the keys that any of its lanes sees, and those that all of them see.
   Range seen[kBlockVectors], seen_by_all[kBlockVectors];
@@ -51,6 +52,13 @@ struct alignas(kVectorBytes) QueryBlock {
       const int64_t last = first_position + step[own.end - 1];
       seen[vector] = sequence.keys_seen_by({first, last + 1});
       seen_by_all[vector] = sequence.keys_seen_by({last, first + 1});
+    }
+    if (sequence.ranges) {
+      for (int64_t lane = 0; lane < vectors * kLanes<T>; ++lane) {
+        const Range own = lane < count ? sequence.ranges[first_position + step[lane]] : Range{};
+        first_seen[lane] = own.begin;
+        end_of_seen[lane] = own.end;
+      }
     }
     if (a.slopes.given) {
       for (int64_t lane = 0; lane < vectors * kLanes<T>; ++lane) {

@@ -45,6 +45,11 @@ HigherOrderOperator = torch._ops.HigherOrderOperator
 
 # With these keys autograd makes a missing gradient by zeros_like, not from the C++ sizes.
 NESTED_KEYS = DispatchKeySet(DispatchKey.NestedTensor).add(DispatchKey.AutogradNestedTensor)
+_TRANSFORM_KEYS = (
+    *("AutogradFunctionality", "ADInplaceOrView", "FuncTorchBatched", "FuncTorchVmapMode"),
+    *("FuncTorchDynamicLayerFrontMode", "FuncTorchDynamicLayerBackMode"),
+    *("Conjugate", "Negative", "ZeroTensor"),
+)
 
 
 @contextlib.contextmanager
@@ -60,6 +65,16 @@ def as_if_called_from_python() -> Iterator[None]:
         with_torch_function(),
         torch.no_grad(),
     ):
+        yield
+
+
+@contextlib.contextmanager
+def with_transforms() -> Iterator[None]:
+    """Inside an op's kernel, where autograd and vmap are off: let both work again."""
+    with contextlib.ExitStack() as stack:
+        for name in _TRANSFORM_KEYS:
+            key = getattr(DispatchKey, name)
+            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
         yield
 
 

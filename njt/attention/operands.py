@@ -26,6 +26,13 @@ class Operands(NamedTuple):
     heads: tuple[Size, ...]
     query_length: Size | None  # if the queries were dense
 
+    def without_gaps(self) -> "Operands":
+        if self.key_starts is None:
+            return self
+        kept = self.keys.rows_from(self.key_starts)
+        k, v = self.k.index_select(0, kept), self.v.index_select(0, kept)
+        return self._replace(k=k, v=v, key_starts=None)
+
     def restore(self, packed: Tensor) -> Tensor:
         """A (rows, heads, ...) result as (B, *heads, length, ...)."""
         heads, dim = self.heads, len(self.heads) + 1

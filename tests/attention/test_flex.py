@@ -1,5 +1,6 @@
 """njt.flex_attention: the tiles that a CPU runs, and the FlexAttention route that a GPU takes."""
 
+import collections
 import math
 from unittest import mock
 
@@ -10,8 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import njt
 from njt.attention import choice, facts
-from njt.attention.flex import blocks, tiled
+from njt.attention.flex import blocks, fused, intervals, plan
 from njt.core.structure.ragged import Ragged
+from njt.kernels import native
 from tests.attention import dense
 from tests.attention.dense import Operands
 
@@ -59,7 +61,7 @@ def test_narrower_dtypes(dtype):
 
 
 def test_small_tiles_give_the_same(monkeypatch):
-    monkeypatch.setattr(tiled, "TILE_CELLS", 64)
+    monkeypatch.setattr(plan, "TILE_CELLS", 64)
     check(Operands([20, 19, 18, 3]), *MODS["rows that see nothing"])
 
 
@@ -131,23 +133,11 @@ def footprint(lengths):
 
 
 def test_memory_is_bounded_for_a_long_sequence():
-    assert footprint([2000]).largest <= 4 * tiled.TILE_CELLS < 4 * 2000**2 / 3
+    assert footprint([2000]).largest <= 4 * plan.TILE_CELLS < 4 * 2000**2 / 3
 
 
 def test_short_sequences_are_not_visited_one_by_one():
     assert footprint([3, 8, 7] * 300).ops == footprint([3, 8, 7] * 3).ops
-
-
-def test_under_compile_the_graph_breaks_and_the_answer_is_right():
-    table = torch.randn(40, dtype=torch.float64, requires_grad=True)
-
-    def doubled_queries(q, k, v, *mods, **options):
-        return njt.flex_attention(q * 2, k, v, *mods, **options | {"scale": 8**-0.5 / 2})
-
-    compiled = torch.compile(doubled_queries, backend="aot_eager")
-    for lengths in [4, 9], [12, 0, 5]:
-        operands = Operands(lengths)
-        check(operands, lambda s, b, h, i, j: s + table[i - j], leaves=[table], flex=compiled)
 
 
 @pytest.mark.parametrize(
@@ -297,36 +287,114 @@ def test_the_meta_device_gives_shapes():
     assert out.shape == v.shape and aux.lse.shape == q.shape[:3]
 
 
+def kernel_calls(monkeypatch):
+    """The pattern of each forward call that reaches the C++ kernel."""
+    calls, forward = [], fused.cpu.forward
+    monkeypatch.setattr(
+        fused.cpu, "forward", lambda *args: calls.append(args[-1]) or forward(*args)
+    )
+    return calls
+
+
+DOCUMENTS = torch.arange(700) // 37
+PREFIXES = torch.tensor([3, 0, 70, 2, 30, 1])
+INTERVALS = {
+    "causal": lambda b, h, i, j: i >= j,
+    "strictly causal": lambda b, h, i, j: i > j,
+    "window": lambda b, h, i, j: i.new_ones((), dtype=torch.bool) & (j <= i) & (j > i - 3),
+    "both sides": lambda b, h, i, j: (i - j).abs() <= 2,
+    "far ahead": lambda b, h, i, j: j > i + 15,
+    "nothing": lambda b, h, i, j: (i > j) & (j > i),
+    "chunks": lambda b, h, i, j: i // 5 >= j // 5,
+    "steep": lambda b, h, i, j: i + i >= j,
+    "by sequence": lambda b, h, i, j: i + b >= j,
+    "prefix": lambda b, h, i, j: (i >= j) | (j < PREFIXES[b]),
+    "documents": lambda b, h, i, j: (DOCUMENTS[i] == DOCUMENTS[j]) & (i >= j),
+    "idle documents": lambda b, h, i, j: (DOCUMENTS[i] == DOCUMENTS[j]) & (DOCUMENTS[i] % 3 == 1),
+}
+NO_INTERVALS = {
+    "dilated": lambda b, h, i, j: (i - j) % 2 == 0,
+    "sinks": lambda b, h, i, j: (i - j).abs().lt(3) | (j < 2),
+    "by head": lambda b, h, i, j: i - j <= h,
+    "falling": lambda b, h, i, j: i + j < 20,
+    "idle rows": lambda b, h, i, j: (i >= j) & (i % 4 != 2),
+}
+needs_kernels = pytest.mark.skipif(not native.available(), reason="needs the C++ kernels")
+
+
+@needs_kernels
+@pytest.mark.parametrize("name", INTERVALS | NO_INTERVALS)
+def test_intervals_take_one_call_of_the_kernel_and_other_masks_go_by_tiles(name, monkeypatch):
+    calls = kernel_calls(monkeypatch)
+    check(Operands(Q_LENGTHS, K_LENGTHS), None, (INTERVALS | NO_INTERVALS)[name])
+    if name in INTERVALS:
+        assert [call.pair_bias for call in calls] == [None]
+    else:
+        assert calls and all(call.pair_bias is not None for call in calls)
+
+
+@pytest.mark.parametrize("isa", ["reference", *native.instruction_sets()])
+@pytest.mark.parametrize("name", ["strictly causal", "idle documents", "far ahead", "sinks"])
+@pytest.mark.parametrize("heads", [(2, 2), (6, 2)], ids=str)
+def test_masks_and_biases_where_the_kernel_splits_the_keys(isa, name, heads):
+    operands = Operands([600, 1, 2, 30], [650, 40, 3, 530], heads, dtype=torch.float32)
+    mask, table = (INTERVALS | NO_INTERVALS)[name], torch.randn(6, 9, requires_grad=True)
+    with native.use(isa):
+        check(operands, None, mask)
+        check(operands, lambda s, b, h, i, j: s + table[h, (i - j) % 9], mask, leaves=[table])
+
+
+@needs_kernels
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(
-    ("mask_mod", "is_fused"),
+    ("score_mod", "is_bias"),
     [
-        (lambda b, h, i, j: i >= j, True),
-        (lambda b, h, i, j: b.new_ones((), dtype=torch.bool) & (j <= i) & (j > i - 3), True),
-        (lambda b, h, i, j: (i - j).abs() <= 2, True),
-        (lambda b, h, i, j: i + 1 >= j, True),
-        (lambda b, h, i, j: (i - j) % 2 == 0, False),
-        (lambda b, h, i, j: (j <= i) | (j < 2), False),
-        (lambda b, h, i, j: i // 2 >= j // 2, False),
-        (lambda b, h, i, j: i + i >= j, False),
-        (lambda b, h, i, j: i - j <= h, False),
-        (lambda b, h, i, j: i + b >= j, False),
+        (lambda s, b, h, i, j: s, True),
+        (lambda s, b, h, i, j: 1.5 + s, True),
+        (lambda s, b, h, i, j: s - (h + 1) * (i - j).abs() / 8 + b, True),
+        (lambda s, b, h, i, j: torch.where(i > j, s + j / 8, s - 1), True),
+        (lambda s, b, h, i, j: s.where((i + j) % 3 > 0, -math.inf), True),
+        (lambda s, b, h, i, j: s.masked_fill(i < j, -math.inf), True),
+        (lambda s, b, h, i, j: s + s, False),
+        (lambda s, b, h, i, j: 1 - s, False),
+        (lambda s, b, h, i, j: j / 8 - s, False),
+        (lambda s, b, h, i, j: torch.add(j / 8, s, alpha=2), False),
+        (lambda s, b, h, i, j: torch.where(i > j, s, -3.0), False),
+        (lambda s, b, h, i, j: torch.where(s > 0, s, -math.inf), False),
+        (lambda s, b, h, i, j: s.masked_fill(i < j, 0.0), False),
+        (lambda s, b, h, i, j: (s + 1).mul_(2), False),
     ],
 )
-def test_only_a_mask_that_is_a_window_takes_the_fused_kernel(mask_mod, is_fused, monkeypatch):
-    calls, attend = [], njt.attention.flex.attend
-    monkeypatch.setattr(njt.attention.flex, "attend", lambda call: calls.append(1) or attend(call))
-    queries = [torch.randn(2, n, 8, requires_grad=True) for n in (7, 1, 4)]
-    keys = [torch.randn(2, n, 8, requires_grad=True) for n in (5, 3, 9)]
-    q, k = njt.as_nested_tensor(queries), njt.as_nested_tensor(keys)
-    found, expected = [], []
-    for b, (one, other) in enumerate(zip(queries, keys)):
-        h, i, j = torch.meshgrid(
-            *map(torch.arange, (2, one.shape[1], other.shape[1])), indexing="ij"
-        )
-        mask = mask_mod(torch.tensor(b), h, i, j)
-        expected.append(torch.nn.functional.scaled_dot_product_attention(one, other, other, mask))
-    for outputs in list(njt.flex_attention(q, k, k, None, mask_mod)), expected:
-        loss = sum(output.sin().sum() for output in outputs)
-        found.append([*outputs, *torch.autograd.grad(loss, [*queries, *keys])])
-    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-5)
-    assert bool(calls) == is_fused
+def test_only_a_score_mod_that_adds_a_bias_takes_the_kernel(score_mod, is_bias, dtype, monkeypatch):
+    calls = kernel_calls(monkeypatch)
+    check(Operands([7, 0, 40, 33], [9, 2, 35, 36], dtype=dtype), score_mod)
+    assert bool(calls) == is_bias
+
+
+def test_any_score_mod_keeps_to_the_intervals():
+    check(Operands([300, 5, 290]), lambda s, b, h, i, j: s.tanh(), INTERVALS["idle documents"])
+
+
+def test_intervals_are_searched_once_and_never_stale(monkeypatch):
+    searches, search = [], intervals._by_search
+    monkeypatch.setattr(intervals, "_searches", collections.deque(maxlen=4))
+    monkeypatch.setattr(intervals, "_by_search", lambda *a: searches.append(1) or search(*a))
+    operands, prefixes = Operands([9, 6]), torch.tensor([4, 2])
+
+    def mask(extra):
+        return lambda b, h, i, j: (i >= j) | (j < prefixes[b] + extra)
+
+    check(operands, None, mask(0))
+    check(Operands([9, 6]), None, mask(0))
+    assert len(searches) == 1
+    check(operands, None, mask(1))
+    prefixes.numpy()[0] = 7  # which no version counter sees
+    check(operands, None, mask(1))
+    check(Operands([6, 9]), None, mask(1))
+    assert len(searches) == 4
+
+
+def test_the_output_may_be_changed_in_place():
+    operands = Operands([4, 7])
+    out = njt.flex_attention(*operands.jagged, *MODS["causal"]).add_(1)
+    operands.check([out], [(row[0] + 1,) for row in reference(operands, *MODS["causal"])])

@@ -42,6 +42,18 @@ def test_modes_are_detected_and_escaped():
     assert not symbolic.is_traced(ordinary) and not ordinary.is_inference()
 
 
+def test_autograd_and_vmap_can_be_turned_on_inside_a_kernel():
+    @torch.library.custom_op("njt_tests::slope_of_square", mutates_args=())
+    def slope(x: torch.Tensor) -> torch.Tensor:
+        with dispatch.with_transforms(), torch.enable_grad():
+            x = x.detach().requires_grad_()
+            return torch.autograd.grad(torch.vmap(torch.square)(x.view(-1)).sum(), x)[0]
+
+    assert slope(torch.tensor([3.0], requires_grad=True)).tolist() == [6]
+    with FlopCounterMode(display=False):  # below a mode, far more is off
+        assert slope(torch.tensor([3.0])).tolist() == [6]
+
+
 def test_the_state_inside_a_custom_function():
     seen = {}
 

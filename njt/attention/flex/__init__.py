@@ -1,7 +1,5 @@
 """`flex_attention`: attention whose scores and mask are the user's own functions."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
@@ -9,8 +7,8 @@ from njt._torch import dynamo
 from njt.attention import facts
 from njt.attention.backends import tiled as tiled_backend
 from njt.attention.call import Call
-from njt.attention.choice import attend
-from njt.attention.flex import tiled
+from njt.attention.flex import compiled, routes
+from njt.attention.flex.routes import Mod
 from njt.attention.flex.trace import Recording
 from njt.attention.operands import Operands, pack_operands
 from njt.attention.statistics import AuxOutput, AuxRequest, requested, with_aux
@@ -18,8 +16,6 @@ from njt.core.errors import explaining
 from njt.core.structure.ragged import Ragged
 from njt.kernels.attention.ops import Results
 from njt.kernels.attention.options import Options
-
-Mod = Callable[..., Tensor]
 
 
 def flex_attention(
@@ -36,7 +32,7 @@ def flex_attention(
 
     The functions take 0-dim tensors: `b` is the sequence, `h` the query head, and `i` and `j`
     count queries and keys from the start of the sequence. Gradients reach the dense tensors that
-    `score_mod` captures. Under `torch.compile` this call breaks the graph.
+    `score_mod` captures. It compiles whole on a CPU, and breaks the graph on other devices.
 
     Args:
         q, k, v, scale, return_aux: As for `varlen_attention`.
@@ -44,6 +40,11 @@ def flex_attention(
         mask_mod: `mask_mod(b, h, i, j)` gives True where the query sees the key.
     """
     if torch.compiler.is_dynamo_compiling():
+        if q.device.type == "cpu" and compiled.can_trace():
+            results = compiled.trace(q, k, v, score_mod, mask_mod, scale)
+            return with_aux(
+                [x for x, keep in zip(results, (True, *requested(return_aux))) if keep], return_aux
+            )
         dynamo.break_graph()
     return _flex_attention(q, k, v, score_mod, mask_mod, scale, return_aux)
 
@@ -62,7 +63,7 @@ def _flex_attention(
         if mod is not None and not callable(mod):
             raise TypeError(f"{name} must be a function, got a {type(mod).__name__}")
     wanted = requested(return_aux)
-    operands = pack_operands(q, k, v, grouped=True)
+    operands = pack_operands(q, k, v, grouped=True).without_gaps()
     results = _attend(operands, score_mod, mask_mod, scale, wanted)
     kept = [result for result, keep in zip(results, (True, *wanted)) if keep and result is not None]
     return with_aux([operands.restore(result) for result in kept], return_aux)
@@ -75,10 +76,7 @@ def _attend(
     scale: float | None,
     wanted: tuple[bool, bool],
 ) -> Results:
-    q, k, v, queries, keys, key_starts, *_ = operands
-    if key_starts is not None:
-        kept = keys.rows_from(key_starts)
-        k, v = k.index_select(0, kept), v.index_select(0, kept)
+    q, k, v, queries, keys, *_ = operands
     if q.is_meta:  # there is nothing to give the functions, and the shapes do not depend on them
         options = Options(want_lse=True, want_max_scores=True)
         return tiled_backend.run(Call(q, k, v, queries, keys, options))
@@ -88,13 +86,7 @@ def _attend(
 
         if blocks.has_work(q, v, queries, keys) and _can_be_fused(score_mod, q, queries, keys):
             return blocks.attend(q, k, v, queries, keys, score_mod, mask_mod, scale, *wanted)
-
-    def in_a_window(left: int, right: int) -> Results:
-        options = Options(scale, left, right, want_lse=wanted[0], want_max_scores=wanted[1])
-        return attend(Call(q, k, v, queries, keys, options))
-
-    fused = in_a_window if q.is_cpu else None
-    return tiled.attend(q, k, v, queries.offsets, keys.offsets, score_mod, mask_mod, scale, fused)
+    return routes.attend(q, k, v, queries.offsets, keys.offsets, score_mod, mask_mod, scale)
 
 
 def _can_be_fused(score_mod: Mod | None, q: Tensor, queries: Ragged, keys: Ragged) -> bool:

@@ -5,6 +5,8 @@ that it closes over, such as a loop's layer number, may have moved on. The recor
 tensors that the function captures, so that autograd can reach them.
 """
 
+import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -25,6 +27,13 @@ class _Slot:
 
     def __init__(self, index: int) -> None:
         self.index = index
+
+    def __repr__(self) -> str:
+        return f"<{self.index}>"
+
+
+def _slots_in(arguments: Any) -> list[int]:
+    return [leaf.index for leaf in tree_leaves(arguments) if type(leaf) is _Slot]
 
 
 class _Step(NamedTuple):
@@ -50,6 +59,16 @@ def _select(tensor: Tensor, index: Any) -> Tensor:
         elif not isinstance(item, int):
             indices.append(item if pick else None)
     return torch.ops.aten.index.Tensor(kept, indices)
+
+
+def as_replayed(name: str, function: Any, types: Sequence[type]) -> Any:
+    """What to call for a torch function that a `score_mod` or `mask_mod` calls."""
+    if any(issubclass(kind, JaggedTensor) for kind in types):
+        raise NotImplementedError(
+            f"{name} cannot use a jagged tensor t. Outside it, take values, starts = "
+            "t.packed(), and inside use values[starts[b] + i]"
+        )
+    return _select if function is Tensor.__getitem__ else function
 
 
 class _Recorder(TorchFunctionMode):
@@ -78,14 +97,7 @@ class _Recorder(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
-        kwargs = kwargs or {}
-        if any(issubclass(kind, JaggedTensor) for kind in types):
-            raise NotImplementedError(
-                f"{self.name} cannot use a jagged tensor t. Outside it, take values, starts = "
-                "t.packed(), and inside use values[starts[b] + i]"
-            )
-        if func is Tensor.__getitem__:
-            func = _select
+        func, kwargs = as_replayed(self.name, func, types), kwargs or {}
         result = func(*args, **kwargs)
         tensors = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
         if tensors or result is None:  # other results, such as sizes, are constants
@@ -103,6 +115,27 @@ _MOVES: dict[str, Callable[[int, int], int | None]] = {
         for spelling in (name, f"__{name}__")
     },
 }
+
+_SIMPLE_CONSTANTS = (bool, int, float, str, type(None), type(...), torch.dtype, torch.device)
+
+
+def _changes_a_value(name: str, kwargs: dict) -> bool:
+    in_place = "__setitem__ __iadd__ __isub__ __imul__ __iand__ __ior__ __ixor__".split()
+    is_method = name.endswith("_") and not name.endswith("__")
+    return is_method or name in in_place or "out" in kwargs or bool(kwargs.get("inplace"))
+
+
+def _adds(name: str, args: tuple, shifted: set[int]) -> bool:
+    """Whether a call on values that are the score plus a bias gives another such value."""
+    has_score = [type(x) is _Slot and x.index in shifted for x in args]
+    may_stay = [has or (type(x) is float and x == -math.inf) for has, x in zip(has_score, args)]
+    if name in ("add", "__add__", "__radd__"):
+        return has_score in ([True, False], [False, True])
+    if name in ("sub", "__sub__"):
+        return has_score == [True, False]
+    if name == "where":  # of the function and of the method
+        return may_stay in ([False, True, True], [True, False, True])
+    return name == "masked_fill" and may_stay == [True, False, True] and not has_score[2]
 
 
 class Recording:
@@ -140,10 +173,38 @@ class Recording:
                 # Floats would round differently further on.
                 is_exact = not any(isinstance(x, float) for x in operands) and not self._has_floats
                 move = _MOVES[name](a, b) if name in _MOVES and is_exact else move
-            if name.endswith("_") and not name.endswith("__"):
-                return False  # it changes an earlier value
+            if _changes_a_value(name, kwargs):
+                return False
             moves |= {} if move is None else dict.fromkeys(results, move)
         return moves.get(self._result) == 0
+
+    def only_adds_to_the_score(self) -> bool:
+        """For a `score_mod`: whether its calls prove that it is the score plus a bias, or -inf."""
+        shifted = {0}
+        for function, (args, kwargs), results in self._steps:
+            name = getattr(function, "__name__", "")
+            if _changes_a_value(name, kwargs):
+                return False
+            if shifted.intersection(_slots_in((args[name.startswith("new_") :], kwargs))):
+                if kwargs or not _adds(name, args, shifted):
+                    return False
+                shifted.update(results)
+        return self._result in shifted
+
+    def uses_the_head(self) -> bool:
+        """For a `mask_mod`."""
+        return 1 in _slots_in([step.arguments for step in self._steps])
+
+    def signature(self) -> tuple | None:
+        """Equal for two recordings only if they compute the same from equal captured tensors."""
+        steps = []
+        for function, arguments, results in self._steps:
+            for leaf in tree_leaves(arguments):
+                parts = (leaf.start, leaf.stop, leaf.step) if type(leaf) is slice else (leaf,)
+                if not all(type(part) in (_Slot, *_SIMPLE_CONSTANTS) for part in parts):
+                    return None
+            steps.append((function, repr(arguments), results))
+        return steps, self._captured_slots, self._result, torch.get_default_dtype()
 
     def looks_up_what_it_learns_once(self) -> bool:
         """Whether each captured tensor that needs a gradient is used in one lookup of a number."""
@@ -177,22 +238,30 @@ class Recording:
             scores: Of the result's shape, or None for a mask.
             b, h, i, j: Of shapes (n,), (heads,), (n, rows) and (n, columns).
         """
-
-        def replay(*arguments: Tensor) -> Tensor:
-            values = dict(enumerate(arguments)) | dict(zip(self._captured_slots, captured))
-            for function, template, slots in self._steps:
-                args, kwargs = tree_map(
-                    lambda item: values[item.index] if type(item) is _Slot else item, template
-                )
-                leaves = tree_leaves(function(*args, **kwargs))
-                values.update(zip(slots, (leaf for leaf in leaves if isinstance(leaf, Tensor))))
-            return values[self._result].reshape(())
-
         first = () if scores is None else (scores,)
-        mapped: Callable[..., Tensor] = replay
+        mapped: Callable[..., Tensor] = functools.partial(self._replay, captured)
         for dims in _COLUMNS, _ROWS, _HEADS, _SEQUENCES:
             mapped = torch.vmap(mapped, (0,) * len(first) + dims)
         return mapped(*first, b, h, i, j)
+
+    def on_transposed_tile(
+        self, captured: Sequence[Tensor], score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor
+    ) -> Tensor:
+        """As `on_tile`, but for one score throughout, and as (n, heads, columns, rows)."""
+        mapped: Callable[..., Tensor] = functools.partial(self._replay, captured, score)
+        for dims in _ROWS, _COLUMNS, _HEADS, _SEQUENCES:
+            mapped = torch.vmap(mapped, dims)
+        return mapped(b, h, i, j)
+
+    def _replay(self, captured: Sequence[Tensor], *arguments: Tensor) -> Tensor:
+        values = dict(enumerate(arguments)) | dict(zip(self._captured_slots, captured))
+        for function, template, slots in self._steps:
+            args, kwargs = tree_map(
+                lambda item: values[item.index] if type(item) is _Slot else item, template
+            )
+            leaves = tree_leaves(function(*args, **kwargs))
+            values.update(zip(slots, (leaf for leaf in leaves if isinstance(leaf, Tensor))))
+        return values[self._result].reshape(())
 
 
 # Which of b, h, i and j vary along each dim of a tile.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -41,6 +42,9 @@ _CHANGED_SINCE_SAVED = (
     "been modified in place since. Use the out-of-place op, or modify a clone()"
 )
 
+# Each may rewrite a graph that Dynamo has traced, or one of its subgraphs, before all else.
+GRAPH_PASSES: list[Callable[[GraphModule], None]] = []
+
 
 def enter_graph() -> None:
     """Call this wherever a jagged tensor enters a trace: as an input, or from a constructor."""
@@ -52,6 +56,9 @@ def enter_graph() -> None:
 
 
 def _compile(backend: Callable[..., Any], module: GraphModule, *args: Any, **kwargs: Any) -> Any:
+    for part, rewrite in itertools.product(module.modules(), GRAPH_PASSES):
+        if isinstance(part, GraphModule):
+            rewrite(part)
     if all(_is_ours_or_plain(tensor) for tensor in args[0]):
         dynamo.keep_torch_functions_on()  # what was inlined belongs to a batch with two levels
     if changes_a_shared_input():

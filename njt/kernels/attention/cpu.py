@@ -1,6 +1,6 @@
 """Calls to the C++ attention kernels."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,16 +10,44 @@ from njt.kernels.attention.inputs import Incoming, Inputs
 from njt.kernels.native import array
 
 
-def forward(inputs: Inputs, out: Tensor, lse: Tensor, max_scores: Tensor) -> None:
-    """Fills the last three arguments, as if there were no sinks."""
+class Pattern(NamedTuple):
+    """What flex attention adds to the options.
+
+    Attributes:
+        key_ranges: int64 (Tq, 2), contiguous: the first key that each query sees, and one past its
+            last. Within a sequence neither may fall. They take the window's place.
+        pair_bias: (B, H, keys, queries) for the longest sequences, in the accumulator's dtype. It
+            is read fastest with adjacent queries. -inf hides a key.
+    """
+
+    key_ranges: Tensor | None = None
+    pair_bias: Tensor | None = None
+
+
+_NO_PATTERN = Pattern()
+
+
+def forward(
+    inputs: Inputs, out: Tensor, lse: Tensor, max_scores: Tensor, pattern: Pattern = _NO_PATTERN
+) -> None:
+    """Fills `out`, `lse` and `max_scores`, as if there were no sinks."""
     options = inputs.options
     statistics = lse if options.want_lse else None, max_scores if options.want_max_scores else None
-    _run(native.C.attention_forward, inputs, out, *statistics)
+    _run(native.C.attention_forward, inputs, *pattern, out, *statistics)
 
 
-def backward(inputs: Inputs, incoming: Incoming, *grads: Tensor | None) -> None:
-    """Fills the gradients of q, k, v and, unless that is None, `key_bias`."""
-    _run(native.C.attention_backward, inputs, *incoming, *grads)
+def backward(
+    inputs: Inputs,
+    incoming: Incoming,
+    *grads: Tensor | None,
+    pattern: Pattern = _NO_PATTERN,
+    for_pairs: Tensor | None = None,
+) -> None:
+    """Fills the gradients of q, k, v and, unless that is None, `key_bias`.
+
+    `for_pairs` must hold zeros, and gets the gradient of `pair_bias`.
+    """
+    _run(native.C.attention_backward, inputs, *pattern, *incoming, *grads, for_pairs)
 
 
 def _run(kernel: Any, inputs: Inputs, *tensors: Tensor | None) -> None:
