@@ -1,6 +1,7 @@
 """What `njt.vectorize` costs, against code that was rewritten for jagged batches."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -59,6 +60,31 @@ def training(report: Report) -> None:
         table.add(label, cells)
 
 
+def compiled(report: Report) -> None:
+    table = report.table("The tiny step compiled, on new lengths each time, in times dense")
+    generator = torch.Generator().manual_seed(0)
+    cuts = [torch.randperm(9, generator=generator)[:2].sort().values + 1 for _ in range(64)]
+    one = torch.randint(256, (1, 10), device=report.device)
+    batches = itertools.cycle([one[0].tensor_split(cut) for cut in cuts])
+
+    def model(kind: type[GPT]) -> Any:
+        return kind(width=16, layers=6).to(report.device)
+
+    def jagged() -> tuple:
+        return (njt.nested_tensor(next(batches)),) * 2
+
+    runs = {
+        "njt": _step(torch.compile(model(Rewritten), fullgraph=True, dynamic=True), jagged),
+        "compiled": _step(torch.compile(model(GPT), fullgraph=True), lambda: (one, one)),
+        "eager": _step(model(GPT), lambda: (one, one)),
+    }
+    for step in [*runs.values()] * 64:
+        step()  # compiles
+    seconds = report.time(runs, rounds=15, least_budget=4.0)
+    cells = {f"times {peer}": seconds["njt"] / seconds[peer] for peer in ("compiled", "eager")}
+    table.add("width 16, 10 tokens", {"njt ms": seconds["njt"] * 1e3, **cells})
+
+
 def lookup(report: Report) -> None:
     table = report.table("x + table[:T], against x + table[x.positions()]")
     rows = torch.randn(512, 256, device=report.device)
@@ -74,7 +100,7 @@ def lookup(report: Report) -> None:
     table.add("width 256, 32 sequences", cells)
 
 
-SECTIONS = {"training": training, "lookup": lookup}
+SECTIONS = {"training": training, "compiled": compiled, "lookup": lookup}
 
 if __name__ == "__main__":
     main(SECTIONS, __doc__)

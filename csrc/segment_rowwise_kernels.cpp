@@ -44,7 +44,8 @@ struct Softmax {
     return std::is_same_v<Stored, T> && Strip::kSlots > 1 && !log && strip.is_whole();
   }
   template <class Strip>
-  NJT_OUTER auto summarize(const Strip& strip) const {
+  NJT_OUTER auto summarize(const Strip& given) const {
+    const Strip strip = given.fetching(values);
     // This maximum may miss a NaN, but the sum does not.
     const auto largest = fold(
         strip, -kInfinity<T>, [](auto a, auto b) NJT_INLINE_LAMBDA { return max_or_second(b, a); },
@@ -53,6 +54,7 @@ struct Softmax {
     NJT_FOR_SLOTS(slot, Strip) shifts[slot] = shift(largest[slot]);
     const auto sums = sum<T>(strip, [&](int slot, auto at) NJT_INLINE_LAMBDA {
       const Vec<T> weights = exp_nonpositive(at.or_else(at.load(values) - shifts[slot], 0));
+      strip.fetch_later_rows(values, at);
       if (keeps_weights(strip)) at.store(out, weights);
       return weights;
     });
@@ -66,7 +68,8 @@ struct Softmax {
                          later.sum * exp_nonpositive(later.largest - shift(largest))};
   }
   template <class Strip, class Summaries>
-  NJT_OUTER void finish(const Strip& strip, const Summaries& summaries) const {
+  NJT_OUTER void finish(const Strip& given, const Summaries& summaries) const {
+    const Strip strip = given.fetching(values);
     Slots<Vec<T>, Strip::kSlots> scales;
     const auto shifted = [&](int slot, auto at) NJT_INLINE_LAMBDA {
       return at.or_else(at.load(values) - summaries[slot].largest, 0);
@@ -151,7 +154,8 @@ struct Cumsum {
 
   // Adds the strip's rows to `sums`, and stores each step if `Writes`.
   template <bool Writes, class Strip, class Summaries>
-  NJT_OUTER Summaries accumulate(const Strip& strip, Summaries sums) const {
+  NJT_OUTER Summaries accumulate(const Strip& given, Summaries sums) const {
+    const Strip strip = given.fetching(values);
     const int64_t first = reverse ? strip.end - 1 : strip.begin, step = reverse ? -1 : 1;
     const int64_t stop = first + step * strip.steps();
     if constexpr (std::is_arithmetic_v<Stored> && Strip::kSlots == 1) {
@@ -167,6 +171,7 @@ struct Cumsum {
     }
     for (int64_t row = first; row != stop; row += step) {
       NJT_FOR_SLOTS(slot, Strip) {
+        strip.fetch_later_rows(values, strip.place(row, slot));
         sums[slot].add(strip.place(row, slot).stream(values));
         if (Writes) strip.place(row, slot).store(out, sums[slot].value());
       }

@@ -93,12 +93,15 @@ struct Span {
 template <class T, int Vectors, bool Partial>
 struct ColumnStrip : Span {
   static constexpr int kSlots = Vectors;
-  int64_t column, lanes;  // The real lanes of the last vector.
+  int64_t column, lanes;    // The real lanes of the last vector.
+  bool is_fetched = false;  // By fetch_later_rows() on the sequences before.
 
   NJT_INLINE int64_t steps() const { return end - begin; }
   NJT_INLINE Place<Partial> place(int64_t row, int slot) const {
     return {row, column + slot * kLanes<T>, slot + 1 < kSlots ? kLanes<T> : lanes,
-            kSlots > 4 ? 8 : 16};
+            is_fetched   ? 2
+            : kSlots > 4 ? 8
+                         : 16};
   }
   // Calls visit(slot, place) for each vector of the steps [from, to).
   template <class Visit>
@@ -106,6 +109,25 @@ struct ColumnStrip : Span {
     for (int64_t row = begin + from; row < (to == kAllSteps ? end : begin + to); ++row) {
       NJT_FOR_SLOTS(slot, ColumnStrip) visit(slot, place(row, slot));
     }
+  }
+  // Memory is fastest when it is read in order. So the strips of a short sequence of wide rows,
+  // between them, ask for as many bytes as they read, in order and some way ahead.
+  static constexpr int64_t kFetchDistance = 128 << 10;
+  template <class Stored>
+  NJT_INLINE ColumnStrip fetching(Matrix<Stored> matrix) const {
+    ColumnStrip strip = *this;
+    strip.is_fetched = kSlots > 4 && matrix.stride > kSlots * kLanes<T> &&
+                       steps() * matrix.stride * int64_t{sizeof(Stored)} <= 2 * kFetchDistance;
+    return strip;
+  }
+  template <class Stored>
+  NJT_INLINE void fetch_later_rows(Matrix<Stored> matrix, Place<Partial> at) const {
+    if (!is_fetched) return;
+    const int64_t done =
+        column * steps() + (at.row - begin) * kSlots * kLanes<T> + (at.column - column);
+    const uintptr_t first = reinterpret_cast<uintptr_t>(matrix.at(begin, 0));
+    __builtin_prefetch(reinterpret_cast<void*>(first + done * sizeof(Stored) + kFetchDistance), 0,
+                       2);
   }
   // Each lane's position in its sequence.
   NJT_INLINE Vec<IntLike<T>> positions(Place<Partial> at) const {
@@ -147,6 +169,12 @@ struct FlatStrip : Span {
     for (; element + kLanes<T> < stop; element += kLanes<T>) visit(0, Place<false>{0, element, 0});
     visit(0, Place<true>{0, element, stop - element});
   }
+  template <class Stored>
+  NJT_INLINE FlatStrip fetching(Matrix<Stored>) const {
+    return *this;
+  }
+  template <class Stored, bool Partial>
+  NJT_INLINE void fetch_later_rows(Matrix<Stored>, Place<Partial>) const {}
   template <bool Partial>
   NJT_INLINE Vec<IntLike<T>> positions(Place<Partial> at) const {
     const int shift = __builtin_ctzll(lanes);

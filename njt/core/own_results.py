@@ -17,12 +17,15 @@ _MOST_RESULTS = 4  # more are the pieces of a split
 _CHEAP_TO_COPY = 1 << 15
 
 
-def own_results(results: Any, arguments: Any) -> Any:
+def own_results(results: Any, arguments: tuple) -> Any:
     """`results`, in which a tensor is a view only if it is one of some of the `arguments`."""
     if isinstance(results, Tensor):
         return _own(results, arguments)
     if not isinstance(results, (tuple, list)) or len(results) > _MOST_RESULTS:
         return results
+    views = getattr(arguments[0], "_views", None)
+    if views is not None and all(getattr(item, "_views", None) is views for item in results):
+        return results  # the usual case, as in a split: all are views of the first argument
     owned = [_own(item, arguments) if isinstance(item, Tensor) else item for item in results]
     return results if all(a is b for a, b in zip(owned, results)) else type(results)(owned)
 

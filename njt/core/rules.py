@@ -19,6 +19,7 @@ _R = TypeVar("_R", bound=Rule)
 _NAMESPACES: dict[str, Any] = {"torch": torch, "Tensor": Tensor, "F": F}
 _SUBMODULES = {"special": torch.special, "linalg": torch.linalg, "fft": torch.fft}
 _KEYWORD_ALIASES = {"axis": "dim", "keepdims": "keepdim"}
+_SPECIAL_KEYWORDS = frozenset((*_KEYWORD_ALIASES, "out"))
 # In order of precedence: `where` and `searchsorted` have an `input` too, but it comes second.
 _FIRST_KEYWORDS = "condition sorted_sequence input self tensors tensor A x1 x query".split()
 
@@ -112,6 +113,8 @@ def find(called: Any) -> tuple[Rule, Op] | None:
 
 def run_with_keywords(called: Any, function: Rule, op: Op, args: tuple, kwargs: dict) -> Any:
     """Run a rule, after putting the keywords into the form that `rule` promises."""
+    if args and _SPECIAL_KEYWORDS.isdisjoint(kwargs) and not isinstance(called, OpOverload):
+        return function(op, *args, **kwargs)
     kwargs = {_KEYWORD_ALIASES.get(key, key): value for key, value in kwargs.items()}
     if not args:
         for first in _FIRST_KEYWORDS:

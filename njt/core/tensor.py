@@ -88,7 +88,7 @@ class JaggedTensor(Traceable):
                 or (args and result._views is getattr(args[0], "_views", None))
             ):
                 return result  # the usual cases: no view, or one of the first argument
-            return own_results(result, (args, kwargs))
+            return own_results(result, (*args, kwargs))
         except Exception as error:
             explain(error, called, args, kwargs)
             raise

@@ -1,4 +1,4 @@
-"""`define_op`, the only place that registers a kernel op with PyTorch."""
+"""`define_op`, which registers each kernel op with PyTorch."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from njt._torch.autograd import autograd_kernel
+from njt._torch.autograd import autograd_kernel, bare_apply
 from njt._torch.dispatch import argument_defaults, reaches_kernel_unchanged, tensor_arguments
 from njt.kernels import triton_switch
 from njt.kernels.dtypes import without_autocast
@@ -134,7 +134,7 @@ def define_op(
     if save is not None and backward is not None:
         with_autograd = completed(autograd_kernel(op, save, backward), skip=1)
         _library.impl(name, with_autograd, "Autograd", with_keyset=True)
-        recorded = _eager_function(name, run, save, backward).apply
+        recorded = bare_apply(_eager_function(name, run, save, backward))
 
     def call(*args: Any) -> Any:
         tensors = tuple([args[at] for at in tensor_names if args[at] is not None])
