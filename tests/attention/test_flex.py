@@ -398,3 +398,25 @@ def test_the_output_may_be_changed_in_place():
     operands = Operands([4, 7])
     out = njt.flex_attention(*operands.jagged, *MODS["causal"]).add_(1)
     operands.check([out], [(row[0] + 1,) for row in reference(operands, *MODS["causal"])])
+
+
+def test_the_functions_may_change_their_arguments_in_place():
+    gain = torch.randn(2, dtype=torch.float64, requires_grad=True)
+
+    def score_mod(s, b, h, i, j):
+        j += 3
+        s *= gain[h]
+        s += j % 5
+        return s
+
+    def mask_mod(b, h, i, j):
+        j <<= 1
+        return (i + j) % 3 > 0
+
+    operands = Operands([300, 7, 40])
+    want = reference(
+        operands,
+        lambda s, b, h, i, j: s * gain[h] + (j + 3) % 5,
+        lambda b, h, i, j: (i + 2 * j) % 3 > 0,
+    )
+    operands.check([njt.flex_attention(*operands.jagged, score_mod, mask_mod)], want, gain)

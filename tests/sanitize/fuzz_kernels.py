@@ -15,6 +15,7 @@ import time
 
 import torch
 
+from njt.attention.flex import routes
 from njt.kernels import native
 
 ops = torch.ops.njt
@@ -313,6 +314,32 @@ def attention_qkvpacked_backward(draw):
     return backward_of(attention_qkvpacked, draw)
 
 
+def flex_attention(draw):
+    """Key ranges and biases for pairs, which reach the kernel by no op."""
+    dtype, key_heads, group = draw.choice(FLOATS[:2]), draw.randint(1, 2), draw.choice([1, 1, 3])
+    rows = draw.lengths(draw.choice([2, 150, 400]), draw.randint(1, 4))
+    cols, size = draw.choice([rows, draw.lengths(700, len(rows))]), draw.size(40) + 1
+    q = draw.tensor((sum(rows), key_heads * group, size), dtype)
+    k, v = (draw.tensor((sum(cols), key_heads, size), dtype) for _ in range(2))
+    width = draw.size(200) + 1
+    masks = [
+        None,
+        lambda b, h, i, j: (i - j).abs() < width,
+        lambda b, h, i, j: i // width == j // width,
+        lambda b, h, i, j: (i + j + h) % 3 > 0,
+    ]
+    table = draw.tensor((key_heads * group, 7), dtype)
+    offsets = [torch.tensor([0, *itertools.accumulate(own)]) for own in (rows, cols)]
+    return q, k, v, table, offsets, draw.choice(masks), draw.flag()
+
+
+def flex_with_gradients(q, k, v, table, offsets, mask_mod, has_bias):
+    q, k, v, table = leaves = [x.detach().requires_grad_() for x in (q, k, v, table)]
+    score_mod = (lambda s, b, h, i, j: s + table[h, (i - j) % 7]) if has_bias else None
+    out, lse, _ = routes.attend(q, k, v, *offsets, score_mod, mask_mod, 0.2)
+    return out, lse, *torch.autograd.grad(out.sin().sum(), leaves, materialize_grads=True)
+
+
 CASES = [
     *(segment_reduce, segment_argreduce, segment_extremum_backward),
     *(segment_softmax, segment_softmax_backward, segment_scan, segment_argsort),
@@ -321,6 +348,7 @@ CASES = [
     *(image_conv, image_conv_weight, image_max_pool),
     *(segment_matmul, segment_contract, pair_product, pair_apply),
     *(attention, attention_backward, attention_qkvpacked, attention_qkvpacked_backward),
+    flex_attention,
 ]
 
 
@@ -353,13 +381,15 @@ def check_bad_offsets(draw, op, args):
 def run_round(seed):
     """Runs the round with this seed, and gives its op's name."""
     draw, case = Draw(seed), CASES[seed % len(CASES)]
-    op, threads = getattr(ops, case.__name__), torch.get_num_threads()
+    op = flex_with_gradients if case is flex_attention else getattr(ops, case.__name__)
+    threads = torch.get_num_threads()
     torch.set_num_threads(draw.choice([1, 1, 3]))
     try:
         with native.use(draw.choice(native.instruction_sets())):
             args = case(draw)
             check_agreement(op, args)
-            check_bad_offsets(draw, op, args)
+            if case is not flex_attention:  # its offsets come from a batch, which has checked them
+                check_bad_offsets(draw, op, args)
     finally:
         torch.set_num_threads(threads)
     return case.__name__

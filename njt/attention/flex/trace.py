@@ -116,13 +116,17 @@ _MOVES: dict[str, Callable[[int, int], int | None]] = {
     },
 }
 
+_IN_PLACE = {
+    "__setitem__",
+    *(f"__i{name}__" for name in "add sub mul div truediv floordiv mod pow".split()),
+    *(f"__i{name}__" for name in "and or xor lshift rshift".split()),
+}
 _SIMPLE_CONSTANTS = (bool, int, float, str, type(None), type(...), torch.dtype, torch.device)
 
 
 def _changes_a_value(name: str, kwargs: dict) -> bool:
-    in_place = "__setitem__ __iadd__ __isub__ __imul__ __iand__ __ior__ __ixor__".split()
     is_method = name.endswith("_") and not name.endswith("__")
-    return is_method or name in in_place or "out" in kwargs or bool(kwargs.get("inplace"))
+    return is_method or name in _IN_PLACE or "out" in kwargs or bool(kwargs.get("inplace"))
 
 
 def _adds(name: str, args: tuple, shifted: set[int]) -> bool:
@@ -157,7 +161,11 @@ class Recording:
             return result
 
         # Under vmap, a branch on an argument raises, so one run shows all that can happen.
-        torch.vmap(record)(*(example.reshape(1) for example in examples))
+        torch.vmap(record)(*(example.reshape(1).clone() for example in examples))
+        self._changes_values = any(
+            _changes_a_value(getattr(step.function, "__name__", ""), step.arguments[1])
+            for step in self._steps
+        )
 
     def depends_only_on_distance(self) -> bool:
         """For a `mask_mod`: whether its calls prove that moving both i and j changes nothing."""
@@ -173,23 +181,19 @@ class Recording:
                 # Floats would round differently further on.
                 is_exact = not any(isinstance(x, float) for x in operands) and not self._has_floats
                 move = _MOVES[name](a, b) if name in _MOVES and is_exact else move
-            if _changes_a_value(name, kwargs):
-                return False
             moves |= {} if move is None else dict.fromkeys(results, move)
-        return moves.get(self._result) == 0
+        return moves.get(self._result) == 0 and not self._changes_values
 
     def only_adds_to_the_score(self) -> bool:
         """For a `score_mod`: whether its calls prove that it is the score plus a bias, or -inf."""
         shifted = {0}
         for function, (args, kwargs), results in self._steps:
             name = getattr(function, "__name__", "")
-            if _changes_a_value(name, kwargs):
-                return False
             if shifted.intersection(_slots_in((args[name.startswith("new_") :], kwargs))):
                 if kwargs or not _adds(name, args, shifted):
                     return False
                 shifted.update(results)
-        return self._result in shifted
+        return self._result in shifted and not self._changes_values
 
     def uses_the_head(self) -> bool:
         """For a `mask_mod`."""
@@ -254,6 +258,8 @@ class Recording:
         return mapped(b, h, i, j)
 
     def _replay(self, captured: Sequence[Tensor], *arguments: Tensor) -> Tensor:
+        if self._changes_values:  # other tiles and the other function read the same arguments
+            arguments = tuple(argument.clone() for argument in arguments)
         values = dict(enumerate(arguments)) | dict(zip(self._captured_slots, captured))
         for function, template, slots in self._steps:
             args, kwargs = tree_map(
