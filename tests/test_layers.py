@@ -120,10 +120,15 @@ def test_the_helpers_register_no_rule():
     assert helpers and [module for module in helpers if table & own_imports(tree_of(module))] == []
 
 
-def test_ops_are_registered_in_two_places():
+def test_ops_are_registered_in_three_places():
     registers = re.compile(r"torch\.library\.(Library|register_\w+|custom_op|define|impl)\(")
     found = {module for module, path in SOURCES.items() if registers.search(path.read_text())}
-    assert found == {"njt.kernels.define", "njt.core.compile.graph_op"}
+    # The flex ops run the user's functions, so they have no reference or decomposition to define.
+    assert found == {
+        "njt.kernels.define",
+        "njt.core.compile.graph_op",
+        "njt.attention.flex.compiled",
+    }
 
 
 def test_private_torch_names_stay_in_their_package():

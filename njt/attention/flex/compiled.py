@@ -152,7 +152,7 @@ def _cut(probed: Any, captured: list[Node], moved: list[Node]) -> _Mod:
             dtype = _NUMBERS.get(type(dynamo.example_value(node)))
             places.append((len(captured), dtype is not None))
             if dtype is not None:
-                like = {"dtype": dtype, "device": "cpu"}
+                like: Any = {"dtype": dtype, "device": "cpu"}
                 captured.append(node.graph.call_function(torch.full, ((), node), like))
             else:
                 captured.append(node)
@@ -224,7 +224,7 @@ def _backward(
         learned = {id(t): t for t, wanted in zip(captured, learns[3:]) if wanted}
         needed = [id(t) in learned for t in plan.captured]
         grads = routes.gradients(plan, [q, k, v, *plan.captured], Incoming(*incoming), needed)
-    found = dict(zip(map(id, [q, k, v, *plan.captured]), grads))
+    found = {id(t): grad for t, grad in zip([q, k, v, *plan.captured], grads) if grad is not None}
     wanted = [t for t, learn in zip((q, k, v, *captured), learns) if learn]
     return [(found[id(t)] if id(t) in found else torch.zeros_like(t)).contiguous() for t in wanted]
 

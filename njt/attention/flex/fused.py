@@ -22,7 +22,7 @@ _LEAST_TILE_ROWS = 64  # the kernel's widest block
 class _Rows(NamedTuple):
     """The real rows of one side of a tile, packed."""
 
-    index: Tensor | slice
+    place: Tensor | slice
     offsets: Tensor
 
     @classmethod
@@ -34,22 +34,21 @@ class _Rows(NamedTuple):
         return cls(rows, offsets)
 
     def take(self, values: Tensor, dtype: torch.dtype) -> Tensor:
-        index = self.index
-        return (values[index] if isinstance(index, slice) else values.index_select(0, index)).to(
-            dtype
-        )
+        place = self.place
+        part = values[place] if isinstance(place, slice) else values.index_select(0, place)
+        return part.to(dtype)
 
     def put(self, values: Tensor, part: Tensor) -> None:
-        if isinstance(self.index, slice):
-            values[self.index] = part
+        if isinstance(self.place, slice):
+            values[self.place] = part
         else:
-            values.index_copy_(0, self.index, part.to(values.dtype))
+            values.index_copy_(0, self.place, part.to(values.dtype))
 
     def add(self, values: Tensor, part: Tensor) -> None:
-        if isinstance(self.index, slice):
-            values[self.index].add_(part)
+        if isinstance(self.place, slice):
+            values[self.place].add_(part)
         else:
-            values.index_add_(0, self.index, part)
+            values.index_add_(0, self.place, part)
 
 
 def _inputs(plan: Plan, q: Tensor, k: Tensor, v: Tensor, *offsets: Tensor) -> Inputs:
