@@ -354,7 +354,8 @@ CASES = [
 
 def check_agreement(op, args):
     actual = op(*args)
-    with native.use("reference"):
+    # oneDNN's bfloat16 products can turn an infinity into NaN.
+    with native.use("reference"), torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
         expected = op(*args)
     if isinstance(actual, torch.Tensor):
         actual, expected = [actual], [expected]
@@ -404,7 +405,6 @@ def main():
     if not native.available():
         sys.exit("the C++ kernels are not built")
     print(f"fuzzing {native.C.__file__} on {', '.join(native.instruction_sets())}", flush=True)
-    torch.backends.mkldnn.enabled = False  # its bfloat16 products can turn an infinity into NaN
     counts, end = collections.Counter(), time.monotonic() + options.seconds
     failures = []
     for seed in range(options.seed, options.seed + options.rounds):
