@@ -87,7 +87,7 @@ def _calls(
     plan: Plan, q: Tensor, k: Tensor, v: Tensor, captured: Sequence[Tensor]
 ) -> Iterator[tuple[_Rows, _Rows, Inputs, cpu.Pattern]]:
     """Each tile as a small batch of its own. Its bias is tracked if a captured tensor is."""
-    wide = wide_dtype(q.dtype)
+    plan, wide = plan._replace(holds_scores=False), wide_dtype(q.dtype)
     zero = q.new_zeros((), dtype=wide)
     for members, queries, keys in plan.groups(q.shape[2]):
         for tile in plan.tiles(members, queries, keys, captured, _LEAST_TILE_ROWS):

@@ -66,6 +66,16 @@ class Plan(NamedTuple):
     score_mod: Recording | None = None
     mask_mod: Recording | None = None
     key_ranges: Tensor | None = None  # what `intervals.key_ranges` gave, in place of `mask_mod`
+    holds_scores: bool = True  # or a tile is only a bias, and can be larger in the same memory
+
+    @property
+    def tile_cells(self) -> int:
+        return TILE_CELLS if self.holds_scores else 2 * TILE_CELLS
+
+    @property
+    def max_tile_rows(self) -> int:
+        is_masked = self.mask_mod is not None or self.key_ranges is not None
+        return _MAX_TILE_ROWS if self.holds_scores or is_masked else 2 * _MAX_TILE_ROWS
 
     @property
     def captured(self) -> list[Tensor]:
@@ -85,9 +95,9 @@ class Plan(NamedTuple):
         keys, order = (classes[0] * 128 + classes[1]).sort(stable=True)
         for alike in filled[order].split(keys.unique_consecutive(return_counts=True)[1].tolist()):
             max_q, max_k = lengths[:, alike].amax(1).tolist()
-            rows = min(max_q, _MAX_TILE_ROWS)
+            rows = min(max_q, self.max_tile_rows)
             cells = self.heads * max(rows * max_k, (rows + max_k) * features)
-            for members in alike.to(self.q_offsets.device).split(max(1, TILE_CELLS // cells)):
+            for members in alike.to(self.q_offsets.device).split(max(1, self.tile_cells // cells)):
                 queries = Side.of(self.q_offsets, members, max_q)
                 yield members.int(), queries, Side.of(self.k_offsets, members, max_k)
 
@@ -101,8 +111,8 @@ class Plan(NamedTuple):
     ) -> Iterator[Tile]:
         """The tiles of one group, but for those in which no key is seen."""
         h = torch.arange(self.heads, dtype=torch.int32, device=members.device)
-        step = TILE_CELLS // (self.heads * keys.rows.numel())
-        step = min(max(step, least_rows), _MAX_TILE_ROWS)
+        step = self.tile_cells // (self.heads * keys.rows.numel())
+        step = min(max(step, least_rows), self.max_tile_rows)
         for start in range(0, queries.rows.shape[1], step):
             block = queries.cut(slice(start, start + step))
             columns, mask = slice(0, keys.rows.shape[1]), None
