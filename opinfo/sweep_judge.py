@@ -1,8 +1,8 @@
 """Decides whether one call on jagged tensors agrees with the rule, knowing nothing about the op.
 
-The call is run on a dense batch first. If that treats its rows independently, each sequence must
-get what it gets alone. If not, equal lengths must give the dense result, and unequal ones must
-match one of the readings in `_READINGS`.
+The call is run on a dense batch first. If that treats its rows independently, or cannot hold what
+they give alone, each sequence must get what it gets alone. If not, equal lengths must give the
+dense result, and unequal ones must match one of the readings in `_READINGS`.
 """
 
 from __future__ import annotations
@@ -221,6 +221,13 @@ def _each_alone(call: Call, lengths: list[int], copies: int = 1) -> list[list[An
     return [] if any(each is _FAILED for each in alone) else alone
 
 
+def _sizes_follow_values(call: Call, equal: list[int]) -> bool:
+    """Sequences of one length give rows of several, as in `unique` along the ragged dim."""
+    firsts = [results[0] for results in _each_alone(call, equal) if results]
+    are_rows = all(torch.is_tensor(first) and first.shape[:1] == (1,) for first in firsts)
+    return are_rows and len({first.shape for first in firsts}) > 1
+
+
 def _concatenates(call: Call, results: list[Any], lengths: list[int], values: bool) -> bool:
     """The batch dim was merged away."""
     alone = _each_alone(call, lengths)
@@ -292,7 +299,11 @@ def judge(call: Call, blame_njt: Callable[[bool], None]) -> Iterator[tuple[str, 
             yield WRONG if _is_an_accident(error) else REFUSED, repr(error)[:200]
             continue
         try:
-            if dense is _FAILED or _rows_match(call, dense, equal, values):
+            if (
+                dense is _FAILED
+                or _rows_match(call, dense, equal, values)
+                or _sizes_follow_values(call, equal)
+            ):
                 agrees = _rows_match(call, results, lengths, values)
             elif lengths is equal:
                 agrees = _all_same(results, dense, values, _same_as_dense)
