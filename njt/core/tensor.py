@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from njt._torch import dynamo
 from njt._torch.autograd import any_requires_grad
 from njt._torch.dispatch import (
     NESTED_KEYS,
@@ -139,7 +140,9 @@ class JaggedTensor(Traceable):
             return layout.plans[stored]
         except (KeyError, TypeError):
             shape = self.size()
-            if len(layout.plans) < MOST_PLANS and not is_traced(self._data):
+            # The size that the compiler gets is a plain SymInt, which never equals a number.
+            is_eager = not (is_traced(self._data) or dynamo.is_compiling())
+            if is_eager and len(layout.plans) < MOST_PLANS:
                 layout.plans[stored] = shape
             return shape
 

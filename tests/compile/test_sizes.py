@@ -202,3 +202,19 @@ def test_strides(form):
 def test_a_size_as_a_bound_or_a_key(fn):
     for lengths in (2, 5, 4), (3, 3, 3):
         assert_like_dense(compiled(fn), fn, lengths=lengths)
+
+
+@pytest.mark.parametrize("is_read_first", [False, True])
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_eager_code_and_the_compiler_read_one_batch_s_shape(is_read_first, dynamic):
+    def fn(x):
+        return x.view(x.shape) * 2 if x.shape == x.sin().shape else x
+
+    graph = compiled(fn, fullgraph=True, dynamic=dynamic)
+    for length in 3, 5:
+        parts = sequences([length] * 2)
+        x, shape = packed(parts), torch.stack(parts).shape
+        if is_read_first:
+            assert x.shape == shape
+        assert torch.equal(graph(x).values(), torch.cat(parts) * 2)
+        assert x.shape == shape and x.sin().shape[1] in {length}
