@@ -193,6 +193,14 @@ def assume_constant_result(function: Callable[..., Any]) -> None:
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
+def is_exporting() -> bool:
+    """For code that Dynamo traces, where PyTorch's own is always true on torch 2.11."""
+    return torch.compiler.is_exporting()
+
+
+assume_constant_result(is_exporting)
+
+
 def keep_graph_whole() -> None:
     """Stop DistributedDataParallel from splitting the graph that Dynamo is tracing, and no other.
 

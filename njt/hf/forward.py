@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from njt._torch import dynamo
 from njt.core.scope import thread
 from njt.core.tensor import JaggedTensor
 from njt.hf import attention, models
@@ -24,7 +25,7 @@ def forward(model: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     if len(args) > len(names) or any(name in kwargs for name in names[: len(args)]):
         return model.njt_stock_forward(*args, **kwargs)  # which words the TypeError
     arguments = {**dict(zip(names, args)), **kwargs}
-    if torch.compiler.is_exporting():
+    if dynamo.is_exporting():
         if arguments.get("attention_mask") is not None or _needs_no_plan(arguments):
             raise models.refusal(model, "torch.export with a mask, on which its shapes depend")
         return model.njt_stock_forward(**arguments)

@@ -34,6 +34,17 @@ def seen_while_tracing(hook, compile=torch.compile, **options):
     return seen
 
 
+def test_traced_code_tells_export_from_compile():
+    class Model(torch.nn.Module):
+        def forward(self, t):
+            return t + 1 if dynamo.is_exporting() else t - 1
+
+    zero = torch.zeros(1)
+    assert torch.compile(Model(), backend="eager", fullgraph=True)(zero) == -1
+    for strict in False, True:
+        assert torch.export.export(Model(), (zero,), strict=strict).module()(zero) == 1
+
+
 def test_symbols():
     shapes = ShapeEnv()
     with FakeTensorMode(shape_env=shapes):

@@ -36,16 +36,12 @@ def graph_op(schema: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
     def call(*args: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            if not _is_exporting():
+            if not dynamo.is_exporting():
                 return op(*args, _constant_source_hash())
             _allow_in_graph(name)  # an exported program would keep the op, and its jagged result
         return run(*args)
 
     return call
-
-
-def _is_exporting() -> bool:
-    return torch.compiler.is_exporting()  # traced, this is always true on torch 2.11
 
 
 def _constant_source_hash() -> str:
@@ -58,6 +54,5 @@ def _allow_in_graph(name: str) -> bool:
 
 
 # Dynamo runs these while it traces.
-dynamo.assume_constant_result(_is_exporting)
 dynamo.assume_constant_result(_constant_source_hash)
 dynamo.assume_constant_result(_allow_in_graph)
