@@ -65,8 +65,8 @@ def assert_per_sequence_or_refused(call, x, **options):
     try:
         for sequence in x:
             call(sequence[None])
-    except RuntimeError:
-        with pytest.raises(RuntimeError):
+    except (RuntimeError, ValueError) as error:
+        with pytest.raises(RuntimeError if isinstance(error, RuntimeError) else ValueError):
             call(x)
     else:
         assert_per_sequence(call, x, **options)
