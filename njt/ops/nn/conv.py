@@ -67,7 +67,9 @@ def _dense_convolution(
         else (_CONVOLUTIONS[3], (1, 0, 1, 0))
     )
     deeper = [[n, *own] if isinstance(own, list) else own for n, own in zip(neutral, options)]
-    return in_3d(batch.unsqueeze(2), weight.unsqueeze(2), bias, *deeper).squeeze(2)
+    result = in_3d(batch.unsqueeze(2), weight.unsqueeze(2), bias, *deeper).squeeze(2)
+    # This makes the gradient contiguous. From any other, torch 2.11 predicts the wrong strides.
+    return result.flatten(1).unflatten(1, result.shape[1:])
 
 
 @rule("conv1d conv2d conv3d")
