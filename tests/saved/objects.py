@@ -1,5 +1,6 @@
-"""All that a user can have saved. `python -m tests.saved.objects FOLDER` writes it.
+"""All that a user can have saved.
 
+`python -m tests.saved.objects FOLDER FOLDER_FOR_TWO_LEVELS` writes it.
 Run that once for each new format, at the released commit and on the oldest supported torch, whose
 exported programs every later torch reads. Files that are committed never change.
 """
@@ -13,6 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import njt
+from tests.saved import models
 
 LENGTHS = (2, 5, 0, 3)
 FORMS = {
@@ -27,6 +29,7 @@ FORMS = {
 }
 SAMPLER_LENGTHS = [5, 1, 9, 3, 7, 2, 8, 4]
 TOKEN_IDS = ([3, 4, 5, 6], [7], [8, 9])
+DOCUMENTS = (slice(0, 3), slice(3, 3), slice(3, 4))  # of the sequences
 
 
 def sequences(lengths=LENGTHS):
@@ -74,11 +77,11 @@ def tiny_models():
     sizes |= {"max_position_embeddings": 8, "bos_token_id": 0, "eos_token_id": None}
     bert = transformers.BertModel(transformers.BertConfig(**sizes, intermediate_size=4))
     gpt2 = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes))
-    models = {"bert": bert.double().eval(), "gpt2": gpt2.double().eval()}
-    with torch.no_grad():
-        for at, parameter in enumerate([*bert.parameters(), *gpt2.parameters()]):
-            parameter.copy_((torch.arange(parameter.numel()) + at).cos().view_as(parameter))
-    return models
+    models.fill(nn.ModuleList([bert, gpt2]))
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
+    sizes |= {"hidden_size": 8, "max_position_embeddings": 2, "rope_parameters": rope}
+    llama = transformers.LlamaModel(transformers.LlamaConfig(**sizes, intermediate_size=4))
+    return {"bert": bert, "gpt2": gpt2, "dynamic rope": models.fill(llama)}
 
 
 def kernel_schemas():
@@ -87,12 +90,38 @@ def kernel_schemas():
     return sorted(s for s in schemas if s.startswith("njt::") and "source_hash" not in s)
 
 
-def write(folder):
-    x = njt.nested_tensor(sequences())
-    batches = {name: form(x) for name, form in FORMS.items()} | {"parameter": nn.Parameter(x)}
+def write_program(module, path):
+    example, dynamic = njt.nested_tensor(sequences((2, 5, 3))), {0: torch.export.Dim.DYNAMIC}
+    inputs = example.values(), example.offsets()
+    program = torch.export.export(module, inputs, dynamic_shapes=(dynamic, dynamic))
+    for part in program.graph_module.modules():
+        for node in part.graph.nodes:
+            node.meta.pop("stack_trace", None)  # which holds the writer's paths
+    torch.export.save(program, path)
+
+
+def write_in_both_containers(batches, folder):
     torch.save(batches, folder / "batches.pt")
     torch.save(batches, folder / "older_container.pt", _use_new_zipfile_serialization=False)
-    torch.save(x, folder / "packed.pt")
+
+
+def write_two_levels(folder):
+    x = njt.nested_tensor(sequences())
+    offsets = torch.tensor([0, *(document.stop for document in DOCUMENTS)])
+    inner = {name: form(x) for name, form in FORMS.items()}
+    inner["requires grad"] = x.clone().requires_grad_()
+    batches = {name: njt.nested_tensor_from_jagged(y, offsets) for name, y in inner.items()}
+    write_in_both_containers(batches, folder)
+    objects = {"batches": batches, "shape": batches["packed"].shape}
+    (folder / "objects.pkl").write_bytes(pickle.dumps(objects))
+
+
+def write_one_level(folder):
+    x = njt.nested_tensor(sequences())
+    batches = {name: form(x) for name, form in FORMS.items()} | {"parameter": nn.Parameter(x)}
+    batches["parameter"].no_decay = True
+    batches["gaps"].source = {"shard": 3}
+    write_in_both_containers(batches, folder)
 
     sampler = njt.data.TokenBatchSampler(SAMPLER_LENGTHS, 12, seed=3, rank=1, world_size=2)
     sampler.set_epoch(2)
@@ -107,21 +136,20 @@ def write(folder):
         "aux": njt.varlen_attention(heads, heads, heads, return_aux=request)[1],
         "explanation": njt.explain_attention(heads, heads, heads, attn_mask=heads @ heads.mT),
         "public": public_objects(),
+        "collated": njt.data.collate([*map(models.Sample, sequences(), range(4))]),
     }
     (folder / "objects.pkl").write_bytes(pickle.dumps(objects))
 
-    models = {name: njt.hf.unpad(model) for name, model in tiny_models().items()}
-    torch.save(models, folder / "unpadded_models.pt")
+    callables = models.dense_callables().items()
+    vectorized = {name: njt.vectorize(dense, split=split) for name, (dense, split) in callables}
+    torch.save(vectorized, folder / "vectorized.pt")
+    unpadded = {name: njt.hf.unpad(model) for name, model in tiny_models().items()}
+    torch.save(unpadded, folder / "unpadded_models.pt")
 
-    example, dynamic = njt.nested_tensor(sequences((2, 5, 3))), {0: torch.export.Dim.DYNAMIC}
-    inputs = example.values(), example.offsets()
-    program = torch.export.export(Exported(), inputs, dynamic_shapes=(dynamic, dynamic))
-    for module in program.graph_module.modules():
-        for node in module.graph.nodes:
-            node.meta.pop("stack_trace", None)  # which holds the writer's paths
-    torch.export.save(program, folder / "program.pt2")
+    write_program(Exported(), folder / "program.pt2")
     (folder / "schemas.txt").write_text("\n".join(kernel_schemas()) + "\n")
 
 
 if __name__ == "__main__":
-    write(Path(sys.argv[1]))
+    write_one_level(Path(sys.argv[1]))
+    write_two_levels(Path(sys.argv[2]))
