@@ -26,11 +26,13 @@ endif()
 
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.SABIModule)
 
-# A *_kernels.cpp file is compiled once per instruction set, and any other file once. See csrc/isa.h.
-file(GLOB sources CONFIGURE_DEPENDS csrc/*.cpp)
-file(GLOB kernel_sources CONFIGURE_DEPENDS csrc/*_kernels.cpp)
+# A *_kernels.cpp file is compiled once per instruction set, and any other file once.
+# See csrc/runtime/isa.h.
+file(GLOB sources CONFIGURE_DEPENDS csrc/*/*.cpp)
+file(GLOB kernel_sources CONFIGURE_DEPENDS csrc/*/*_kernels.cpp)
 list(FILTER sources EXCLUDE REGEX "_kernels\\.cpp$")
 
+include_directories(csrc)
 python_add_library(_C MODULE USE_SABI 3.10 WITH_SOABI ${sources})
 
 function(add_instruction_set name)

@@ -5,7 +5,7 @@ PYTHON ?= python3
 
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
-NATIVE_SOURCES := CMakeLists.txt $(wildcard csrc/* csrc/*/*)
+NATIVE_SOURCES := CMakeLists.txt $(wildcard csrc/*/*)
 
 # A compile error must stop the build, rather than give a package without its kernels.
 export NJT_REQUIRE_KERNELS := 1

@@ -11,14 +11,18 @@ A benchmark is a set of named sections, each a function that fills a `Report`:
 """
 
 import argparse
-import functools
+import ctypes
 import json
 import math
+import os
 import platform
 import statistics
+import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -26,7 +30,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from njt.kernels import native
+from njt.kernels.common import native
 
 Cell = float | str | None  # None is a figure that was not measured.
 
@@ -78,10 +82,30 @@ def _seconds(run: Callable[[], object], device: str = "cpu", calls: int = 1) -> 
     return (time.perf_counter() - start) / calls
 
 
+# As in CMakeLists.txt, so that the peak is that of the instruction set that the kernels use.
+_ISA_FLAGS = {
+    "avx2": "-mavx2 -mfma -mf16c",
+    "avx512": "-mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c",
+}
+
+
 def fma_peak() -> float:
-    """float32 operations a second when all of PyTorch's threads only multiply and add."""
-    run = functools.partial(native.C.spin_multiply_add, 64 * torch.get_num_threads())
-    return run() / min(_seconds(run) for _ in range(9))
+    """float32 operations a second when as many threads as PyTorch's only multiply and add."""
+    root, threads = Path(__file__).parents[1], torch.get_num_threads()
+    with tempfile.TemporaryDirectory() as folder:
+        library = Path(folder, "peak.so")
+        command = [os.environ.get("CXX", "c++"), "-std=c++17", "-O2", "-shared", "-fPIC"]
+        command += ["-ffp-contract=fast", "-Wno-psabi", "-DNJT_ISA=peak", f"-I{root / 'csrc'}"]
+        command += _ISA_FLAGS.get(native.C.instruction_set(), "").split()
+        subprocess.run([*command, root / "benchmarks" / "peak.cpp", "-o", library], check=True)
+        spin = ctypes.CDLL(library).spin_multiply_add
+    spin.argtypes, spin.restype = [ctypes.c_int64], ctypes.c_int64
+    with ThreadPoolExecutor(threads) as pool:  # ctypes releases the GIL
+
+        def run() -> int:
+            return sum(pool.map(spin, [1 << 22] * threads))
+
+        return run() / min(_seconds(run) for _ in range(9))
 
 
 def copy_bandwidth(device: str = "cpu") -> float:

@@ -19,7 +19,7 @@ from benchmarks.common import (
     offsets_of,
     uniform_lengths,
 )
-from njt.kernels import triton_switch
+from njt.kernels.common import triton_switch
 
 HALF = torch.bfloat16
 # With the speed-up over FlashAttention-2 that is the goal on an H100.

@@ -20,7 +20,7 @@ from benchmarks.common import (
     ratio,
     threads,
 )
-from njt.kernels import native
+from njt.kernels.common import native
 
 Runs = dict[str, Callable[[], object]]
 

@@ -6,12 +6,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from njt.core.autograd import to_packed
-from njt.core.construction import from_rows
+from njt.core.autograd.link import to_packed
+from njt.core.construction.trusted import from_rows
 from njt.core.errors import public
 from njt.core.structure.ragged import Ragged
 from njt.core.tensor import JaggedTensor
-from njt.kernels.streams import upload
+from njt.kernels.common.streams import upload
 
 __all__ = ["all_gather"]
 

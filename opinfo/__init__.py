@@ -34,7 +34,7 @@ SECTIONS = {
     "Losses and distances": "nn.loss nn.ctc_loss nn.distance",
     "Attention": "attention",
     "Two levels": "two_level",
-    "Attributes and structure": "core",
+    "Attributes and structure": "autograd properties",
 }
 _PREFIX = f"{families.__name__}."
 FAMILIES = [

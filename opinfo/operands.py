@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 import njt
-from njt.core.construction import from_values
+from njt.core.construction.trusted import from_values
 from njt.core.structure.layout import Layout
 from njt.core.structure.ragged import Ragged as Structure
 

@@ -16,8 +16,9 @@ SOURCES = {
 # From the bottom. A module belongs to the longest name that fits, or else lies above them all.
 LAYERS = [
     "njt._C njt._torch njt._version",
+    "njt.migrations",
     "njt.kernels",
-    "njt.core.rules njt.core.errors njt.core.out_argument njt.core.scope",
+    "njt.core.rules njt.core.errors njt.core.scope",
     "njt.core.structure",
     "njt.core",
     "njt.ops.common",
@@ -42,12 +43,11 @@ LATE_IMPORTS = {
         "njt.core.saving.reduce_two_levels",
     },
     "njt.core.compile.flatten": {
-        "njt.core.autograd.refresh",
-        "njt.core.autograd.standard_form",
+        "njt.core.autograd.link.refresh",
+        "njt.core.autograd.link.standard_form",
         "njt.core.compile.backend.enter_graph",
         "njt.core.tensor.make_wrapper",
     },
-    "njt.hf.forward": {"njt.hf.unpad"},
     "njt.attention.flex.__init__": {"njt.attention.flex.blocks"},  # slow to import
     "njt.attention.backends.flex": {"njt.attention.flex.blocks"},
 }

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from njt.arrow.layouts import ARROW_NAMES, nested_by, pyarrow
-from njt.core.autograd import to_packed
+from njt.core.autograd.link import to_packed
 from njt.core.tensor import JaggedTensor
 from njt.core.two_level.tensor import TwoLevelTensor
 

@@ -14,11 +14,11 @@ from njt._torch.attention import sdpa_priority_order
 from njt._torch.functorch import forward_ad_is_active, functorch_is_active
 from njt.attention.call import Call
 from njt.core.structure.sizes import guard_or_false
-from njt.kernels import native, triton_switch
 from njt.kernels.attention.cuda_launch import MAX_ROWS
 from njt.kernels.attention.ops import needs_grad
 from njt.kernels.attention.regimes import MOST_TOKENS, regime_of
-from njt.kernels.streams import is_capturing
+from njt.kernels.common import native, triton_switch
+from njt.kernels.common.streams import is_capturing
 
 CUDNN_FLAG = "TORCH_CUDNN_SDPA_NESTED_TENSOR_ENABLED"
 TRANSFORMS = "rules for torch.func and forward AD"

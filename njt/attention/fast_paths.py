@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from njt._torch import dynamo
-from njt.core.autograd import to_packed
+from njt.core.autograd.link import to_packed
 from njt.core.rules import Op, deny, rule
 from njt.core.tensor import JaggedTensor
 

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from njt.attention.call import Call
-from njt.core.autograd import to_packed
+from njt.core.autograd.link import to_packed
 from njt.core.structure.grid import Grid
 from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import Size, guard_or_false, require
 from njt.core.tensor import JaggedTensor
-from njt.kernels.dtypes import autocast_operand
+from njt.kernels.common.dtypes import autocast_operand
 
 
 class BandMask(NamedTuple):

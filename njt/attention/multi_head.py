@@ -16,7 +16,7 @@ from njt.attention.choice import attend
 from njt.attention.masks import BandMask, to_bias
 from njt.attention.operands import shared
 from njt.attention.sdpa import check_dropout
-from njt.core.autograd import to_packed, wrap
+from njt.core.autograd.link import to_packed, wrap
 from njt.core.rules import Op, rule
 from njt.core.structure.grid import Grid
 from njt.core.structure.layout import Layout

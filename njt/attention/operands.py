@@ -6,12 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from njt.core.autograd import buffer_of, wrap
+from njt.core.autograd.link import buffer_of, wrap
 from njt.core.structure.layout import Layout
 from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import Size, guard_or_false, require
 from njt.core.tensor import JaggedTensor
-from njt.kernels.dtypes import autocast_operand, is_autocast
+from njt.kernels.common.dtypes import autocast_operand, is_autocast
 
 
 class Operands(NamedTuple):

@@ -11,7 +11,7 @@ from njt.core.structure.checks import require_all
 from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import require
 from njt.core.tensor import JaggedTensor
-from njt.kernels.streams import upload
+from njt.kernels.common.streams import upload
 
 
 def pack_paged_operands(

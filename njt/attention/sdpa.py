@@ -9,7 +9,7 @@ from njt.attention.call import Call
 from njt.attention.choice import attend
 from njt.attention.masks import BandMask, to_bias
 from njt.attention.operands import Operands, pack_operands
-from njt.core.autograd import packed_values_as, to_packed, wrap
+from njt.core.autograd.link import packed_values_as, to_packed, wrap
 from njt.core.rules import Op, rule
 from njt.core.tensor import JaggedTensor
 from njt.kernels.attention.options import Options

@@ -16,13 +16,13 @@ from njt.attention.operands import Operands, pack_operands
 from njt.attention.pages import pack_paged_operands
 from njt.attention.sdpa import check_dropout, masked_call
 from njt.attention.statistics import AuxOutput, AuxRequest, requested, with_aux
-from njt.core.autograd import to_packed, wrap
+from njt.core.autograd.link import to_packed, wrap
 from njt.core.compile.graph_op import graph_op
 from njt.core.errors import explaining
 from njt.core.structure.layout import Layout
 from njt.core.tensor import JaggedTensor
 from njt.kernels.attention.options import SCHEMA, Options
-from njt.kernels.dtypes import autocast_operand
+from njt.kernels.common.dtypes import autocast_operand
 
 Causal = bool | Literal["top_left", "bottom_right"]
 Window = tuple[int | None, int | None]

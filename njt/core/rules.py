@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from njt._torch.dispatch import OpOverload, OpOverloadPacket, output_names, qualified_name
-from njt.core.out_argument import write_to_out
 
 Op = Callable[..., Any]
 Rule = Callable[..., Any]
@@ -27,13 +26,17 @@ _FIRST_KEYWORDS = "condition sorted_sequence input self tensors tensor A x1 x qu
 RULES: dict[Any, tuple[Rule, Op]] = {}
 # Names of the rules that also serve a call whose only jagged argument is a size.
 SIZE_RULES: set[str] = set()
+# The rules that also serve a `SequenceFirst`, because the order of its dims means nothing to them.
+SEQUENCE_FIRST_RULES: set[Rule] = set()
 
 _names: dict[Any, str] = {}
 _spellings: dict[Any, str] = {}
 _by_name: dict[str, Rule] = {}
 
 
-def rule(*names: str, takes_ragged_size: bool = False) -> Callable[[_R], _R]:
+def rule(
+    *names: str, takes_ragged_size: bool = False, takes_sequence_first: bool = False
+) -> Callable[[_R], _R]:
     """Register `function(op, *args, **kwargs)` as the rule for each of the space-separated names.
 
     A plain name such as "add" covers `torch.add`, `Tensor.add`, `F.add` and all overloads of
@@ -45,6 +48,8 @@ def rule(*names: str, takes_ragged_size: bool = False) -> Callable[[_R], _R]:
     """
 
     def register(function: _R) -> _R:
+        if takes_sequence_first:
+            SEQUENCE_FIRST_RULES.add(function)
         for name in " ".join(names).split():
             if name in _by_name:
                 raise ValueError(f"{name} has two rules")
@@ -126,7 +131,30 @@ def run_with_keywords(called: Any, function: Rule, op: Op, args: tuple, kwargs: 
         out = tuple(kwargs.pop(name) for name in output_names(called)) or None
     if out is None:
         return function(op, *args, **kwargs)
-    return write_to_out(function(op, *args, **kwargs), out)
+    return _write_to_out(function(op, *args, **kwargs), out)
+
+
+def _write_to_out(result: Any, out: Any) -> Any:
+    """Copy a rule's result, or each of several, into `out`."""
+    if isinstance(out, (tuple, list)):
+        results = result if isinstance(result, (tuple, list)) else (result,)
+        written = [_write_to_out(*pair) for pair in zip(results, out, strict=True)]
+        return type(result)(written) if results is result else written[0]
+    if torch.is_grad_enabled() and (result.requires_grad or out.requires_grad):
+        raise RuntimeError("out= does not support autograd, but an argument requires grad")
+    if not torch.can_cast(result.dtype, out.dtype):
+        raise RuntimeError(f"a result of {result.dtype} cannot be stored in {out.dtype}")
+    jagged = [hasattr(tensor, "_layout") for tensor in (result, out)]
+    if not any(jagged):
+        return out.resize_(result.shape).copy_(result)
+    if not all(jagged):
+        raise RuntimeError("out must be jagged if the result is, and dense if not")
+    result._layout.require_same(out._layout)
+    if any(
+        result.size(dim) != out.size(dim) for dim in range(out.ndim) if dim not in out._layout.dims
+    ):
+        raise RuntimeError(f"out must have the result's shape, {list(result.shape)}")
+    return out.copy_(result)
 
 
 def deny() -> NotImplementedError:

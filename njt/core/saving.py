@@ -10,28 +10,29 @@ It is a call of `njt.rebuild(version, state)`, where `state` is a dict:
     requires_grad, is_parameter
     attributes     a dict of what the user has set on the tensor; since format 2
 
-Format 1 holds the indices as tensors, which have no data yet while PyTorch's older container is
-read, and none at all on the meta device. Format 2 holds them as bytes, in little-endian int64.
+The indices are bytes, in little-endian int64, which have their data whenever and wherever the file
+is read. In format 1 they are tensors.
 
 Format 3 is that of a batch with two levels, and of no other, so that the readers of format 2 still
 open all else. Its `values` are the inner batch, stored as above, and `offsets` group that.
 
-Files outlive releases: a change needs a new version, and a migration in `rebuild`.
+Files outlive releases: a change needs a new version, and a migration in `njt.migrations`.
 """
 
 import copy
 import struct
-import sys
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from njt import migrations
 from njt._torch.symbolic import is_traced
-from njt._torch.tensors import is_parameter, is_reading_the_older_container
-from njt.core.autograd import standard_form
-from njt.core.construction import from_values, nested_tensor_from_jagged
-from njt.core.structure import nested_int, validation
+from njt._torch.tensors import is_parameter
+from njt.core.autograd.link import standard_form
+from njt.core.construction import nested_tensor_from_jagged
+from njt.core.construction.trusted import from_values
+from njt.core.structure import validation
 from njt.core.structure.grid import Grid
 from njt.core.structure.layout import Layout
 from njt.core.structure.ragged import Ragged
@@ -53,11 +54,6 @@ _FIELDS: dict[str, Any] = {
     "attributes": dict,
 }
 _INDICES = ("offsets", "lengths", "minor_offsets")
-_OLDER_CONTAINER = (
-    "this jagged tensor was saved in format 1 with _use_new_zipfile_serialization=False, so its "
-    "offsets come later in the file. Load it under unittest.mock.patch('njt.rebuild', lambda "
-    "*args: args) with weights_only=False, and then call njt.rebuild(*args) on each"
-)
 _NO_LENGTHS = (
     "this jagged tensor has gaps or two ragged dims, and its lengths are on the meta device. If it "
     "was saved from there, they are lost. Otherwise load it to the CPU, and use to('meta')"
@@ -71,10 +67,8 @@ def rebuild(version: int, state: dict[str, Any]) -> JaggedTensor:
             f"this jagged tensor was saved in format {version} by a newer njt; this one reads "
             f"up to format {FORMAT_VERSION}. Upgrade njt to load it"
         )
-    if version == 1 and isinstance(state, dict):
-        if is_reading_the_older_container():
-            raise RuntimeError(_OLDER_CONTAINER)
-        state = state | {"attributes": {}}
+    if isinstance(state, dict):
+        state = migrations.batch_state(version, state)
     try:
         if version not in (1, 2, 3) or not isinstance(state, dict):
             raise ValueError(f"it has the unknown format {version!r}")
@@ -95,10 +89,6 @@ def rebuild(version: int, state: dict[str, Any]) -> JaggedTensor:
 
 rebuild.__module__ = "njt"
 torch.serialization.add_safe_globals([rebuild])
-
-# Where format 1 has the classes of a pickled shape.
-sys.modules["njt.core.nested_int"] = nested_int
-sys.modules["njt.core.ragged"] = sys.modules[Ragged.__module__]
 
 
 def _from_state(state: dict[str, Any]) -> JaggedTensor:

@@ -23,10 +23,10 @@ from njt._torch.dispatch import (
 from njt._torch.functorch import functorch_is_active, inside_torch_func_grad
 from njt._torch.symbolic import is_traced
 from njt.core import rules
+from njt.core.autograd.own_results import own_results
 from njt.core.compile.flatten import Traceable
 from njt.core.compile.source import own_method
 from njt.core.errors import explain
-from njt.core.own_results import own_results
 from njt.core.rules import RULES
 from njt.core.scope import open_scopes, thread
 from njt.core.structure import validation
@@ -42,6 +42,15 @@ _SIZE_BLIND = frozenset(
     new_empty_strided is_same_size _nested_tensor_size equal
 """.split()
 )
+# Besides the properties and autograd's interface: what autograd and the compiler do to any tensor.
+_ON_SEQUENCE_FIRST = frozenset(
+    """
+    transpose multi_head_attention_forward detach alias clone contiguous is_contiguous copy_
+    zeros_like ones_like empty_like new_empty_strided stride storage_offset numel data_ptr
+    is_floating_point is_complex element_size is_same_size add add_ ctc_loss lstm gru rnn_tanh
+    rnn_relu
+""".split()
+)
 _NO_STRIDES = [(0,) * ndim for ndim in range(65)]
 
 
@@ -51,11 +60,11 @@ class JaggedTensor(Traceable):
     Build one with `njt.nested_tensor` or another constructor.
     """
 
-    _data: Tensor  # see njt.core.structure.layout; rules read it through njt.core.autograd
+    _data: Tensor  # see njt.core.structure.layout; rules read it through `buffer_of`
     _layout: Layout
     _layout_for_rules = True
 
-    # The state of njt.core.autograd and njt.core.mutation
+    # The state of njt.core.autograd.link and njt.core.views.mutation
     _link: Any = None
     _views: list[weakref.ref[JaggedTensor]] | None = None
     _is_untracked_view = False
@@ -260,6 +269,40 @@ class JaggedTensor(Traceable):
         return deep_copy(self, memo)
 
 
+class SequenceFirst(JaggedTensor):
+    """The `(j, B, ...)` form of a batch, which exists so that stock `nn.MultiheadAttention` runs.
+
+    That module swaps the first two dims on the way in and on the way out. Every rule counts on the
+    batch dim coming first, so this class accepts little else.
+    """
+
+    def size(self, dim: int | None = None) -> Any:
+        count, length, *features = super().size()
+        sizes = torch.Size([length, count, *features])
+        return sizes if dim is None else sizes[wrap_dim(dim, len(sizes))]
+
+    @classmethod
+    def __torch_function__(
+        cls, called: Any, types: tuple, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        entry = RULES.get(called) or rules.find(called)
+        if entry is None or not _serves_sequence_first(*entry, args):
+            error = RuntimeError(
+                "the batch dim must come first: x.transpose(0, 1) can only be swapped back, or "
+                "given to nn.MultiheadAttention. Build modules with batch_first=True"
+            )
+            explain(error, called, args, kwargs)
+            raise error
+        return super().__torch_function__(called, types, args, kwargs)
+
+
+def _serves_sequence_first(function: rules.Rule, op: rules.Op, args: tuple) -> bool:
+    name = rules.name_of(op)
+    if name in ("add", "add_", "copy_"):
+        return all(isinstance(arg, SequenceFirst) for arg in args if isinstance(arg, Tensor))
+    return name in _ON_SEQUENCE_FIRST or function in rules.SEQUENCE_FIRST_RULES
+
+
 def _obstacle_to_cpp_autograd(called: Any, args: tuple) -> str | None:
     if inside_torch_func_grad() and not functorch_is_active():
         return "torch.func cannot take a jagged tensor: pass packed(), and build the batch inside"
@@ -286,10 +329,6 @@ def _without_rule(called: Any, args: tuple, kwargs: dict) -> Any:
     raise rules.deny()
 
 
-# The class of a tensor, by `Layout.sequence_first`. njt.core.sequence_first adds the second.
-CLASSES: list[type[JaggedTensor]] = [JaggedTensor]
-
-
 def make_wrapper(data: Tensor, layout: Layout) -> JaggedTensor:
     """A jagged tensor around `data`, with no `grad_fn` of its own."""
     sizes = [*data.shape]
@@ -299,8 +338,9 @@ def make_wrapper(data: Tensor, layout: Layout) -> JaggedTensor:
         sizes[max(layout.dims)] = 1
         sizes[min(layout.dims)] = layout.total
     x = make_wrapper_subclass(
-        CLASSES[layout.sequence_first], sizes, _NO_STRIDES[len(sizes)], None, None, data.dtype,
-        torch.strided, data.device, False, False, None, False, False, NESTED_KEYS, 0,
+        SequenceFirst if layout.sequence_first else JaggedTensor, sizes, _NO_STRIDES[len(sizes)],
+        None, None, data.dtype, torch.strided, data.device, False, False, None, False, False,
+        NESTED_KEYS, 0,
     )  # fmt: skip
     x.__dict__ = {"_data": data, "_layout": layout}
     return x

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from njt.core.construction import as_nested_tensor, nested_tensor_from_jagged
-from njt.core.lists import checked_tensor
+from njt.core.construction.lists import checked_tensor
 from njt.core.tensor import JaggedTensor
 from njt.core.two_level.tensor import TwoLevelTensor
 from njt.data.records import fields_of, is_record, record_like, without_pandas

@@ -4,8 +4,6 @@ import heapq
 import itertools
 import math
 import operator
-import sys
-import traceback
 import warnings
 from collections.abc import Iterator
 from typing import Any, Literal
@@ -14,6 +12,8 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import Sampler
 
+from njt import migrations
+from njt._torch.callers import accelerate_is_sharding
 from njt.core.structure import validation
 
 _Step = list[list[int]]  # a batch for each rank
@@ -46,11 +46,6 @@ class TokenBatchSampler(Sampler[list[int]]):
         too_long: For a sequence over the budget: "error"; "alone" gives it a batch of its own, and
             "skip" leaves it out. Those two warn, and list the indices in `over_budget`.
     """
-
-    # A sampler that an earlier release pickled lacks these.
-    shard = True
-    _step_count: int | None = None
-    _assumes_one_rank = False
 
     def __init__(
         self,
@@ -90,8 +85,12 @@ class TokenBatchSampler(Sampler[list[int]]):
         self._lengths: list[int] = lengths.tolist()
         self._kept = ((lengths <= max_tokens) | (too_long != "skip")).nonzero().flatten()
         self._planned: tuple[float, list[list[int]]] | None = None
+        self._step_count: int | None = None
         if self.over_budget:
             self._report_over_budget(too_long)
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(migrations.sampler_state(state))
 
     def set_epoch(self, epoch: int) -> None:
         """Call this on every rank before each epoch, or all epochs have one order."""
@@ -106,7 +105,7 @@ class TokenBatchSampler(Sampler[list[int]]):
         return len(self._batches())
 
     def __iter__(self) -> Iterator[list[int]]:
-        if self.shard and self.world_size > 1 and _accelerate_is_sharding():
+        if self.shard and self.world_size > 1 and accelerate_is_sharding():
             raise RuntimeError(_SHARDED_TWICE)
         if self._assumes_one_rank and _is_grouped() and dist.get_world_size() > 1:
             warnings.warn(_MADE_TOO_EARLY, stacklevel=2)
@@ -232,18 +231,3 @@ def _as_number(name: str, value: Any) -> float:
 
 def _is_grouped() -> bool:
     return dist.is_available() and dist.is_initialized()
-
-
-def _accelerate_is_sharding() -> bool:
-    """Whether one of accelerate's two ways to deal batches to ranks is asking for the batches.
-
-    It tells a sampler nothing, so only the callers show it.
-    """
-    module = sys.modules.get("accelerate.data_loader")
-    return module is not None and any(
-        isinstance(
-            frame.f_locals.get("self"), (module.BatchSamplerShard, module.DataLoaderDispatcher)
-        )
-        for frame, _ in traceback.walk_stack(sys._getframe())
-        if frame.f_globals is vars(module)
-    )

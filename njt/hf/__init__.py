@@ -6,6 +6,7 @@ from torch import nn
 
 from njt.hf import attention, classes, models
 from njt.hf.trainer import collate
+from njt.migrations import keep_old_names
 
 __all__ = ["collate", "restore", "unpad"]
 
@@ -29,7 +30,6 @@ def unpad(model: _M) -> _M:
 
 def restore(model: _M) -> _M:
     """Undo `unpad`, in place, and return the model."""
-    classes.migrate(model)
     parts = [part for part in model.modules() if classes.is_unpadded(part)]
     for part in parts:
         if "forward" in vars(part):
@@ -40,3 +40,6 @@ def restore(model: _M) -> _M:
     for part in parts:
         classes.remove(part)
     return model
+
+
+keep_old_names(__name__)

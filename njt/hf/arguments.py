@@ -11,7 +11,7 @@ from torch import Tensor
 from njt.core.tensor import JaggedTensor
 from njt.hf import models
 from njt.hf.packing import Rows
-from njt.kernels.streams import upload
+from njt.kernels.common.streams import upload
 from njt.vectorize.containers import zipped
 
 _OF_EACH_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids", "position_ids")

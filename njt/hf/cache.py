@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from njt.core.autograd import packed_values_as, wrap
+from njt.core.autograd.link import packed_values_as, wrap
 from njt.core.scope import thread
 from njt.core.structure.layout import Gaps, Layout
 from njt.core.structure.ragged import Ragged
-from njt.kernels.streams import upload
+from njt.kernels.common.streams import upload
 
 _CPU = torch.device("cpu")
 

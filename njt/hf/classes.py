@@ -21,7 +21,6 @@ def is_unpadded(module: nn.Module) -> bool:
 
 
 def install(module: Any) -> None:
-    migrate(module)
     if not hasattr(type(module), "njt_stock_class"):
         stock: Any = type(module)
         module.__class__ = _unpadded_class(stock, models.follows_the_length(module))
@@ -40,14 +39,6 @@ def remove(module: Any) -> None:
     for name in _METHODS:
         if f"njt_stock_{name}" in vars(module):
             vars(module)[name] = vars(module).pop(f"njt_stock_{name}")
-
-
-def migrate(root: nn.Module) -> None:
-    """Brings the models of a file in format 1 up to date."""
-    olds = [vars(part).get("forward") for part in root.modules()]
-    for model in [old.remove() for old in olds if isinstance(old, forward.UnpaddedForward)]:
-        for part in models.within(model):
-            install(part)
 
 
 @functools.cache

@@ -129,37 +129,3 @@ def _set_up(model: Any, is_standard: bool) -> Iterator[None]:
 
 
 _CHUNK = "chunk_size_feed_forward"
-
-
-class UnpaddedForward:
-    """What a model that was saved in format 1 has as its `forward`. Its first use migrates it."""
-
-    model: Any
-    replaced_forward: Any
-    replaced_generate: Any
-    replaced_attention: str | None
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._migrated().forward(*args, **kwargs)
-
-    def generate(self, *args: Any, **kwargs: Any) -> Any:
-        return self._migrated().generate(*args, **kwargs)
-
-    def _migrated(self) -> Any:
-        from njt.hf import unpad
-
-        return unpad(self.model)
-
-    def remove(self) -> Any:
-        """Gives the stock model."""
-        state = vars(self.model)
-        for name, replaced in (
-            ("forward", self.replaced_forward),
-            ("generate", self.replaced_generate),
-        ):
-            if state.get(name) in (self, self.generate):
-                del state[name]
-                state |= {} if replaced is None else {name: replaced}
-        if self.model.config._attn_implementation == attention.NAME:
-            self.model.config._attn_implementation = self.replaced_attention or "sdpa"
-        return self.model

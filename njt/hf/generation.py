@@ -21,7 +21,7 @@ from njt.hf.arguments import cache_in, tokens_in
 from njt.hf.cache import Places, layer_class
 from njt.hf.forward import generating, run_jagged
 from njt.hf.packing import Rows
-from njt.ops.common.per_sequence import allow_loop
+from njt.ops.common.fallback import allow_loop
 from njt.vectorize.api import call_vectorized
 
 # With any of these the loop reads or reorders the cache itself, or wants padded results.

@@ -1,23 +1,11 @@
 """What njt needs to know of a transformers model."""
 
-import enum
 import sys
 from typing import Any
 
 from torch import nn
 
 _OLDEST = (5, 4)  # before it, some GPT-2 models would get wrong answers
-
-
-class Head(enum.Enum):
-    """Models that were saved in format 1 name these. Nothing else uses them."""
-
-    NONE = enum.auto()
-    EACH_TOKEN = enum.auto()
-    NEXT_TOKEN = enum.auto()
-    SPAN = enum.auto()
-    FIRST_TOKEN = enum.auto()
-    LAST_TOKEN = enum.auto()
 
 
 def within(module: nn.Module) -> list[Any]:

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from njt.core.autograd import as_view, packed_values_as, to_packed, wrap
+from njt.core.autograd.link import as_view, packed_values_as, to_packed, wrap
 from njt.core.structure import validation
 from njt.core.structure.layout import Layout
 from njt.core.structure.ragged import Ragged
 from njt.core.tensor import JaggedTensor
-from njt.kernels.streams import upload
+from njt.kernels.common.streams import upload
 
 
 class Rows:

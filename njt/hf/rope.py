@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from njt.core.autograd import to_packed, wrap
+from njt.core.autograd.link import to_packed, wrap
 from njt.core.scope import thread
 from njt.core.tensor import JaggedTensor
-from njt.kernels.streams import upload
+from njt.kernels.common.streams import upload
 from njt.vectorize.containers import zipped
 from njt.vectorize.per_sequence import as_batch
 

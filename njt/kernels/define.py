@@ -10,10 +10,10 @@ from torch.utils.flop_counter import register_flop_formula
 
 from njt._torch.autograd import autograd_kernel, bare_apply
 from njt._torch.dispatch import argument_defaults, reaches_kernel_unchanged, tensor_arguments
-from njt.kernels import triton_switch
-from njt.kernels.dtypes import without_autocast
-from njt.kernels.sizes import Size
-from njt.kernels.streams import is_capturing
+from njt.kernels.common import triton_switch
+from njt.kernels.common.dtypes import without_autocast
+from njt.kernels.common.sizes import Size
+from njt.kernels.common.streams import is_capturing
 
 # The shape and dtype of a result. An op with several results has a list of these.
 TensorSpec = tuple[Sequence[Size], torch.dtype]

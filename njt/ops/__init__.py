@@ -1,6 +1,7 @@
 """The rules, in files named after the ops that they hold. Importing one registers its rules."""
 
 from njt.ops import (  # noqa: F401
+    autograd,
     calculus,
     conversions,
     factories,
@@ -8,9 +9,10 @@ from njt.ops import (  # noqa: F401
     foreach,
     indexing,
     linalg,
+    map,
     nn,
-    per_sequence,
     pointwise,
+    properties,
     random,
     reductions,
     scans,

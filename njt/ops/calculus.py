@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from njt.core.autograd import buffer_of, to_packed, wrap
+from njt.core.autograd.link import buffer_of, to_packed, wrap
 from njt.core.rules import Op, name_of, rule
 from njt.core.structure.sizes import wrap_dim
 from njt.core.tensor import JaggedTensor
-from njt.ops.common.coordinates import coordinates_of, flat_index
 from njt.ops.common.dims import dims_within_sequences, is_feature, on_features
-from njt.ops.common.slices import slice_view
+from njt.ops.common.indexing.coordinates import coordinates_of, flat_index
+from njt.ops.common.indexing.slices import slice_view
 
 
 @rule("diff")

@@ -9,7 +9,7 @@ from torch import Tensor
 from njt._torch import dynamo
 from njt._torch.autograd import version_of
 from njt._torch.tensors import torch_nested_in_a_graph
-from njt.core.autograd import buffer_of, standard_form, to_packed, wrap
+from njt.core.autograd.link import buffer_of, standard_form, to_packed, wrap
 from njt.core.errors import public, warn_once
 from njt.core.rules import Op, rule
 from njt.core.structure.layout import Layout

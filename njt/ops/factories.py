@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from njt.core.autograd import wrap
+from njt.core.autograd.link import wrap
 from njt.core.rules import Op, name_of, rule
 from njt.core.structure.layout import Layout
 from njt.core.structure.nested_int import is_ragged_size

@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
-from njt.core.autograd import to_packed, wrap
+from njt.core.autograd.link import to_packed, wrap
 from njt.core.rules import Op, name_of, rule
 from njt.core.tensor import JaggedTensor
 from njt.ops.common.dims import dims_within_sequences
-from njt.ops.common.per_sequence import run_per_sequence
-from njt.ops.common.remapping import remapped
+from njt.ops.common.fallback import run_per_sequence
+from njt.ops.common.indexing.remapping import remapped
 
 _TRANSFORMS = ["fft", "ifft", "rfft", "irfft", "hfft", "ihfft"]
 

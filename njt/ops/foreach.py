@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from njt.core.autograd import packed_values, packed_values_as, wrap
+from njt.core.autograd.link import packed_values, packed_values_as, wrap
 from njt.core.rules import Op, name_of, rule
 from njt.core.tensor import JaggedTensor
 from njt.ops.common.pointwise import in_place, pointwise

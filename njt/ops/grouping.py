@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from njt.core.autograd import buffer_of, packed_values, to_packed, wrap
+from njt.core.autograd.link import buffer_of, packed_values, to_packed, wrap
 from njt.core.compile.graph_op import graph_op
-from njt.core.construction import from_rows
+from njt.core.construction.trusted import from_rows
 from njt.core.errors import public
 from njt.core.structure.checks import first_failure
 from njt.core.structure.layout import Layout
@@ -13,8 +13,8 @@ from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import require
 from njt.core.structure.validation import readable
 from njt.core.tensor import JaggedTensor
-from njt.ops.common.coordinates import look_up
-from njt.ops.common.selection import selected_rows
+from njt.ops.common.indexing.coordinates import look_up
+from njt.ops.common.indexing.selection import selected_rows
 
 _KEY_RANGE = "each key must be at least 0 and less than groups"
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from njt.core.autograd import wrap
+from njt.core.autograd.link import wrap
 from njt.core.compile.graph_op import graph_op
 from njt.core.errors import public
 from njt.core.structure.sizes import wrap_dim

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from njt.core.autograd import to_packed, wrap
-from njt.core.mutation import mutate, mutate_buffer
+from njt.core.autograd.link import to_packed, wrap
 from njt.core.rules import Op, name_of, rule
 from njt.core.tensor import JaggedTensor
+from njt.core.views.mutation import mutate, mutate_buffer
 from njt.ops.common.broadcasting import align, broadcast
 from njt.ops.common.pointwise import in_place, pointwise, with_several_results
 

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from njt.core.autograd import to_packed, wrap
+from njt.core.autograd.link import to_packed, wrap
 from njt.core.rules import Op, rule
 from njt.core.structure.checks import first_failure
 from njt.core.tensor import JaggedTensor
-from njt.kernels.dtypes import upcast_to_widest
+from njt.kernels.common.dtypes import upcast_to_widest
 from njt.ops.common.pointwise import in_place, pointwise
 
 rule("bernoulli binomial normal poisson _standard_gamma _dirichlet_grad")(pointwise)

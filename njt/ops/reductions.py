@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from njt.core.autograd import to_packed
+from njt.core.autograd.link import to_packed
 from njt.core.compile.graph_op import graph_op
 from njt.core.errors import public
 from njt.core.rules import Op, name_of, rule
@@ -14,8 +14,8 @@ from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import wrap_dim
 from njt.core.tensor import JaggedTensor
 from njt.core.two_level.tensor import TwoLevelTensor
-from njt.kernels.dtypes import autocast_to_float32, upcast_to_float32
-from njt.kernels.indices import as_column
+from njt.kernels.common.dtypes import autocast_to_float32, upcast_to_float32
+from njt.kernels.common.indices import as_column
 from njt.kernels.segments import segment_argreduce, segment_broadcast, segment_reduce
 from njt.ops.common.dims import AlongRaggedDim, take_positions, with_spare_rows
 from njt.ops.common.pointwise import pointwise

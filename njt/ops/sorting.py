@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from njt.core.autograd import to_packed, wrap
+from njt.core.autograd.link import to_packed, wrap
 from njt.core.rules import Op, name_of, rule
 from njt.core.structure.layout import Layout
 from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import wrap_dim
 from njt.core.tensor import JaggedTensor
-from njt.kernels.dtypes import autocast_to_float32
-from njt.kernels.indexing import gather_rows
-from njt.kernels.indices import as_column
+from njt.kernels.common.dtypes import autocast_to_float32
+from njt.kernels.common.indexing import gather_rows
+from njt.kernels.common.indices import as_column
 from njt.kernels.scans import segment_argscan, segment_argsort
 from njt.kernels.segments import segment_argreduce, segment_broadcast, segment_reduce
 from njt.ops.common.broadcasting import align

@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from njt.core.autograd import to_packed
-from njt.core.construction import from_rows
+from njt.core.autograd.link import to_packed
+from njt.core.construction.trusted import from_rows
 from njt.core.rules import Op, rule
 from njt.core.tensor import JaggedTensor
-from njt.ops.common.windows import Window
+from njt.ops.common.windows.sliding import Window
 
 
 @rule("torch.stft Tensor.stft")

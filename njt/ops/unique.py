@@ -7,17 +7,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from njt.core.autograd import to_packed, wrap
-from njt.core.construction import from_rows
+from njt.core.autograd.link import to_packed, wrap
+from njt.core.construction.trusted import from_rows
 from njt.core.rules import Op, rule
 from njt.core.structure.checks import require_all
 from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import require, wrap_dim
 from njt.core.tensor import JaggedTensor
 from njt.kernels.scans import segment_argsort
-from njt.ops.common.coordinates import look_up
 from njt.ops.common.dims import AlongRaggedDim
-from njt.ops.common.selection import selected_rows
+from njt.ops.common.indexing.coordinates import look_up
+from njt.ops.common.indexing.selection import selected_rows
 
 
 @rule("Tensor.unique torch.unique")

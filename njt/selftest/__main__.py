@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import torch
 
-from njt.kernels import triton_switch
-from njt.kernels.triton_switch import TMA, Outcome, group_name
+from njt.kernels.common import triton_switch
+from njt.kernels.common.triton_switch import TMA, Outcome, group_name
 from njt.selftest import jobs, timing
 from njt.selftest.jobs import Job
 

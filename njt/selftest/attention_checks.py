@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from njt.kernels.attention.options import SCORE_OPTION_COUNT, Options
-from njt.kernels.triton_switch import IS_INTERPRETED
+from njt.kernels.common.triton_switch import IS_INTERPRETED
 from njt.selftest.compare import Check, offsets_of, reference
 
 REGIMES = ("short", "long", "decode")

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from njt.kernels import triton_switch
-from njt.kernels.triton_switch import DTYPES, EVERYTHING, NOTHING, TMA, Outcome, group_name
+from njt.kernels.common import triton_switch
+from njt.kernels.common.triton_switch import DTYPES, EVERYTHING, NOTHING, TMA, Outcome, group_name
 from njt.selftest import attention_checks, compare, row_checks, timing
 
 _MINUTES_EACH = 15

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+from njt.kernels.common.triton_switch import IS_INTERPRETED
 from njt.kernels.segments import reference
-from njt.kernels.triton_switch import IS_INTERPRETED
 from njt.selftest.compare import Check, offsets_of
 
 _TOLERANCE = {

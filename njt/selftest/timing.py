@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 import njt
-from njt.kernels.triton_switch import IS_INTERPRETED
+from njt.kernels.common.triton_switch import IS_INTERPRETED
 
 
 class Workload(NamedTuple):

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from njt.core.sequence_first import SequenceFirst
-from njt.core.tensor import JaggedTensor
+from njt.core.tensor import JaggedTensor, SequenceFirst
 from njt.vectorize.containers import leaves_of, zipped
 from njt.vectorize.running import first_batch
 from njt.vectorize.split import chosen

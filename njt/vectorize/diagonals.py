@@ -13,7 +13,7 @@ from njt._torch.dispatch import make_wrapper_subclass, without_any_torch_functio
 from njt._torch.functorch import outside_transforms
 from njt.core.scope import thread
 from njt.core.structure.sizes import Size
-from njt.kernels.streams import upload
+from njt.kernels.common.streams import upload
 from njt.vectorize.notes import changes_to
 from njt.vectorize.numbers import Length
 from njt.vectorize.per_sequence import PerSequence

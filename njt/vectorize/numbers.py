@@ -20,7 +20,7 @@ from njt.core.scope import thread
 from njt.core.structure.nested_int import eager_parts
 from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import Size, read_size
-from njt.kernels.streams import upload
+from njt.kernels.common.streams import upload
 
 Operator = Callable[[Any, Any], Any]
 

@@ -22,12 +22,11 @@ from njt._torch.dispatch import (
 )
 from njt._torch.functorch import functorch_is_active
 from njt._torch.symbolic import is_traced
-from njt.core.autograd import as_view, wrap
+from njt.core.autograd.link import as_view, wrap
 from njt.core.scope import thread
-from njt.core.sequence_first import SequenceFirst
 from njt.core.structure.layout import Layout
 from njt.core.structure.sizes import Size, guard_or_false
-from njt.core.tensor import JaggedTensor
+from njt.core.tensor import JaggedTensor, SequenceFirst
 from njt.vectorize.calls import ALL, leaves, mapped
 from njt.vectorize.notes import Kind, data_of, is_batch, kind_of, mark, note_of
 from njt.vectorize.numbers import Length, counted, is_literally, require_own, whole

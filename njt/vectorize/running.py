@@ -5,9 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from njt.core.sequence_first import SequenceFirst
 from njt.core.structure.sizes import Size, guard_or_false
-from njt.core.tensor import JaggedTensor
+from njt.core.tensor import JaggedTensor, SequenceFirst
 from njt.vectorize.containers import leaves_of, zipped
 from njt.vectorize.notes import Kind, is_plain, kind_of, mark, note_of, noted
 from njt.vectorize.per_sequence import as_batch, from_sequence_first, is_own, len_of

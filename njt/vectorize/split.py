@@ -8,8 +8,7 @@ from torch import Tensor
 
 from njt._torch.autograd import version_of
 from njt.core.construction import nested_tensor_from_jagged
-from njt.core.sequence_first import SequenceFirst
-from njt.core.tensor import JaggedTensor
+from njt.core.tensor import JaggedTensor, SequenceFirst
 from njt.vectorize.containers import leaves_of, zipped
 from njt.vectorize.notes import Kind, Note, data_of, is_plain
 from njt.vectorize.numbers import Disagreement

@@ -1,5 +1,5 @@
 """The entries, in files named as those of `njt/ops/` that hold their rules.
 
-`attention.py` stands for all of `njt/attention/`, and `core.py` for `njt/core/`. Each file has a
+`attention.py` stands for all of `njt/attention/`. Each file has a
 table `OPS`, and imports no other family: what they share is in `opinfo/common/`.
 """

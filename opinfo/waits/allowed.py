@@ -49,7 +49,7 @@ ALWAYS = [
         "`njt.narrow` of a jagged batch, with bounds on the device or with `max_seqlen`",
         "The size of the result depends on them, and they are checked against the lengths",
         "njt.narrow",
-        r"construction\._windows_of_jagged",
+        r"dense\._windows_of_jagged",
     ),
     Allowed(
         "`nonzero`, `tolist`, and a `TransformerEncoder`'s check of its padding mask",

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 import njt
-from njt.kernels.host_lengths import attached_to
+from njt.kernels.common.host_lengths import attached_to
 
 from ..compare import Wrong
 from ..entry import Op

@@ -8,8 +8,8 @@ import njt
 from njt.attention import facts
 from njt.attention.choice import choose
 from njt.attention.facts import CallFacts, Environment
-from njt.kernels import native
-from njt.kernels.triton_switch import EVERYTHING
+from njt.kernels.common import native
+from njt.kernels.common.triton_switch import EVERYTHING
 from tests.attention import dense
 from tests.attention.dense import Operands
 

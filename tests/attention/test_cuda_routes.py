@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import njt
 from njt.attention import choice, facts
-from njt.core.autograd import wrap
+from njt.core.autograd.link import wrap
 from njt.core.structure.layout import Layout
 from njt.core.structure.ragged import Ragged
 from njt.kernels.attention import Options, cuda_attention, cuda_launch

@@ -13,7 +13,7 @@ import njt
 from njt.attention import choice, facts
 from njt.attention.flex import blocks, fused, intervals, plan
 from njt.core.structure.ragged import Ragged
-from njt.kernels import native
+from njt.kernels.common import native
 from tests.attention import dense
 from tests.attention.dense import Operands
 

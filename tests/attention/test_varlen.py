@@ -8,7 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import njt
-from njt.kernels import native
+from njt.kernels.common import native
 from tests.attention import dense
 from tests.attention.dense import Operands
 

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import njt
-from njt.core.autograd_rules import STRIDES_WARNING
+from njt.ops.autograd import STRIDES_WARNING
 from tests.support import (
     LAYOUTS,
     LENGTHS,

@@ -5,7 +5,7 @@ import importlib.util
 import sys
 from array import array
 
-FLOAT32, INT64 = 0, 4  # DType in csrc/array.h.
+FLOAT32, INT64 = 0, 4  # DType in csrc/runtime/array.h.
 CALLS = 100_000  # Far more than there are references to None.
 
 

@@ -10,7 +10,7 @@ import torch
 with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always")
     import njt
-    from njt.kernels import native
+    from njt.kernels.common import native
 
     assert njt.__file__.startswith(sys.prefix), njt.__file__
     assert njt.__version__ == importlib.metadata.version("njt")

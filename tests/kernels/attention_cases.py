@@ -6,7 +6,7 @@ import math
 import torch
 
 from njt.kernels import attention as kernels
-from njt.kernels import native
+from njt.kernels.common import native
 
 KERNELS = [*native.instruction_sets(), "reference"]
 # Relative to the largest expected value. Outputs are rounded once, and backward reads them.

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from njt.kernels import native
+from njt.kernels.common import native
 from njt.kernels.padding import from_padded, to_padded
 from njt.kernels.products import pair_apply, pair_product, segment_contract, segment_matmul
 from njt.kernels.scans import segment_argscan, segment_argsort, segment_scan

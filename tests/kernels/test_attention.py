@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from njt.kernels import native
+from njt.kernels.common import native
 from tests.kernels.attention_cases import (
     KERNELS,
     LAYOUTS,

@@ -6,7 +6,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.profiler import ProfilerActivity, profile
 from torch.utils.checkpoint import checkpoint
 
-from njt.kernels import native
+from njt.kernels.common import native
 from njt.kernels.define import DEFINITIONS
 from tests.kernels.attention_cases import (
     KERNELS,

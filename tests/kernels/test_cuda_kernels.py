@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from njt.core.structure.ragged import HostCopy
-from njt.kernels import define, host_lengths
+from njt.kernels import define
+from njt.kernels.common import host_lengths
 from njt.kernels.scans import cuda as scans
 from njt.kernels.segments import cuda as segments
 from tests.kernels.segment_cases import CASES, SEGMENT_CASES, assert_matches_dense, small_inputs

@@ -2,7 +2,7 @@
 
 import pytest
 
-from njt.kernels import native
+from njt.kernels.common import native
 from tests.sanitize.fuzz_kernels import CASES, run_round
 
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import njt
-from njt.kernels import native
+from njt.kernels.common import native
 from njt.kernels.define import DEFINITIONS
 from njt.kernels.images import image_conv, image_max_pool
 from njt.kernels.norms import segment_group_norm

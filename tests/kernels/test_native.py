@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import njt
-from njt.kernels import native
 from njt.kernels.attention import attention
+from njt.kernels.common import native
 from tests.kernels.attention_cases import assert_close, dense, offsets_of
 
 
@@ -46,7 +46,7 @@ def test_an_unknown_instruction_set_is_refused():
 
 
 def test_the_environment_chooses_the_instruction_set():
-    code = "from njt.kernels import native; print(native.C.instruction_set())"
+    code = "from njt.kernels.common import native; print(native.C.instruction_set())"
     assert run_python(code, NJT_ISA="baseline").stdout.strip() == "baseline"
 
 
@@ -72,7 +72,7 @@ def test_free_threaded_python_is_not_told_to_install_a_compiler(monkeypatch):
 
 def test_python_s_singletons_are_returned_with_a_reference():
     # Newer headers take them for immortal. A build for this Python cannot show that; see test-abi3.
-    sources = sorted((Path(__file__).parents[2] / "csrc").iterdir())
+    sources = sorted((Path(__file__).parents[2] / "csrc").glob("*/*"))
     code = re.sub(r"//.*|#undef .*", "", "".join(path.read_text() for path in sources))
     singleton = r"Py_(?:None|True|False|NotImplemented|Ellipsis)\b"
     assert "new_reference(Py_None)" in code

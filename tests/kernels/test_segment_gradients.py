@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.autograd import forward_ad
 
-from njt.kernels import native
+from njt.kernels.common import native
 from tests.kernels.segment_cases import (
     BACKENDS,
     CASES,

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from njt.kernels import native
 from njt.kernels.attention import attention
+from njt.kernels.common import native
 from njt.kernels.padding import to_padded
 from njt.kernels.segments import segment_broadcast, segment_reduce
 from tests.kernels.segment_cases import CASES, assert_matches_dense, offsets_of, small_inputs
@@ -63,7 +63,7 @@ def test_results_of_more_than_two_to_the_31_elements():
 
 LIMITED = """
 import resource, torch
-from njt.kernels import native
+from njt.kernels.common import native
 from tests.kernels.segment_cases import *
 
 def allow(megabytes):

@@ -7,7 +7,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from njt.kernels import native
+from njt.kernels.common import native
 from njt.kernels.define import DEFINITIONS
 from tests.kernels.segment_cases import (
     CASES,

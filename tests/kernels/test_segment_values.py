@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from njt.kernels import native
-from njt.kernels.indices import segment_ids
+from njt.kernels.common import native
+from njt.kernels.common.indices import segment_ids
 from njt.kernels.padding import to_padded
 from njt.kernels.scans import segment_scan
 from njt.kernels.segments import segment_reduce

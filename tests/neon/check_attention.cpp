@@ -1,5 +1,5 @@
 // Attention, forward and backward, against scalar loops over one query.
-#include "attention.h"
+#include "attention/attention.h"
 #include "harness.h"
 
 namespace njt::test {

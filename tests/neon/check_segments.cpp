@@ -3,8 +3,8 @@
 #include <numeric>
 
 #include "harness.h"
-#include "segment_products.h"
-#include "segments.h"
+#include "products/products.h"
+#include "segments/segments.h"
 
 namespace njt::test {
 namespace {

@@ -2,12 +2,12 @@
 
 #include <cstdio>
 
-#include "parallel.h"
-#include "scratch.h"
+#include "runtime/parallel.h"
+#include "runtime/scratch.h"
 
 namespace njt {
 
-// These two stand in for csrc/parallel.cpp and csrc/scratch.cpp, which need Python.
+// These two stand in for csrc/runtime/parallel.cpp and csrc/runtime/scratch.cpp, which need Python.
 void run_work_queue(int64_t items, void (*run)(void*, int64_t), void* context) {
   for (int64_t item = 0; item < items; ++item) run(context, item);
 }

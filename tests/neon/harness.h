@@ -6,7 +6,7 @@
 #include <random>
 #include <vector>
 
-#include "sequences.h"
+#include "runtime/sequences.h"
 
 namespace njt::test {
 

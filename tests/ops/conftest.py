@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import njt
-from njt.ops.common import windows
+from njt.ops.common.windows import sliding
 
 
 @pytest.fixture
@@ -23,4 +23,4 @@ def rng():
 @pytest.fixture(params=["set apart", "by length class"])
 def both_window_routes(request, monkeypatch):
     if request.param == "by length class":
-        monkeypatch.setattr(windows, "FREE_FILLER", -(2**40))
+        monkeypatch.setattr(sliding, "FREE_FILLER", -(2**40))

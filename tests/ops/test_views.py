@@ -7,7 +7,9 @@ import torch
 from torch.testing import assert_close
 
 import njt
-from njt.core import autograd, errors, mutation
+from njt.core import errors
+from njt.core.autograd import link
+from njt.core.views import mutation
 from tests.support import (
     LONG,
     Square,
@@ -116,7 +118,7 @@ def test_a_view_that_has_stopped_listening_is_right_or_refused():
 
 def test_changing_each_of_many_views_takes_linear_work(monkeypatch):
     notes = []
-    monkeypatch.setattr(mutation, "note_change", lambda x: notes.append(autograd.note_change(x)))
+    monkeypatch.setattr(mutation, "note_change", lambda x: notes.append(link.note_change(x)))
     counts = []
     for width in (100, 800):
         for column in packed(sequences(LONG, width)).unbind(-1):

@@ -16,7 +16,7 @@ import time
 import torch
 
 from njt.attention.flex import routes
-from njt.kernels import native
+from njt.kernels.common import native
 
 ops = torch.ops.njt
 FLOATS = native.FLOATING_DTYPES

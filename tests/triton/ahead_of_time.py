@@ -12,8 +12,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from njt.kernels import triton_switch
 from njt.kernels.attention.triton import configs
+from njt.kernels.common import triton_switch
 from njt.selftest import attention_checks, compare, row_checks
 
 

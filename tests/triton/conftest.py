@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 
-from njt.kernels import triton_switch
+from njt.kernels.common import triton_switch
 
 DEVICE = "cpu" if triton_switch.IS_INTERPRETED else "cuda"
 if DEVICE == "cuda" and not torch.cuda.is_available():

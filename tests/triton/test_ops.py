@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import njt
-from njt.kernels.triton_switch import DTYPES, IS_INTERPRETED
+from njt.kernels.common.triton_switch import DTYPES, IS_INTERPRETED
 from opinfo import OPS
 from opinfo.modes import failure_report, modes_of, run_some
 from tests.attention import dense

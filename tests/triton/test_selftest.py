@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import njt
-from njt.kernels import triton_switch
-from njt.kernels.triton_switch import EVERYTHING, IS_INTERPRETED, NOTHING, Outcome
+from njt.kernels.common import triton_switch
+from njt.kernels.common.triton_switch import EVERYTHING, IS_INTERPRETED, NOTHING, Outcome
 
 DEVICE = torch.device("cpu") if IS_INTERPRETED else torch.device("cuda", 0)
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 import njt
 from njt.attention.multi_head import _lengthened
-from njt.ops.common import windows
+from njt.ops.common.windows import sliding
 from opinfo.waits.device import DEVICE, DeviceAssert
 from tests.support import offsets_of, on_each
 from tests.waits.support import ORIGINS, assert_holds, batch, parts_of, waits
@@ -111,7 +111,7 @@ def test_everyday_ops_do_not_wait(name):
 
 
 def test_windows_by_length_class_do_not_wait(monkeypatch):
-    monkeypatch.setattr(windows, "FREE_FILLER", -(2**40))
+    monkeypatch.setattr(sliding, "FREE_FILLER", -(2**40))
     parts = parts_of(LENGTHS, 2)
     x = batch(parts)
     with waits(0):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import njt
-from njt.kernels import streams
+from njt.kernels.common import streams
 from opinfo.waits.device import DEVICE
 from tests.support import offsets_of
 from tests.waits.support import assert_holds, batch, parts_of, waits

@@ -27,7 +27,7 @@ def batch(parts, origin="known"):
     x = njt.nested_tensor_from_jagged(values, offsets, max_seqlen=max(lengths) + 2)
     if origin == "unread":
         ragged = type(x._layout.ragged)(offsets, len(values))
-        return njt.core.construction.from_rows(values, ragged)
+        return njt.core.construction.trusted.from_rows(values, ragged)
     return x
 
 

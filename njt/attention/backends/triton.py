@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from njt.attention.backends import tiled
 from njt.attention.facts import CallFacts, Environment
-from njt.kernels import triton_switch
 from njt.kernels.attention.regimes import MOST_HEAD_SIZE
+from njt.kernels.common import triton_switch
 
 reads_gaps = tiled.reads_gaps
 run = tiled.run

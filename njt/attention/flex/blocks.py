@@ -16,7 +16,7 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_mask
 
 from njt._torch import dynamo
 from njt.core.structure.ragged import Ragged
-from njt.kernels.streams import upload
+from njt.kernels.common.streams import upload
 
 Mod = Callable[..., Tensor]
 

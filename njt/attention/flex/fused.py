@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from njt.attention.flex.plan import Plan, Side, Tile, wide_dtype
-from njt.kernels import native
 from njt.kernels.attention import cpu
 from njt.kernels.attention.inputs import Incoming, Inputs
 from njt.kernels.attention.options import Options
+from njt.kernels.common import native
 
 _LEAST_TILE_ROWS = 64  # the kernel's widest block
 

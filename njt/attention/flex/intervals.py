@@ -8,7 +8,7 @@ from torch import Tensor
 
 from njt.attention.flex.plan import Plan
 from njt.attention.flex.trace import Recording
-from njt.kernels.indices import lengths_of
+from njt.kernels.common.indices import lengths_of
 
 _MOST_KEPT_PER_TOKEN = 16  # elements of captured tensors, beyond which a search is not remembered
 _MOST_KEPT_ANYWAY = 1 << 16

@@ -12,9 +12,9 @@ from njt._torch.dispatch import reaches_kernel_unchanged, without_any_torch_func
 from njt.attention.flex import fused, intervals, tiled
 from njt.attention.flex.plan import Plan, wide_dtype
 from njt.attention.flex.trace import Recording
-from njt.kernels import native
 from njt.kernels.attention.inputs import Incoming
 from njt.kernels.attention.options import Options
+from njt.kernels.common import native
 
 Mod = Callable[..., Tensor]
 

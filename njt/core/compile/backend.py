@@ -14,7 +14,7 @@ from torch.fx import Graph, GraphModule
 from njt._torch import dynamo
 from njt._torch.autograd import change_counter, saved_by_running_node, storage_id, version_of
 from njt._torch.dispatch import with_torch_function
-from njt.core.autograd import refresh
+from njt.core.autograd.link import refresh
 from njt.core.compile.guards import (
     changes_a_shared_input,
     refuse_tracked_changes_through_dense_views,
@@ -22,8 +22,8 @@ from njt.core.compile.guards import (
 from njt.core.compile.returned_sizes import read_sizes, return_size_carriers
 from njt.core.compile.returned_views import ReturnedViews, viewed_data
 from njt.core.errors import warn_once
-from njt.core.mutation import changed_unseen
 from njt.core.tensor import JaggedTensor
+from njt.core.views.mutation import changed_unseen
 
 _STORED_GRAPH = (
     "a function that is compiled ahead of time cannot return a view that shares memory with a "

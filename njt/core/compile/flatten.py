@@ -18,7 +18,7 @@ from njt.core.structure.layout import Gaps, Layout
 from njt.core.structure.nested_int import EXPORT_RECIPE, is_ragged_size
 from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import Size
-from njt.kernels.host_lengths import attach_host_lengths, attached_to
+from njt.kernels.common.host_lengths import attach_host_lengths, attached_to
 
 
 class _inner:
@@ -112,7 +112,7 @@ class Traceable(Tensor):
             if layout.gaps.offsets is not None:
                 names.append("_inner_gap_offsets")
         if not layout.ragged.traced:
-            from njt.core.autograd import refresh
+            from njt.core.autograd.link import refresh
 
             refresh(self)  # type: ignore[arg-type]
         elif type(layout.ragged.count) is int and layout.ragged.count == 1:
@@ -158,7 +158,7 @@ class Traceable(Tensor):
 
     def __coerce_tangent_metadata__(self) -> Tensor:
         """A backward graph takes each gradient in one layout, whatever the layout of the result."""
-        from njt.core.autograd import standard_form
+        from njt.core.autograd.link import standard_form
 
         return standard_form(self)  # type: ignore[arg-type]
 

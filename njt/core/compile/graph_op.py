@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from njt._torch import dynamo
+from njt.core.autograd.own_results import own_results
 from njt.core.compile.backend import enter_graph
 from njt.core.compile.source import source_hash
-from njt.core.own_results import own_results
 from njt.core.rules import RULES
 
 _library = torch.library.Library("njt", "FRAGMENT")

@@ -20,8 +20,8 @@ from njt._torch import dynamo
 from njt._torch.autograd import storage_id, version_of
 from njt._torch.dispatch import HigherOrderOperator
 from njt._torch.tensors import torch_nested_values
-from njt.core.mutation import read_only_view
 from njt.core.tensor import JaggedTensor
+from njt.core.views.mutation import read_only_view
 
 # Calls that do nothing but take a view, if their result shares memory with an argument.
 _VIEWS = frozenset(

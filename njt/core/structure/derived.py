@@ -8,7 +8,7 @@ from torch import Tensor
 
 from njt._torch.functorch import functorch_is_active, outside_transforms, without_functorch_wrappers
 from njt._torch.symbolic import is_traced
-from njt.kernels import streams
+from njt.kernels.common import streams
 
 _T = TypeVar("_T")
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from njt.core.structure.derived import derived, derived_while_used
 from njt.core.structure.ragged import Ragged, combined_bound
 from njt.core.structure.sizes import Size, read_size, require
-from njt.kernels.indices import offsets_of
+from njt.kernels.common.indices import offsets_of
 from njt.kernels.segments import segment_broadcast
 
 

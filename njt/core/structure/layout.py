@@ -17,7 +17,7 @@ from njt.core.structure.derived import derived, derived_on_host, make_cacheable
 from njt.core.structure.grid import Grid
 from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import Size
-from njt.kernels.streams import upload
+from njt.kernels.common.streams import upload
 
 MOST_PLANS = 16  # on one layout, which a loop over positions would otherwise fill
 
@@ -28,7 +28,7 @@ class Gaps:
     They rise, and within a sequence they are evenly spaced along each ragged dim.
     """
 
-    is_piece = False  # of a split; see njt.core.piece_gradients
+    is_piece = False  # of a split; see njt.core.autograd.piece_gradients
 
     def __init__(
         self,
@@ -104,7 +104,7 @@ class Layout:
     ) -> None:
         self.ragged, self.dim, self.gaps = ragged, dim, gaps
         self.grid, self.minor_dim = grid, minor_dim
-        self.sequence_first = sequence_first  # see njt.core.sequence_first
+        self.sequence_first = sequence_first  # see `SequenceFirst`
         self.dims = (dim,) if grid is None else (dim, minor_dim)
         self.plans: dict[Any, Any] = {}  # what follows from this layout and the key alone
         self.is_plain = gaps is None and grid is None and not sequence_first

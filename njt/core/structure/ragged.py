@@ -19,9 +19,9 @@ from njt.core.structure.checks import first_failure
 from njt.core.structure.derived import derived, derived_on_host, make_cacheable, stream_cache
 from njt.core.structure.sizes import Size, guard_or_false, read_size, require
 from njt.core.structure.traced_size import TracedSize, register_symbol
-from njt.kernels.host_lengths import attach_host_lengths
-from njt.kernels.indices import segment_ids
-from njt.kernels.streams import is_capturing, upload
+from njt.kernels.common.host_lengths import attach_host_lengths
+from njt.kernels.common.indices import segment_ids
+from njt.kernels.common.streams import is_capturing, upload
 
 _numbers = itertools.count(1)
 _HOST = torch.device("cpu")

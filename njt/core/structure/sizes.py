@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import SymInt
 
-from njt.kernels.sizes import Size, read_size, require
+from njt.kernels.common.sizes import Size, read_size, require
 
 __all__ = [
     "Size",

@@ -17,7 +17,7 @@ from njt.core.structure.derived import make_cacheable
 from njt.core.structure.layout import Gaps
 from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import Size, read_size, require
-from njt.kernels.streams import is_capturing
+from njt.kernels.common.streams import is_capturing
 
 # Meta offsets that a batch gave out -> their version and structure. Offsets with data are read
 # each time, since a collective or a graph's replay refills a tensor and leaves its version alone.

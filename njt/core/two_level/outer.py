@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from njt.core.autograd import to_packed, wrap
+from njt.core.autograd.link import to_packed, wrap
 from njt.core.compile.graph_op import graph_op
 from njt.core.structure import validation
 from njt.core.structure.layout import Layout

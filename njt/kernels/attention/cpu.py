@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from njt.kernels import native
 from njt.kernels.attention.inputs import Incoming, Inputs
-from njt.kernels.native import array
+from njt.kernels.common import native
+from njt.kernels.common.native import array
 
 
 class Pattern(NamedTuple):
@@ -51,7 +51,7 @@ def backward(
 
 
 def _run(kernel: Any, inputs: Inputs, *tensors: Tensor | None) -> None:
-    """In the order of `read_attention` in csrc/attention.cpp."""
+    """In the order of `read_attention` in csrc/attention/attention.cpp."""
     q, k, v, q_offsets, k_offsets, k_lengths, slopes, bias, seed, options, _, pages, page_size = (
         inputs
     )

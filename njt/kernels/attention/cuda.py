@@ -20,9 +20,9 @@ from njt.kernels.attention.cuda_adapters import Launch, Triple
 from njt.kernels.attention.inputs import Incoming, Inputs
 from njt.kernels.attention.ops import Results, needs_grad, refuse_second_derivative, save_nothing
 from njt.kernels.attention.options import Options
+from njt.kernels.common.dtypes import without_autocast
+from njt.kernels.common.vmap import vmap_by_looping
 from njt.kernels.define import TensorSpec, define_op
-from njt.kernels.dtypes import without_autocast
-from njt.kernels.vmap import vmap_by_looping
 
 _LAUNCH_SCHEMA = (
     "SymInt max_q, SymInt max_k, str kernel, float scale, int left, int right, float dropout_p, "

@@ -21,7 +21,7 @@ from njt._torch.attention import (
     flash_attention_forward,
 )
 from njt.kernels.attention.options import Options
-from njt.kernels.indices import positions_of, segment_ids
+from njt.kernels.common.indices import positions_of, segment_ids
 
 Triple = tuple[Tensor, Tensor, Tensor]
 

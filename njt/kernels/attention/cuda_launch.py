@@ -12,9 +12,9 @@ from torch import Tensor
 
 from njt.kernels.attention.cuda_adapters import ADAPTERS, Launch, Triple
 from njt.kernels.attention.inputs import Incoming
-from njt.kernels.host_lengths import host_lengths_of
-from njt.kernels.indices import lengths_of, segment_ids
-from njt.kernels.streams import is_capturing
+from njt.kernels.common.host_lengths import host_lengths_of
+from njt.kernels.common.indices import lengths_of, segment_ids
+from njt.kernels.common.streams import is_capturing
 
 MAX_ROWS = 2**31 - 1  # the kernels take int32 offsets
 

@@ -9,10 +9,10 @@ from njt.kernels.attention.inputs import Inputs, draw_seed
 from njt.kernels.attention.ops import Results
 from njt.kernels.attention.options import Options
 from njt.kernels.attention.sinks import absorb
-from njt.kernels.indices import lengths_of, offsets_of, positions_of, segment_ids
+from njt.kernels.common.indices import lengths_of, offsets_of, positions_of, segment_ids
+from njt.kernels.common.sizes import read_size, require
 from njt.kernels.products.ops import pair_apply, pair_product
 from njt.kernels.segments.ops import segment_reduce
-from njt.kernels.sizes import read_size, require
 
 
 def differentiable_attention(

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from njt.kernels.attention.inputs import Incoming, Inputs
 from njt.kernels.attention.tile import Keys, Rows, Tile
-from njt.kernels.indices import segment_ids
-from njt.kernels.sizes import require
+from njt.kernels.common.indices import segment_ids
+from njt.kernels.common.sizes import require
 
 Results = tuple[Tensor, ...]
 

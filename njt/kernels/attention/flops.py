@@ -5,7 +5,7 @@ import torch
 from njt._torch.functorch import outside_transforms
 from njt._torch.symbolic import is_traced
 from njt.kernels.attention.inputs import Inputs
-from njt.kernels.host_lengths import attached_to
+from njt.kernels.common.host_lengths import attached_to
 
 
 def forward(inputs: Inputs) -> int:

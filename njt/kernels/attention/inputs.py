@@ -7,10 +7,10 @@ from torch import Tensor
 
 from njt._torch.symbolic import is_traced
 from njt.kernels.attention.options import Options
-from njt.kernels.checks import check_offsets, sequence_count
-from njt.kernels.indices import lengths_of
-from njt.kernels.native import FLOATING_DTYPES
-from njt.kernels.sizes import require
+from njt.kernels.common.checks import check_offsets, sequence_count
+from njt.kernels.common.indices import lengths_of
+from njt.kernels.common.native import FLOATING_DTYPES
+from njt.kernels.common.sizes import require
 
 _LOW_BITS = 0xFFFFFFFF
 
@@ -152,7 +152,7 @@ class Inputs(NamedTuple):
     def dropout_factors(self, rows: Tensor, heads: Tensor, columns: Tensor) -> Tensor:
         """0 or 1 / (1 - p) for each packed query row, head and key position, which broadcast.
 
-        It is a hash of the seed and those three, the same as that of csrc/attention_tile.h.
+        It is a hash of the seed and those three, the same as that of csrc/attention/tile.h.
         """
         assert self.seed is not None
         seed, counter = self.seed.reshape(()), rows * self.q.shape[1] + heads

@@ -10,16 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from njt.kernels import native
 from njt.kernels.attention import cpu, export, flops, reference
 from njt.kernels.attention import sinks as sink_math
 from njt.kernels.attention.inputs import Incoming, Inputs, draw_seed
 from njt.kernels.attention.options import SCHEMA, SCORE_OPTION_COUNT, SCORES_SCHEMA, Options
+from njt.kernels.common import native
+from njt.kernels.common.native_calls import if_built
+from njt.kernels.common.sizes import require
+from njt.kernels.common.triton_switch import late_kernel
+from njt.kernels.common.vmap import vmap_by_looping
 from njt.kernels.define import TensorSpec, define_op
-from njt.kernels.native_calls import if_built
-from njt.kernels.sizes import require
-from njt.kernels.triton_switch import late_kernel
-from njt.kernels.vmap import vmap_by_looping
 
 Results = tuple[Tensor, Tensor | None, Tensor | None]  # out, and lse and max scores if wanted
 

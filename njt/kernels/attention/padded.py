@@ -19,11 +19,11 @@ from njt.kernels.attention.inputs import Incoming, Inputs
 from njt.kernels.attention.ops import needs_grad, refuse_second_derivative, save_nothing
 from njt.kernels.attention.options import SCORE_OPTION_COUNT, SCORES_SCHEMA, Options
 from njt.kernels.attention.padded_blocks import Block, blocks_of
+from njt.kernels.common.dtypes import without_autocast
+from njt.kernels.common.host_lengths import read_lengths
+from njt.kernels.common.streams import upload
+from njt.kernels.common.vmap import vmap_by_looping
 from njt.kernels.define import TensorSpec, define_op
-from njt.kernels.dtypes import without_autocast
-from njt.kernels.host_lengths import read_lengths
-from njt.kernels.streams import upload
-from njt.kernels.vmap import vmap_by_looping
 
 _OPERANDS = (
     "Tensor q, Tensor k, Tensor v, Tensor q_offsets, Tensor k_offsets, Tensor? alibi_slopes, "

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from njt.kernels.attention.inputs import Incoming, Inputs
 from njt.kernels.attention.tile import Keys, Rows, Tile
-from njt.kernels.host_lengths import read_lengths
-from njt.kernels.indices import lengths_of
-from njt.kernels.length_classes import length_classes, put_padded
-from njt.kernels.streams import upload
+from njt.kernels.common.host_lengths import read_lengths
+from njt.kernels.common.indices import lengths_of
+from njt.kernels.common.length_classes import length_classes, put_padded
+from njt.kernels.common.streams import upload
 
 _TILE_ELEMENTS = 1 << 20
 _DEVICE_TILE_ELEMENTS = 1 << 25  # there a launch costs more than a miss in the cache

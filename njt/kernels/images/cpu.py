@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from njt.kernels import native
+from njt.kernels.common import native
+from njt.kernels.common.native import array, empty
+from njt.kernels.common.native_calls import if_built
 from njt.kernels.define import TensorSpec
-from njt.kernels.native import array, empty
-from njt.kernels.native_calls import if_built
 
-_WEIGHT_COLUMNS = 16  # as in csrc/images.h
+_WEIGHT_COLUMNS = 16  # as in csrc/images/images.h
 _MOST_SPAN, _MOST_CHANNELS = 64, 1 << 15
 # The weights' gradient is summed in as many parts on any number of threads, for the same bits.
 _MOST_PARTS, _CELLS_PER_PART = 32, 4096

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from njt.kernels.common.sizes import Size, require
+from njt.kernels.common.vmap import vmap_by_looping
 from njt.kernels.define import TensorSpec, define_op, no_flops
 from njt.kernels.images import cpu, reference
-from njt.kernels.sizes import Size, require
-from njt.kernels.vmap import vmap_by_looping
 
 
 def image_conv(

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from njt._torch.symbolic import is_traced
-from njt.kernels.indices import offsets_of, positions_of, segment_ids
-from njt.kernels.sizes import Size
+from njt.kernels.common.indices import offsets_of, positions_of, segment_ids
+from njt.kernels.common.sizes import Size
 
 
 def conv(

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from njt.kernels.checks import check_alike, check_dtype, packed_shape
+from njt.kernels.common.checks import check_alike, check_dtype, packed_shape
+from njt.kernels.common.sizes import require
+from njt.kernels.common.vmap import vmap_by_looping
 from njt.kernels.define import TensorSpec, define_op, no_flops
 from njt.kernels.norms import cpu, reference
-from njt.kernels.sizes import require
-from njt.kernels.vmap import vmap_by_looping
 
 
 def segment_group_norm(

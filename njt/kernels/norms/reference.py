@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from njt.kernels.dtypes import upcast_to_widest
-from njt.kernels.indices import checked_ids, lengths_of
+from njt.kernels.common.dtypes import upcast_to_widest
+from njt.kernels.common.indices import checked_ids, lengths_of
 
 
 def group_norm(

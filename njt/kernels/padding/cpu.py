@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
-from njt.kernels import native
+from njt.kernels.common import native
+from njt.kernels.common.native import array, empty
+from njt.kernels.common.native_calls import as_rows, if_built
 from njt.kernels.define import TensorSpec
-from njt.kernels.native import array, empty
-from njt.kernels.native_calls import as_rows, if_built
 
 
 @if_built

@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from njt._torch.tensors import jagged_to_padded
+from njt.kernels.common.native import FLOATING_DTYPES
 from njt.kernels.define import TensorSpec
-from njt.kernels.native import FLOATING_DTYPES
 
 _MOST_ELEMENTS = 2**31 - 1  # it indexes with 32 bits
 

@@ -4,12 +4,12 @@ from typing import Any
 
 from torch import Tensor
 
-from njt.kernels.checks import packed_shape, sequence_count
+from njt.kernels.common.checks import packed_shape, sequence_count
+from njt.kernels.common.sizes import require
+from njt.kernels.common.triton_switch import late_kernel
+from njt.kernels.common.vmap import vmap_as_feature
 from njt.kernels.define import TensorSpec, define_op, no_flops
 from njt.kernels.padding import cpu, cuda, reference
-from njt.kernels.sizes import require
-from njt.kernels.triton_switch import late_kernel
-from njt.kernels.vmap import vmap_as_feature
 
 
 def to_padded(values: Tensor, offsets: Tensor, length: int, fill: complex) -> Tensor:

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from njt.kernels.checks import check_offsets
-from njt.kernels.indices import as_column, checked_ids, positions_of
+from njt.kernels.common.checks import check_offsets
+from njt.kernels.common.indices import as_column, checked_ids, positions_of
 
 
 def to_padded(values: Tensor, offsets: Tensor, length: int, fill: complex) -> Tensor:

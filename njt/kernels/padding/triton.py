@@ -9,10 +9,10 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from njt.kernels.common.native_calls import as_rows
+from njt.kernels.common.triton import tiles
+from njt.kernels.common.triton.spans import batch_kernel, cdiv, extent, locate, place, plan
 from njt.kernels.define import TensorSpec
-from njt.kernels.native_calls import as_rows
-from njt.kernels.triton_common import tiles
-from njt.kernels.triton_common.spans import batch_kernel, cdiv, extent, locate, place, plan
 
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 

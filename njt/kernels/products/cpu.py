@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from njt.kernels import native
+from njt.kernels.common import native
+from njt.kernels.common.native import FLOATING_DTYPES, array, empty
+from njt.kernels.common.native_calls import if_built
 from njt.kernels.define import TensorSpec
-from njt.kernels.native import FLOATING_DTYPES, array, empty
-from njt.kernels.native_calls import if_built
 
 
 def product(name: str, offset_count: int, *, flags: int = 0) -> Callable[..., Tensor | None]:

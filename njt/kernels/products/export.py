@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from njt.kernels.dtypes import upcast_to_float32
-from njt.kernels.indices import lengths_of, offsets_of, positions_of, segment_ids
+from njt.kernels.common.dtypes import upcast_to_float32
+from njt.kernels.common.indices import lengths_of, offsets_of, positions_of, segment_ids
 
 _TILE = 32
 

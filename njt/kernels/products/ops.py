@@ -9,12 +9,12 @@ from typing import Any
 
 from torch import Tensor
 
-from njt.kernels.checks import sequence_count
+from njt.kernels.common.checks import sequence_count
+from njt.kernels.common.sizes import require
+from njt.kernels.common.triton_switch import late_kernel
+from njt.kernels.common.vmap import mapped_to, refuse_mapped_offsets
 from njt.kernels.define import TensorSpec, define_op
 from njt.kernels.products import cpu, export, reference
-from njt.kernels.sizes import require
-from njt.kernels.triton_switch import late_kernel
-from njt.kernels.vmap import mapped_to, refuse_mapped_offsets
 
 
 def segment_matmul(x: Tensor, w: Tensor, offsets: Tensor) -> Tensor:

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from njt.kernels.checks import check_offsets
-from njt.kernels.host_lengths import read_lengths
-from njt.kernels.indices import lengths_of
-from njt.kernels.length_classes import class_rows, length_classes, put_padded, take_padded
+from njt.kernels.common.checks import check_offsets
+from njt.kernels.common.host_lengths import read_lengths
+from njt.kernels.common.indices import lengths_of
+from njt.kernels.common.length_classes import class_rows, length_classes, put_padded, take_padded
 
 # Packed positions, padded to a class's longest sequence, and which of them are real.
 Padded = tuple[Tensor, Tensor]

@@ -11,10 +11,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from njt.kernels.common.triton import tiles
+from njt.kernels.common.triton.spans import announce, batch_kernel, cdiv, cut, extent, search
 from njt.kernels.define import TensorSpec
 from njt.kernels.segments.triton import join
-from njt.kernels.triton_common import tiles
-from njt.kernels.triton_common.spans import announce, batch_kernel, cdiv, cut, extent, search
 
 # `contract` cuts long sequences so that the pieces would make about this many programs.
 _PIECE_PROGRAMS = 512

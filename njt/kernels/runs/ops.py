@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from njt.kernels.common.sizes import Size, require
+from njt.kernels.common.vmap import vmap_as_feature
 from njt.kernels.define import TensorSpec, define_op, no_flops
 from njt.kernels.runs import cpu, reference
-from njt.kernels.sizes import Size, require
-from njt.kernels.vmap import vmap_as_feature
 
 
 def gather_runs(values: Tensor, runs: Tensor, width: int, clamp: bool = False) -> Tensor:

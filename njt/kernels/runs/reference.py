@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from njt._torch.symbolic import is_traced
-from njt.kernels.dtypes import upcast_to_float32
-from njt.kernels.sizes import Size
+from njt.kernels.common.dtypes import upcast_to_float32
+from njt.kernels.common.sizes import Size
 
 
 def gather(values: Tensor, runs: Tensor, width: int, clamp: bool) -> Tensor:

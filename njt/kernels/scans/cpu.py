@@ -6,11 +6,17 @@ Those that take the rows in order have no 16-bit form, so they are given float32
 import torch
 from torch import Tensor
 
-from njt.kernels import native
+from njt.kernels.common import native
+from njt.kernels.common.dtypes import upcast_to_float32
+from njt.kernels.common.native import FLOATING_DTYPES, array, empty
+from njt.kernels.common.native_calls import (
+    NUMBER_DTYPES,
+    as_rows,
+    if_built,
+    run_for_positions,
+    run_unary,
+)
 from njt.kernels.define import TensorSpec
-from njt.kernels.dtypes import upcast_to_float32
-from njt.kernels.native import FLOATING_DTYPES, array, empty
-from njt.kernels.native_calls import NUMBER_DTYPES, as_rows, if_built, run_for_positions, run_unary
 
 
 @if_built

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from njt.kernels.common.host_lengths import host_lengths_of
+from njt.kernels.common.indices import as_column, segment_ids
 from njt.kernels.define import TensorSpec
-from njt.kernels.host_lengths import host_lengths_of
-from njt.kernels.indices import as_column, segment_ids
 from njt.kernels.scans import reference
 
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from njt.kernels.dtypes import upcast_to_widest
-from njt.kernels.indices import as_column, positions_of, segment_ids
+from njt.kernels.common.dtypes import upcast_to_widest
+from njt.kernels.common.indices import as_column, positions_of, segment_ids
 from njt.kernels.scans.reference import State, compose_steps
 
 # A graph cannot loop over an unknown size, so it has steps for sequences of up to 2^32 rows.

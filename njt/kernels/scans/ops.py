@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from njt.kernels.checks import check_alike, check_choice, check_dtype, packed_shape
+from njt.kernels.common.checks import check_alike, check_choice, check_dtype, packed_shape
+from njt.kernels.common.dtypes import upcast_to_float32, upcast_to_widest
+from njt.kernels.common.indices import as_column, segment_ids
+from njt.kernels.common.triton_switch import late_kernel
+from njt.kernels.common.vmap import vmap_as_feature
 from njt.kernels.define import TensorSpec, define_op, no_flops
-from njt.kernels.dtypes import upcast_to_float32, upcast_to_widest
-from njt.kernels.indices import as_column, segment_ids
 from njt.kernels.scans import cpu, cuda, export, reference
-from njt.kernels.triton_switch import late_kernel
-from njt.kernels.vmap import vmap_as_feature
 
 
 def segment_scan(values: Tensor, offsets: Tensor, how: str, reverse: bool = False) -> Tensor:

@@ -5,11 +5,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from njt.kernels.checks import check_offsets
-from njt.kernels.dtypes import upcast_to_float32, upcast_to_widest
-from njt.kernels.host_lengths import read_lengths
-from njt.kernels.indices import as_column, checked_ids, lengths_of, positions_of
-from njt.kernels.length_classes import class_rows, length_classes, put_padded, take_padded
+from njt.kernels.common.checks import check_offsets
+from njt.kernels.common.dtypes import upcast_to_float32, upcast_to_widest
+from njt.kernels.common.host_lengths import read_lengths
+from njt.kernels.common.indices import as_column, checked_ids, lengths_of, positions_of
+from njt.kernels.common.length_classes import class_rows, length_classes, put_padded, take_padded
 
 State = list[Tensor]
 

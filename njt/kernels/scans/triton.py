@@ -10,10 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from njt.kernels.define import TensorSpec
-from njt.kernels.native_calls import as_rows
-from njt.kernels.triton_common import tiles
-from njt.kernels.triton_common.spans import (
+from njt.kernels.common.native_calls import as_rows
+from njt.kernels.common.triton import tiles
+from njt.kernels.common.triton.spans import (
     accumulator_of,
     announce,
     batch_kernel,
@@ -24,6 +23,7 @@ from njt.kernels.triton_common.spans import (
     plan,
     widen,
 )
+from njt.kernels.define import TensorSpec
 
 
 @triton.jit

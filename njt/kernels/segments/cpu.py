@@ -2,10 +2,16 @@
 
 from torch import Tensor
 
-from njt.kernels import native
+from njt.kernels.common import native
+from njt.kernels.common.native import FLOATING_DTYPES, array, empty
+from njt.kernels.common.native_calls import (
+    NUMBER_DTYPES,
+    as_rows,
+    if_built,
+    run_for_positions,
+    run_unary,
+)
 from njt.kernels.define import TensorSpec
-from njt.kernels.native import FLOATING_DTYPES, array, empty
-from njt.kernels.native_calls import NUMBER_DTYPES, as_rows, if_built, run_for_positions, run_unary
 from njt.kernels.scans.cpu import product
 
 # The search for an extremum holds positions in 32 bits.

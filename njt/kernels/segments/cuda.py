@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from njt.kernels.common.dtypes import upcast_to_float32, without_autocast
+from njt.kernels.common.host_lengths import host_lengths_of
+from njt.kernels.common.indices import as_column, lengths_of
 from njt.kernels.define import TensorSpec
-from njt.kernels.dtypes import upcast_to_float32, without_autocast
-from njt.kernels.host_lengths import host_lengths_of
-from njt.kernels.indices import as_column, lengths_of
 from njt.kernels.scans import reference as scans
 from njt.kernels.segments import reference
 

@@ -9,15 +9,21 @@ import torch
 from torch import Tensor
 
 from njt._torch.symbolic import is_traced
-from njt.kernels.checks import check_alike, check_choice, check_dtype, packed_shape, sequence_count
+from njt.kernels.common.checks import (
+    check_alike,
+    check_choice,
+    check_dtype,
+    packed_shape,
+    sequence_count,
+)
+from njt.kernels.common.dtypes import upcast_to_float32
+from njt.kernels.common.indices import as_column, lengths_of, segment_ids
+from njt.kernels.common.sizes import require
+from njt.kernels.common.triton_switch import late_kernel
+from njt.kernels.common.vmap import vmap_as_feature
 from njt.kernels.define import TensorSpec, define_op, no_flops
-from njt.kernels.dtypes import upcast_to_float32
-from njt.kernels.indices import as_column, lengths_of, segment_ids
 from njt.kernels.scans.ops import product_before
 from njt.kernels.segments import cpu, cuda, reference
-from njt.kernels.sizes import require
-from njt.kernels.triton_switch import late_kernel
-from njt.kernels.vmap import vmap_as_feature
 
 
 def segment_reduce(values: Tensor, offsets: Tensor, how: str) -> Tensor:

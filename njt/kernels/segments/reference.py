@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from njt.kernels.dtypes import upcast_to_float32, upcast_to_widest
-from njt.kernels.indices import as_column, checked_ids, lengths_of, positions_of
+from njt.kernels.common.dtypes import upcast_to_float32, upcast_to_widest
+from njt.kernels.common.indices import as_column, checked_ids, lengths_of, positions_of
 
 # `reduce`, or a faster function that gives the same.
 Fold = Callable[[Tensor, Tensor, str], Tensor]

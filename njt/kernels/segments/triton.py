@@ -19,10 +19,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from njt.kernels.define import TensorSpec
-from njt.kernels.native_calls import as_rows
-from njt.kernels.triton_common import tiles
-from njt.kernels.triton_common.spans import (
+from njt.kernels.common.native_calls import as_rows
+from njt.kernels.common.triton import tiles
+from njt.kernels.common.triton.spans import (
     Plan,
     accumulator_of,
     announce,
@@ -34,6 +33,7 @@ from njt.kernels.triton_common.spans import (
     plan,
     widen,
 )
+from njt.kernels.define import TensorSpec
 
 _LAST = tl.constexpr(2**63 - 1)  # The position of a masked row, which thus loses every tie.
 

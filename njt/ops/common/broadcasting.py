@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from njt._torch.symbolic import assert_on_device
-from njt.core.autograd import buffer_of, to_packed, wrap
+from njt.core.autograd.link import buffer_of, to_packed, wrap
 from njt.core.rules import Op
 from njt.core.structure.grid import Grid
 from njt.core.structure.layout import Layout

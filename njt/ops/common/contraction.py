@@ -11,15 +11,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from njt.core.autograd import to_packed, wrap
+from njt.core.autograd.link import to_packed, wrap
 from njt.core.structure.grid import Grid
 from njt.core.structure.layout import Layout
 from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import Size, guard_or_false, require
 from njt.core.tensor import JaggedTensor
-from njt.kernels.dtypes import autocast_operand
+from njt.kernels.common.dtypes import autocast_operand
 from njt.kernels.products import pair_apply, pair_product, segment_contract, segment_matmul
-from njt.ops.common.per_sequence import run_per_sequence
+from njt.ops.common.fallback import run_per_sequence
 
 Label = Hashable
 

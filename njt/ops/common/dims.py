@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from njt.core.autograd import to_packed, wrap
+from njt.core.autograd.link import to_packed, wrap
 from njt.core.structure.layout import Layout
 from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import depends_on_data, wrap_dim, wrap_dims
 from njt.core.tensor import JaggedTensor
-from njt.kernels.indexing import gather_rows
-from njt.kernels.indices import as_column
+from njt.kernels.common.indexing import gather_rows
+from njt.kernels.common.indices import as_column
 
 
 def packed_to_rows(packed: Tensor, dim: int) -> Tensor:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from njt.core.autograd import to_packed
+from njt.core.autograd.link import to_packed
 from njt.core.structure.grid import Grid
 from njt.core.structure.layout import Layout
 from njt.core.structure.nested_int import is_ragged_size

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from njt.core.autograd import buffer_of, to_packed, wrap
-from njt.core.mutation import mutate
+from njt.core.autograd.link import buffer_of, to_packed, wrap
 from njt.core.rules import Op
 from njt.core.tensor import JaggedTensor
+from njt.core.views.mutation import mutate
 from njt.ops.common.broadcasting import align, broadcast, expand_unit_lengths
 
 

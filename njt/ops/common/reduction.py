@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from njt.core.autograd import to_packed, wrap
+from njt.core.autograd.link import to_packed, wrap
 from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import wrap_dims
 from njt.core.tensor import JaggedTensor

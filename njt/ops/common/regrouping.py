@@ -10,12 +10,12 @@ from math import prod
 import torch
 from torch import Tensor
 
-from njt.core.autograd import buffer_of, to_packed, wrap
+from njt.core.autograd.link import buffer_of, to_packed, wrap
 from njt.core.structure.layout import Layout
 from njt.core.structure.sizes import Size, guard_or_false
 from njt.core.tensor import JaggedTensor
-from njt.kernels.indexing import copy_to_rows_
-from njt.ops.common.coordinates import coordinates_of, flat_index, look_up
+from njt.kernels.common.indexing import copy_to_rows_
+from njt.ops.common.indexing.coordinates import coordinates_of, flat_index, look_up
 from njt.ops.common.layouts import with_affine_lengths, with_lengths
 
 

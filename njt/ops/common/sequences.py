@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 
 from njt._torch.functorch import outside_transforms
-from njt.core.autograd import buffer_of
-from njt.core.copied_views import reshaped_base
+from njt.core.autograd.link import buffer_of
 from njt.core.structure.layout import Layout
 from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import Size, guard_or_false, read_size, require
 from njt.core.tensor import JaggedTensor
+from njt.core.views.copied_views import reshaped_base
 
 
 def sequences(x: JaggedTensor) -> tuple[Tensor, ...]:

@@ -5,10 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from njt.core.autograd import buffer_of, to_packed, wrap
+from njt.core.autograd.link import buffer_of, to_packed, wrap
 from njt.core.compile.graph_op import graph_op
-from njt.core.copied_views import copied_view
-from njt.core.mutation import view_of
 from njt.core.rules import Op
 from njt.core.structure.layout import Layout
 from njt.core.structure.ragged import Ragged
@@ -16,6 +14,8 @@ from njt.core.structure.sizes import wrap_dim
 from njt.core.tensor import JaggedTensor
 from njt.core.two_level.outer import grouped, repeated, ungrouped
 from njt.core.two_level.tensor import TwoLevelTensor
+from njt.core.views.copied_views import copied_view
+from njt.core.views.mutation import view_of
 
 _COPY_OUT_OF_STEP = (
     "this would be a view in dense PyTorch, but the ragged dim makes it a copy, and its base has "

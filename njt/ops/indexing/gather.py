@@ -10,15 +10,20 @@ import torch
 from torch import Tensor
 
 from njt._torch.functorch import functorch_is_active
-from njt.core.autograd import buffer_of, wrap
-from njt.core.mutation import mutate_buffer
+from njt.core.autograd.link import buffer_of, wrap
 from njt.core.rules import Op, name_of, rule
 from njt.core.structure.checks import require_all
 from njt.core.structure.layout import Layout
 from njt.core.structure.sizes import guard_or_false, require, wrap_dim
 from njt.core.tensor import JaggedTensor
-from njt.ops.common.coordinates import Coordinates, element_coordinates, flat_index, look_up
-from njt.ops.common.indices import as_positions, in_range, on_device
+from njt.core.views.mutation import mutate_buffer
+from njt.ops.common.indexing.coordinates import (
+    Coordinates,
+    element_coordinates,
+    flat_index,
+    look_up,
+)
+from njt.ops.common.indexing.indices import as_positions, in_range, on_device
 from njt.ops.common.layouts import parts_of
 
 _LITTLE = 8

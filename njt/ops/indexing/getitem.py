@@ -10,25 +10,31 @@ from typing import Any
 import torch
 from torch import SymInt, Tensor
 
-from njt.core.autograd import buffer_of, to_packed, wrap
-from njt.core.mutation import mutate, mutate_buffer, view_of
+from njt.core.autograd.link import buffer_of, to_packed, wrap
 from njt.core.rules import Op, name_of, rule
 from njt.core.structure.layout import MOST_PLANS, Layout
 from njt.core.structure.sizes import Size, guard_or_false, require
 from njt.core.structure.validation import readable
 from njt.core.tensor import JaggedTensor
-from njt.ops.common.advanced_index import (
+from njt.core.views.mutation import mutate, mutate_buffer, view_of
+from njt.ops.common.broadcasting import broadcast
+from njt.ops.common.indexing.advanced_index import (
     JAGGED_INDICES_FIRST,
     AdvancedIndex,
     broadcast_value,
     dims_before_indices,
     pick_sequences,
 )
-from njt.ops.common.broadcasting import broadcast
-from njt.ops.common.coordinates import lying_along, nonzero, nonzero_coordinates
-from njt.ops.common.indices import as_int, as_positions, host_or_device, in_range, whole_sequences
+from njt.ops.common.indexing.coordinates import lying_along, nonzero, nonzero_coordinates
+from njt.ops.common.indexing.indices import (
+    as_int,
+    as_positions,
+    host_or_device,
+    in_range,
+    whole_sequences,
+)
+from njt.ops.common.indexing.slices import line_at, sliced
 from njt.ops.common.sequences import sequence_at, sequence_of
-from njt.ops.common.slices import line_at, sliced
 
 _ALL = slice(None)
 

@@ -5,14 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from njt.core.autograd import buffer_of, to_packed, wrap
-from njt.core.mutation import mutate, mutate_buffer
+from njt.core.autograd.link import buffer_of, to_packed, wrap
 from njt.core.rules import Op, name_of, rule
 from njt.core.structure.sizes import require, wrap_dim
 from njt.core.tensor import JaggedTensor
-from njt.ops.common.advanced_index import AdvancedIndex, layout_of_sequences, pick_sequences
-from njt.ops.common.coordinates import coordinates_of, flat_index, look_up
-from njt.ops.common.indices import (
+from njt.core.views.mutation import mutate, mutate_buffer
+from njt.ops.common.indexing.advanced_index import (
+    AdvancedIndex,
+    layout_of_sequences,
+    pick_sequences,
+)
+from njt.ops.common.indexing.coordinates import coordinates_of, flat_index, look_up
+from njt.ops.common.indexing.indices import (
     as_positions,
     host_or_device,
     in_sequences,

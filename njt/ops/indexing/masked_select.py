@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from njt.core.autograd import to_packed, wrap
-from njt.core.mutation import mutate
+from njt.core.autograd.link import to_packed, wrap
 from njt.core.rules import Op, name_of, rule
 from njt.core.structure.checks import require_all
 from njt.core.structure.layout import Layout
@@ -14,7 +13,8 @@ from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import read_size, require
 from njt.core.structure.validation import readable
 from njt.core.tensor import JaggedTensor
-from njt.ops.common.coordinates import look_up, nonzero_coordinates
+from njt.core.views.mutation import mutate
+from njt.ops.common.indexing.coordinates import look_up, nonzero_coordinates
 
 
 @rule("nonzero argwhere")

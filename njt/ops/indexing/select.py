@@ -5,17 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from njt.core.autograd import buffer_of
-from njt.core.mutation import view_of
+from njt.core.autograd.link import buffer_of
 from njt.core.rules import Op, rule
 from njt.core.structure.nested_int import is_ragged_size
 from njt.core.structure.sizes import is_negative, require, wrap_dim
 from njt.core.tensor import JaggedTensor
-from njt.ops.common.advanced_index import AdvancedIndex
-from njt.ops.common.indices import as_int
+from njt.core.views.mutation import view_of
+from njt.ops.common.indexing.advanced_index import AdvancedIndex
+from njt.ops.common.indexing.indices import as_int
+from njt.ops.common.indexing.slices import line_at, slice_view
 from njt.ops.common.layouts import require_shape_of, structure_of
 from njt.ops.common.sequences import sequence_of
-from njt.ops.common.slices import line_at, slice_view
 
 
 def _replaced(x: Tensor, src: Tensor, dim: int, item: Any) -> Tensor:

@@ -6,16 +6,16 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from njt.core.autograd import packed_values, to_packed, wrap
+from njt.core.autograd.link import packed_values, to_packed, wrap
 from njt.core.rules import Op, rule
 from njt.core.structure.nested_int import is_ragged_size
 from njt.core.structure.sizes import guard_or_false
 from njt.core.tensor import JaggedTensor
-from njt.kernels.dtypes import is_autocast, upcast_to_widest
-from njt.kernels.indices import as_column
+from njt.kernels.common.dtypes import is_autocast, upcast_to_widest
+from njt.kernels.common.indices import as_column
 from njt.ops.common.broadcasting import common_layout
 from njt.ops.common.contraction import require_contractible
-from njt.ops.common.coordinates import look_up, nonzero
+from njt.ops.common.indexing.coordinates import look_up, nonzero
 
 # In the order of the numbers by which aten names them.
 _COMPUTE_MODES = (

@@ -5,17 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from njt.core.autograd import buffer_of, to_packed, wrap
-from njt.core.copied_views import copied_view
-from njt.core.mutation import mutate, view_of
+from njt.core.autograd.link import buffer_of, to_packed, wrap
 from njt.core.rules import Op, name_of, rule
 from njt.core.structure.layout import Layout
 from njt.core.structure.sizes import Size, wrap_dims
 from njt.core.tensor import JaggedTensor
-from njt.kernels.indexing import copy_to_rows_
-from njt.ops.common.coordinates import coordinates_of, element_coordinates, flat_index
+from njt.core.views.copied_views import copied_view
+from njt.core.views.mutation import mutate, view_of
+from njt.kernels.common.indexing import copy_to_rows_
+from njt.ops.common.indexing.coordinates import coordinates_of, element_coordinates, flat_index
+from njt.ops.common.indexing.slices import through_rows
 from njt.ops.common.layouts import layout_of, require_shape_of
-from njt.ops.common.slices import through_rows
 
 _NOT_THE_BATCH_DIM = "the batch dim cannot be a dim of the matrices"
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from njt.core.rules import Op, rule
 from njt.core.structure.sizes import as_sizes
-from njt.kernels.dtypes import autocast_operand
+from njt.kernels.common.dtypes import autocast_operand
 from njt.ops.common.contraction import Label, Term, contract
 
 

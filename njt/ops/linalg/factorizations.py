@@ -4,10 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
-from njt.core.autograd import to_packed, wrap
+from njt.core.autograd.link import to_packed, wrap
 from njt.core.rules import Op, rule
 from njt.core.tensor import JaggedTensor
-from njt.ops.common.per_sequence import run_per_sequence
+from njt.ops.common.fallback import run_per_sequence
 
 
 @rule(

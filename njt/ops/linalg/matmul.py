@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from njt.core.autograd import to_packed, wrap
+from njt.core.autograd.link import to_packed, wrap
 from njt.core.rules import Op, rule
 from njt.core.structure.sizes import require, wrap_dims
 from njt.core.tensor import JaggedTensor
-from njt.kernels.dtypes import autocast_operand
+from njt.kernels.common.dtypes import autocast_operand
 from njt.ops.common.contraction import Label, Term, contract, require_contractible
 
 

@@ -10,7 +10,7 @@ from njt.core.rules import Op, rule
 from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import wrap_dim
 from njt.core.tensor import JaggedTensor
-from njt.kernels.dtypes import upcast_to_float32
+from njt.kernels.common.dtypes import upcast_to_float32
 from njt.kernels.segments import segment_reduce
 from njt.ops.common.reduction import (
     chosen_dims,

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from njt.core.autograd import wrap
+from njt.core.autograd.link import wrap
 from njt.core.rules import Op, name_of, rule
-from njt.kernels.dtypes import autocast_operand
+from njt.kernels.common.dtypes import autocast_operand
 from njt.ops.common.broadcasting import along_common_feature, broadcast, is_common_feature
 
 

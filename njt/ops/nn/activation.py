@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from njt.core.autograd import buffer_of, to_packed, wrap
+from njt.core.autograd.link import buffer_of, to_packed, wrap
 from njt.core.rules import Op, rule
 from njt.core.structure.sizes import wrap_dim
 from njt.core.tensor import JaggedTensor
-from njt.ops.common.coordinates import coordinates_of, flat_index, look_up
 from njt.ops.common.dims import is_feature, on_features, with_spare_rows
+from njt.ops.common.indexing.coordinates import coordinates_of, flat_index, look_up
 from njt.ops.common.layouts import with_lengths
 from njt.ops.common.pointwise import in_place, pointwise
 

@@ -7,18 +7,18 @@ import torch.nn.functional as F
 
 from njt.core.rules import Op, name_of, rule
 from njt.core.tensor import JaggedTensor
-from njt.kernels.dtypes import autocast_to_float32, upcast_to_float32
-from njt.ops.common.images import needs_a_loop
-from njt.ops.common.per_sequence import run_per_sequence
-from njt.ops.common.pooling import (
+from njt.kernels.common.dtypes import autocast_to_float32, upcast_to_float32
+from njt.ops.common.fallback import run_per_sequence
+from njt.ops.common.windows.images import needs_a_loop
+from njt.ops.common.windows.pooling import (
     along_dense_dim,
     in_each_rank,
     on_each_token,
     pooled_dims,
     pooling_indices,
 )
-from njt.ops.common.resampling import Resampling
-from njt.ops.common.windows import per_dim
+from njt.ops.common.windows.resampling import Resampling
+from njt.ops.common.windows.sliding import per_dim
 
 
 @rule(

@@ -6,18 +6,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from njt.core.autograd import to_packed, wrap
+from njt.core.autograd.link import to_packed, wrap
 from njt.core.rules import Op, name_of, rule
 from njt.core.structure.layout import Layout
 from njt.core.structure.sizes import depends_on_data, guard_or_false
 from njt.core.tensor import JaggedTensor
 from njt.kernels.images import image_conv
 from njt.ops.common.dims import cells_to_rows, rows_to_cells
-from njt.ops.common.images import image_geometry, may_use_cpu_kernels, needs_a_loop
+from njt.ops.common.fallback import run_per_sequence
 from njt.ops.common.layouts import with_affine_lengths
-from njt.ops.common.per_sequence import run_per_sequence
-from njt.ops.common.tiles import Cut, Tiles, tile_size, tiles_for, windowed
-from njt.ops.common.windows import Window, by_length_class, is_mostly_filler, per_dim, placed
+from njt.ops.common.windows.images import image_geometry, may_use_cpu_kernels, needs_a_loop
+from njt.ops.common.windows.sliding import (
+    Window,
+    by_length_class,
+    is_mostly_filler,
+    per_dim,
+    placed,
+)
+from njt.ops.common.windows.tiles import Cut, Tiles, tile_size, tiles_for, windowed
 
 MOST_DIRECT_WEIGHTS = 128 * 128 * 9
 

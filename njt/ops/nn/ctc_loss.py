@@ -7,12 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from njt._torch.symbolic import is_traced
-from njt.core.autograd import packed_values
+from njt.core.autograd.link import packed_values
 from njt.core.rules import Op, rule
 from njt.core.tensor import JaggedTensor
-from njt.kernels.length_classes import class_rows, length_classes, take_padded
-from njt.kernels.streams import upload
-from njt.ops.common.indices import on_device
+from njt.kernels.common.length_classes import class_rows, length_classes, take_padded
+from njt.kernels.common.streams import upload
+from njt.ops.common.indexing.indices import on_device
 from njt.ops.common.losses import reduced, reduction_name
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from njt.core.autograd import packed_values_as, to_packed, wrap
+from njt.core.autograd.link import packed_values_as, to_packed, wrap
 from njt.core.rules import Op, rule
 from njt.core.tensor import JaggedTensor
 

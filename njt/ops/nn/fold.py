@@ -7,8 +7,8 @@ from torch import Tensor
 from njt.core.rules import Op, rule
 from njt.core.tensor import JaggedTensor
 from njt.ops.common.layouts import ragged_in
-from njt.ops.common.tiles import tiles_for
-from njt.ops.common.windows import Window, per_dim
+from njt.ops.common.windows.sliding import Window, per_dim
+from njt.ops.common.windows.tiles import tiles_for
 
 
 @rule("F.unfold im2col")

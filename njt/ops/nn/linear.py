@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from njt.core.autograd import as_view, to_packed, wrap
+from njt.core.autograd.link import as_view, to_packed, wrap
 from njt.core.rules import Op, rule
 from njt.core.tensor import JaggedTensor
 from njt.ops.common.broadcasting import broadcast

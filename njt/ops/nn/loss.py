@@ -1,6 +1,5 @@
 """Losses. The dense loss runs on the packed values, so a mean counts real elements only."""
 
-import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -9,12 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from njt._torch.callers import weight_of_l1_loss
 from njt._torch.symbolic import assert_on_device, is_traced
-from njt.core.autograd import packed_values, to_packed, wrap
+from njt.core.autograd.link import packed_values, to_packed, wrap
 from njt.core.rules import Op, name_of, rule
 from njt.core.structure.ragged import Ragged
 from njt.core.tensor import JaggedTensor
-from njt.kernels.dtypes import autocast_to_float32, upcast_to_widest
+from njt.kernels.common.dtypes import autocast_to_float32, upcast_to_widest
 from njt.ops.common.broadcasting import align, broadcast, common_layout
 from njt.ops.common.losses import reduced, reduction_name
 from njt.ops.common.pointwise import floor_with_gradient
@@ -49,11 +49,8 @@ def _without_broadcasting(op: Op, x: Tensor, target: Tensor, *args: Any, **kwarg
 @rule("F.l1_loss")
 def _l1(op: Op, x: Tensor, target: Tensor, **options: Any) -> Tensor:
     # F.l1_loss does not pass its weight on to a subclass. Ignoring it would give a wrong loss.
-    frame = inspect.currentframe()
-    while frame is not None and options.get("weight") is None:
-        if frame.f_code is F.l1_loss.__code__:  # each torch function mode adds a call without it
-            options["weight"] = frame.f_locals["weight"]
-        frame = frame.f_back
+    if options.get("weight") is None and (weight := weight_of_l1_loss()) is not None:
+        options["weight"] = weight
     return _elementwise(op, x, target, **options)
 
 

@@ -7,19 +7,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from njt.core.autograd import to_packed, wrap
+from njt.core.autograd.link import to_packed, wrap
 from njt.core.rules import Op, name_of, rule
 from njt.core.structure.nested_int import is_ragged_size
 from njt.core.structure.sizes import guard_or_false, require
 from njt.core.tensor import JaggedTensor
-from njt.kernels.dtypes import upcast_to_float32
-from njt.kernels.indices import as_column
+from njt.kernels.common.dtypes import upcast_to_float32
+from njt.kernels.common.indices import as_column
 from njt.kernels.norms import segment_group_norm
 from njt.ops.common.dims import AlongRaggedDim, cells_to_rows, rows_to_cells, with_spare_rows
-from njt.ops.common.images import may_use_cpu_kernels
 from njt.ops.common.layouts import structure_of
-from njt.ops.common.pooling import window_means
-from njt.ops.common.windows import Window
+from njt.ops.common.windows.images import may_use_cpu_kernels
+from njt.ops.common.windows.pooling import window_means
+from njt.ops.common.windows.sliding import Window
 
 
 def _require_dense(*parameters: Any) -> None:

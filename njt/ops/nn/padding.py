@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 from njt._torch.tensors import builtin_pad
-from njt.core.autograd import to_packed, wrap
+from njt.core.autograd.link import to_packed, wrap
 from njt.core.rules import RULES, Op, rule
 from njt.core.structure.sizes import Size, guard_or_false, is_negative, require
 from njt.core.tensor import JaggedTensor
-from njt.kernels.dtypes import autocast_to_float32
-from njt.kernels.indexing import copy_to_rows_
-from njt.ops.common.coordinates import coordinates_of, flat_index
+from njt.kernels.common.dtypes import autocast_to_float32
+from njt.kernels.common.indexing import copy_to_rows_
 from njt.ops.common.dims import is_feature, on_features
+from njt.ops.common.indexing.coordinates import coordinates_of, flat_index
+from njt.ops.common.indexing.remapping import remapped
 from njt.ops.common.layouts import with_affine_lengths
-from njt.ops.common.remapping import remapped
 
 Widths = dict[int, tuple[Size, Size]]
 

@@ -8,19 +8,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from njt.core.autograd import packed_values, to_packed, wrap
+from njt.core.autograd.link import packed_values, to_packed, wrap
 from njt.core.rules import Op, name_of, rule
 from njt.core.structure.layout import Layout
 from njt.core.structure.ragged import Ragged
 from njt.core.tensor import JaggedTensor
-from njt.kernels.dtypes import autocast_to_float32, upcast_to_float32
+from njt.kernels.common.dtypes import autocast_to_float32, upcast_to_float32
+from njt.kernels.common.indices import as_column
 from njt.kernels.images import image_max_pool
-from njt.kernels.indices import as_column
-from njt.ops.common.coordinates import element_coordinates, look_up, lying_along
 from njt.ops.common.dims import AlongRaggedDim, cells_to_rows, rows_to_cells, rows_to_packed
-from njt.ops.common.images import image_geometry, may_use_cpu_kernels, needs_a_loop
-from njt.ops.common.per_sequence import run_per_sequence
-from njt.ops.common.pooling import (
+from njt.ops.common.fallback import run_per_sequence
+from njt.ops.common.indexing.coordinates import element_coordinates, look_up, lying_along
+from njt.ops.common.indexing.remapping import remapped
+from njt.ops.common.windows.images import image_geometry, may_use_cpu_kernels, needs_a_loop
+from njt.ops.common.windows.pooling import (
     along_dense_dim,
     as_channels,
     as_rows,
@@ -31,9 +32,8 @@ from njt.ops.common.pooling import (
     pooling_indices,
     window_means,
 )
-from njt.ops.common.remapping import remapped
-from njt.ops.common.tiles import tiles_for, windowed
-from njt.ops.common.windows import Window, per_dim
+from njt.ops.common.windows.sliding import Window, per_dim
+from njt.ops.common.windows.tiles import tiles_for, windowed
 
 
 def _window(size: int, stride: int, padding: int, dilation: int, ceil_mode: bool) -> Window:

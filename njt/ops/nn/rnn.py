@@ -6,13 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from njt.core.autograd import to_packed, wrap
+from njt.core.autograd.link import to_packed, wrap
 from njt.core.rules import Op, rule
 from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import require
 from njt.core.tensor import JaggedTensor
-from njt.kernels.indexing import copy_to_rows_
-from njt.kernels.streams import upload
+from njt.kernels.common.indexing import copy_to_rows_
+from njt.kernels.common.streams import upload
 
 
 class _Schedule:

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from njt.core.autograd import to_packed, wrap
+from njt.core.autograd.link import to_packed, wrap
 from njt.core.rules import Op, name_of, rule
 from njt.core.tensor import JaggedTensor
 from njt.ops.common.dims import with_spare_rows

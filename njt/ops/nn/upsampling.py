@@ -8,19 +8,19 @@ from torch import Tensor
 
 from njt._torch.functorch import forward_ad_is_active
 from njt._torch.tensors import builtin_layers
-from njt.core.autograd import wrap
+from njt.core.autograd.link import wrap
 from njt.core.rules import RULES, Op, find, name_of, rule
 from njt.core.structure.nested_int import is_ragged_size
 from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import guard_or_false
 from njt.core.tensor import JaggedTensor
-from njt.kernels.dtypes import autocast_to_float32, upcast_to_float32
-from njt.ops.common.interpolation import Interpolation
+from njt.kernels.common.dtypes import autocast_to_float32, upcast_to_float32
+from njt.ops.common.fallback import run_per_sequence
 from njt.ops.common.layouts import made_ragged, parts_of, structure_of
-from njt.ops.common.per_sequence import run_per_sequence
-from njt.ops.common.pooling import on_each_token
-from njt.ops.common.resampling import Resampling
-from njt.ops.common.windows import per_dim
+from njt.ops.common.windows.interpolation import Interpolation
+from njt.ops.common.windows.pooling import on_each_token
+from njt.ops.common.windows.resampling import Resampling
+from njt.ops.common.windows.sliding import per_dim
 
 _NEAREST = ("nearest", "nearest-exact")
 _MODES = (*_NEAREST, "area", "linear", "bilinear", "bicubic", "lanczos")

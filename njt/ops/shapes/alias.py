@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
-from njt.core.autograd import buffer_of
-from njt.core.mutation import view_of
+from njt.core.autograd.link import buffer_of
 from njt.core.rules import Op, rule
 from njt.core.tensor import JaggedTensor
+from njt.core.views.mutation import view_of
 
 
 @rule("alias conj _conj _neg_view Tensor.real.__get__ Tensor.imag.__get__ real imag view_as_real")

@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from njt.core.autograd import wrap
+from njt.core.autograd.link import wrap
 from njt.core.rules import Op, name_of, rule
 from njt.core.structure.ragged import Ragged, combined_bound
 from njt.core.structure.sizes import guard_or_false, require, wrap_dim
 from njt.core.tensor import JaggedTensor
-from njt.ops.common.coordinates import coordinates_of, flat_index, look_up
+from njt.ops.common.indexing.coordinates import coordinates_of, flat_index, look_up
 from njt.ops.common.layouts import Batch, for_each_sequence, layout_of, ragged_in, with_lengths
 
 

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from njt.core.autograd import as_view, buffer_of, wrap
-from njt.core.mutation import view_of
+from njt.core.autograd.link import as_view, buffer_of, wrap
 from njt.core.rules import Op, rule
 from njt.core.structure.layout import Layout
 from njt.core.structure.nested_int import is_ragged_size
 from njt.core.structure.sizes import as_sizes, require
 from njt.core.tensor import JaggedTensor
+from njt.core.views.mutation import view_of
 from njt.ops.common.broadcasting import align, broadcast, expand_unit_lengths
 from njt.ops.common.dims import BATCH_FIRST
 from njt.ops.common.layouts import layout_for, structure_of

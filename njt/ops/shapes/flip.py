@@ -8,7 +8,7 @@ from njt.core.rules import Op, name_of, rule
 from njt.core.structure.sizes import Size, as_sizes, wrap_dim, wrap_dims
 from njt.core.tensor import JaggedTensor
 from njt.ops.common.dims import is_feature, on_features, with_spare_rows
-from njt.ops.common.remapping import remapped
+from njt.ops.common.indexing.remapping import remapped
 
 
 @rule("flip")

@@ -5,19 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from njt.core.autograd import buffer_of, to_packed, wrap
+from njt.core.autograd.link import buffer_of, to_packed, wrap
 from njt.core.rules import Op, name_of, rule
 from njt.core.structure.checks import require_all
 from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import as_sizes, guard_or_false, read_size, require, wrap_dim
 from njt.core.structure.validation import readable
 from njt.core.tensor import JaggedTensor
-from njt.ops.common.advanced_index import pick_sequences
-from njt.ops.common.coordinates import coordinates_of, flat_index, look_up
 from njt.ops.common.dims import is_feature, on_features
-from njt.ops.common.indices import as_int, host_or_device, on_device
+from njt.ops.common.indexing.advanced_index import pick_sequences
+from njt.ops.common.indexing.coordinates import coordinates_of, flat_index, look_up
+from njt.ops.common.indexing.indices import as_int, host_or_device, on_device
+from njt.ops.common.indexing.remapping import remapped
 from njt.ops.common.layouts import with_lengths
-from njt.ops.common.remapping import remapped
 
 # Repeating
 

@@ -11,9 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from njt.core.autograd import as_view, buffer_of, to_packed, wrap
-from njt.core.copied_views import copied_view
-from njt.core.mutation import view_of
+from njt.core.autograd.link import as_view, buffer_of, to_packed, wrap
 from njt.core.rules import Op, name_of, rule
 from njt.core.structure.layout import Layout
 from njt.core.structure.nested_int import is_ragged_size
@@ -21,8 +19,10 @@ from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import Size, as_sizes, guard_or_false, require, wrap_dim
 from njt.core.structure.traced_size import ragged_of
 from njt.core.tensor import JaggedTensor
-from njt.kernels.indexing import copy_to_rows_
-from njt.ops.common.indices import as_int
+from njt.core.views.copied_views import copied_view
+from njt.core.views.mutation import view_of
+from njt.kernels.common.indexing import copy_to_rows_
+from njt.ops.common.indexing.indices import as_int
 from njt.ops.common.layouts import structure_of
 from njt.ops.common.regrouping import merge_with_ragged_dim, merges_as_view, split_ragged_dim
 

@@ -7,17 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from njt.core.autograd import buffer_of
-from njt.core.mutation import view_of
-from njt.core.piece_gradients import source_of_pieces
+from njt.core.autograd.link import buffer_of
+from njt.core.autograd.piece_gradients import source_of_pieces
 from njt.core.rules import Op, name_of, rule
 from njt.core.structure.layout import Layout
 from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import Size, guard_or_false, require, wrap_dim
 from njt.core.tensor import JaggedTensor
-from njt.ops.common.indices import as_int
+from njt.core.views.mutation import view_of
+from njt.ops.common.indexing.indices import as_int
+from njt.ops.common.indexing.slices import sequences_in, slice_view, sliced, window
 from njt.ops.common.sequences import sequences
-from njt.ops.common.slices import sequences_in, slice_view, sliced, window
 
 Pieces = tuple[Tensor, ...]
 _SAME_COUNT = "every sequence must give the same number of pieces"

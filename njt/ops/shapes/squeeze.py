@@ -4,12 +4,12 @@ from typing import Any
 
 from torch import Tensor
 
-from njt.core.autograd import buffer_of
-from njt.core.mutation import view_of
+from njt.core.autograd.link import buffer_of
 from njt.core.rules import Op, rule
 from njt.core.structure.layout import Layout
 from njt.core.structure.sizes import as_sizes, guard_or_false, wrap_dim, wrap_dims
 from njt.core.tensor import JaggedTensor
+from njt.core.views.mutation import view_of
 from njt.ops.common.dims import BATCH_FIRST
 
 

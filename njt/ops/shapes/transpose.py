@@ -4,13 +4,12 @@ from typing import Any
 
 from torch import Tensor
 
-from njt.core.autograd import buffer_of
-from njt.core.mutation import view_of
+from njt.core.autograd.link import buffer_of
 from njt.core.rules import Op, rule
-from njt.core.sequence_first import swap_first_dims
 from njt.core.structure.layout import Layout
 from njt.core.structure.sizes import as_sizes, wrap_dim, wrap_dims
 from njt.core.tensor import JaggedTensor
+from njt.core.views.mutation import view_of
 from njt.ops.common.dims import BATCH_FIRST
 
 # Moving dims
@@ -23,7 +22,7 @@ def _transpose(op: Op, x: JaggedTensor, dim0: Any = None, dim1: Any = None, **ax
         dim0, dim1 = axes.get("axis0", dim0), axes["axis1"]
     a, b = wrap_dim(dim0, ndim), wrap_dim(dim1, ndim)
     if a + b == 1:
-        return swap_first_dims(x)
+        return _swap_first_dims(x)
     if layout.sequence_first or (not (a and b) and a != b):
         raise RuntimeError(BATCH_FIRST)
     if layout.grid is not None:
@@ -31,6 +30,16 @@ def _transpose(op: Op, x: JaggedTensor, dim0: Any = None, dim1: Any = None, **ax
     elif layout.dim == a or layout.dim == b:
         layout = Layout(layout.ragged, a + b - layout.dim, layout.gaps)
     return view_of(x, buffer_of(x).transpose(a, b), layout)
+
+
+def _swap_first_dims(x: JaggedTensor) -> JaggedTensor:
+    """`x.transpose(0, 1)`, in either direction."""
+    layout = x._layout
+    if layout.dims != (1,):
+        raise RuntimeError("the batch dim must stay first")
+    swapped = Layout(layout.ragged, 1, layout.gaps, sequence_first=not layout.sequence_first)
+    data = buffer_of(x)
+    return view_of(x, data.view_as(data), swapped)
 
 
 def _permuted(x: JaggedTensor, order: list[int]) -> JaggedTensor:

@@ -3,15 +3,15 @@
 import torch
 from torch import Tensor
 
-from njt.core.autograd import buffer_of, wrap
-from njt.core.copied_views import copied_view
-from njt.core.mutation import view_of
+from njt.core.autograd.link import buffer_of, wrap
 from njt.core.rules import Op, rule
 from njt.core.structure.layout import Layout
 from njt.core.structure.sizes import Size, guard_or_false, require, wrap_dim
 from njt.core.tensor import JaggedTensor
-from njt.ops.common.coordinates import coordinates_of, flat_index
+from njt.core.views.copied_views import copied_view
+from njt.core.views.mutation import view_of
 from njt.ops.common.dims import is_feature
+from njt.ops.common.indexing.coordinates import coordinates_of, flat_index
 from njt.ops.common.layouts import with_affine_lengths, with_lengths
 
 

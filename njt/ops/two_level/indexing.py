@@ -5,17 +5,17 @@ from typing import Any
 import torch
 from torch import SymInt, Tensor
 
-from njt.core.autograd import buffer_of
+from njt.core.autograd.link import buffer_of
 from njt.core.compile.graph_op import graph_op
-from njt.core.mutation import view_of
 from njt.core.rules import Op
 from njt.core.structure.sizes import wrap_dim
 from njt.core.tensor import JaggedTensor
 from njt.core.two_level.outer import grouped, outer_like, ungrouped
 from njt.core.two_level.tensor import TwoLevelTensor, two_level_rule
-from njt.ops.common.advanced_index import layout_of_sequences
-from njt.ops.common.coordinates import coordinates_of, flat_index, look_up
-from njt.ops.common.slices import slice_view, through_rows
+from njt.core.views.mutation import view_of
+from njt.ops.common.indexing.advanced_index import layout_of_sequences
+from njt.ops.common.indexing.coordinates import coordinates_of, flat_index, look_up
+from njt.ops.common.indexing.slices import slice_view, through_rows
 from njt.ops.common.two_level import inner_dim, view_around
 
 _ALL = slice(None)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from njt.attention.masks import BandMask
-from njt.kernels.streams import upload
+from njt.kernels.common.streams import upload
 from njt.vectorize.calls import DECLINED, Call
 from njt.vectorize.diagonals import Diagonals, is_in_a_graph, on_the_host, require_within_reach
 from njt.vectorize.notes import is_batch

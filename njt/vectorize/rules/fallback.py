@@ -9,7 +9,7 @@ from torch import Tensor
 from njt._torch.symbolic import is_traced
 from njt.core.structure.sizes import guard_or_false
 from njt.core.tensor import JaggedTensor
-from njt.ops.common.per_sequence import allow_loop, batch_results, naming_sequence
+from njt.ops.common.fallback import allow_loop, batch_results, naming_sequence
 from njt.vectorize.calls import Call, leaves, rule
 from njt.vectorize.notes import Copy, data_of, noted, shares_memory
 from njt.vectorize.numbers import Length, alone, is_count, is_literally

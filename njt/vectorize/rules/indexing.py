@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from njt._torch.symbolic import assert_on_device, is_traced
-from njt.core.autograd import buffer_of, wrap
-from njt.core.mutation import view_of
+from njt.core.autograd.link import buffer_of, wrap
 from njt.core.scope import thread
 from njt.core.structure.layout import Layout
 from njt.core.structure.sizes import Size, guard_or_false
 from njt.core.tensor import JaggedTensor
-from njt.ops.common.slices import window
+from njt.core.views.mutation import view_of
+from njt.ops.common.indexing.slices import window
 from njt.vectorize import notes
 from njt.vectorize.calls import ALL, DECLINED, Call, intercept, is_all, mapped, rule, works_along
 from njt.vectorize.notes import Copy, Kind, is_batch, is_plain, kind_of, mark, noted

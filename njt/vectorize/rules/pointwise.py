@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from njt.core.autograd import wrap
+from njt.core.autograd.link import wrap
 from njt.core.scope import thread
 from njt.core.structure.sizes import guard_or_false
 from njt.core.tensor import JaggedTensor

@@ -5,13 +5,13 @@ from typing import Any
 
 from torch import Tensor
 
-from njt.core.autograd import as_view, to_packed, wrap
-from njt.core.copied_views import copied_view
+from njt.core.autograd.link import as_view, to_packed, wrap
 from njt.core.scope import thread
 from njt.core.structure.grid import Grid
 from njt.core.structure.layout import Layout
 from njt.core.structure.sizes import Size, as_sizes, guard_or_false, wrap_dim
 from njt.core.tensor import JaggedTensor
+from njt.core.views.copied_views import copied_view
 from njt.vectorize.calls import DECLINED, Call, intercept, rule
 from njt.vectorize.notes import Kind, is_batch, is_plain, kind_of, mark, note_of
 from njt.vectorize.numbers import Length, alone, is_count, is_literally, whole

@@ -12,7 +12,7 @@ from opinfo import FAMILIES, OPS
 
 ROOT = Path(__file__).parents[3]
 # Each of these families stands for a whole package of njt.
-PACKAGES = ("attention", "core", "two_level")
+PACKAGES = ("attention", "two_level")
 
 # A rule's `__module__` does not say who registered it, since several files register the rules of
 # `ops/common/`. So a new process watches the calls of `rule` while it imports njt.

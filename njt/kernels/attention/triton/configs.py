@@ -7,7 +7,7 @@ import torch
 
 from njt.kernels.attention.inputs import Inputs
 from njt.kernels.attention.regimes import regime_of
-from njt.kernels.triton_switch import TMA, Outcome, current_outcome
+from njt.kernels.common.triton_switch import TMA, Outcome, current_outcome
 
 
 class Config(NamedTuple):

@@ -1,0 +1,1 @@
+"""How a jagged tensor takes part in autograd. The rules for its interface are in `njt.ops`."""

@@ -1,0 +1,107 @@
+"""Results that are views in dense PyTorch, and that the ragged dim makes copies.
+
+Such a copy is kept in step with its base: a change to it is written back at once, and a change to
+the base is read in before the copy is next used.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from njt._torch.autograd import forward_grad_is_enabled, version_of
+from njt.core.autograd.link import buffer_of, wrap
+from njt.core.tensor import JaggedTensor
+from njt.core.views.mutation import catch_up, change_shared_buffer
+
+_READ_ONLY = (
+    "this would be a view in dense PyTorch, but the ragged dim makes it a copy, so the change "
+    "would not reach its base. Use the out-of-place op, or clone() it"
+)
+_OUT_OF_STEP = (
+    "this would be a view in dense PyTorch, but the ragged dim makes it a copy, and it cannot "
+    "follow the change in place to its base here. Take the view again after the change"
+)
+
+
+def copied_view(
+    base: JaggedTensor,
+    take: Callable[[JaggedTensor], JaggedTensor],
+    put: Callable[[JaggedTensor, JaggedTensor], object] | None = None,
+    is_reshape: bool = False,
+) -> JaggedTensor:
+    """`take(base)`, a copy, made to act as a view. Without `put(base, copy)`, writes raise."""
+    copy = take(base)
+    copy._copied_view, copy._catch_up = _CopiedView(base, copy, take, put), catch_up
+    copy._is_a_view, copy._copied_view.is_reshape = True, is_reshape
+    return copy
+
+
+def reshaped_base(x: JaggedTensor) -> JaggedTensor | None:
+    """The batch whose sequences, reshaped, are true views of what those of `x` only copy."""
+    copied = x._copied_view
+    if copied is None or not copied.is_reshape or x._data is not copied.data:
+        return None
+    return None if x._layout.ragged.traced else copied.base
+
+
+class _CopiedView:
+    """Shared by the copy and its views."""
+
+    is_reshape = False
+
+    def __init__(
+        self, base: JaggedTensor, copy: JaggedTensor, take: Callable, put: Callable | None
+    ) -> None:
+        self.base, self.take, self.put = base, take, put
+        self.data, self.layout = copy._data, copy._layout
+        self.is_tracked = torch.is_grad_enabled() and not copy._data.is_inference()
+        self.record_versions()
+
+    def _base_version(self) -> tuple[int, int]:
+        return version_of(self.base._data), self.base._changes  # inference mode counts no version
+
+    def record_versions(self) -> None:
+        self.own_version, self.base_version = version_of(self.data), self._base_version()
+
+    def require_writable(self) -> None:
+        if self.put is None:
+            raise RuntimeError(_READ_ONLY)
+        if torch.is_grad_enabled() and self.base.requires_grad and self.base.is_leaf:
+            raise RuntimeError("a view of a leaf that requires grad cannot be modified in place")
+
+    def write_back(self) -> None:
+        self.require_writable()
+        assert self.put is not None
+        # If the base refuses, the copy goes back to the base's values when it is next read.
+        self.own_version, self.base_version = version_of(self.data), (-1, -1)
+        self.put(self.base, wrap(self.data.view_as(self.data), self.layout))
+        self.record_versions()
+
+    def synchronize(self, x: JaggedTensor) -> None:
+        """`x` is the copy or one of its views. A dense view or a graph may have changed it."""
+        if self.base._catch_up is not None:
+            self.base._catch_up(self.base)
+        was_changed = version_of(self.data) != self.own_version
+        is_stale = self._base_version() != self.base_version
+        if not (was_changed or is_stale):
+            return
+        in_custom_function = not (forward_grad_is_enabled() or torch.is_inference_mode_enabled())
+        if (was_changed and is_stale) or in_custom_function:
+            raise RuntimeError(_OUT_OF_STEP)
+        is_inference = torch.is_inference_mode_enabled() and not self.is_tracked
+        with torch.inference_mode(is_inference), torch.set_grad_enabled(self.is_tracked):
+            if was_changed:
+                self.write_back()
+            else:
+                self._read_in(x)
+
+    def _read_in(self, x: JaggedTensor) -> None:
+        fresh = buffer_of(self.take(self.base))
+        self.record_versions()
+
+        def change(_: Tensor) -> None:
+            self.data.copy_(fresh)
+
+        change_shared_buffer(x, change)
+        self.record_versions()

@@ -1,0 +1,1 @@
+"""What the families of kernels share. Nothing here defines an op."""

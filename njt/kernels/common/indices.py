@@ -1,0 +1,37 @@
+"""Indices that derive from offsets."""
+
+import torch
+from torch import Tensor
+
+from njt.kernels.common.checks import check_offsets
+
+
+def segment_ids(offsets: Tensor, total: int) -> Tensor:
+    """The sequence that each of the `total` rows belongs to, as int64. Reads nothing back."""
+    starts = offsets.new_zeros(total + 1).scatter_add(0, offsets, torch.ones_like(offsets))
+    return starts.cumsum(0).narrow(0, 0, total) - 1
+
+
+def checked_ids(offsets: Tensor, total: int) -> Tensor:
+    check_offsets(offsets, total)
+    return segment_ids(offsets, total)
+
+
+def lengths_of(offsets: Tensor) -> Tensor:
+    count = offsets.shape[0] - 1
+    return offsets.narrow(0, 1, count) - offsets.narrow(0, 0, count)
+
+
+def positions_of(offsets: Tensor, ids: Tensor) -> Tensor:
+    """Each row's position within its sequence."""
+    return torch.arange(ids.shape[0], device=ids.device) - offsets.index_select(0, ids)
+
+
+def as_column(vector: Tensor, like: Tensor) -> Tensor:
+    """`vector` shaped to broadcast along the first dim of `like`."""
+    return vector[(..., *[None] * (like.ndim - 1))]
+
+
+def offsets_of(lengths: Tensor) -> Tensor:
+    """The zero goes first: tracing a cumsum guards on two elements, which bars a batch of one."""
+    return torch.cat([lengths.new_zeros(1), lengths]).cumsum(0)

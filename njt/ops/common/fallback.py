@@ -1,0 +1,120 @@
+"""The fallback for an op with no packed form: the dense op on one sequence at a time."""
+
+import contextlib
+import contextvars
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from njt.core.autograd.link import wrap
+from njt.core.construction.trusted import join
+from njt.core.rules import Op, name_of
+from njt.core.tensor import JaggedTensor
+from njt.ops.common.sequences import sequences
+
+_is_strict = contextvars.ContextVar("njt_strict", default=False)
+_warned_about: set[str] = set()
+
+
+class PerformanceWarning(UserWarning):
+    """An op has no packed form, so it runs once per sequence."""
+
+
+@contextlib.contextmanager
+def strict() -> Iterator[None]:
+    """Within this block, an op that would run once per sequence raises instead."""
+    token = _is_strict.set(True)
+    try:
+        yield
+    finally:
+        _is_strict.reset(token)
+
+
+@contextlib.contextmanager
+def naming_sequence(at: int) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, IndexError, ValueError) as error:
+        if len(error.args) == 1 and isinstance(error.args[0], str):
+            error.args = (f"on sequence {at}: {error.args[0]}",)
+            vars(error).pop("_njt_reason", None)
+        raise
+
+
+def batch_results(results: list[Any], inputs: Sequence[Any], jagged_dim: int | None = None) -> Any:
+    first = results[0]
+    if isinstance(first, (tuple, list)):
+        parts = [
+            batch_results(list(group), inputs, jagged_dim) for group in zip(*results, strict=True)
+        ]
+        return type(first)(*parts) if hasattr(first, "_fields") else type(first)(parts)
+    results = [torch.as_tensor(result) for result in results]
+    if len({(result.ndim, result.dtype) for result in results}) > 1:
+        raise RuntimeError("the results differ in dtype or in their number of dims")
+    sizes = dict(enumerate(map(list, zip(*(result.shape for result in results))), 1))
+    dims = [dim for dim, lengths in sizes.items() if len(set(lengths)) > 1]
+    if jagged_dim is None:
+        dims = dims or _dims_as_long_as_an_input(sizes, inputs)
+    elif jagged_dim:
+        dims = sorted({*dims, range(len(sizes) + 1)[jagged_dim]})
+    if not dims or jagged_dim == 0:
+        return torch.stack(results)
+    if len(dims) > 2:
+        raise RuntimeError(f"the results differ in more than two dims: {dims}")
+    values, layout = join(results, dims)
+    return wrap(values.unsqueeze(0), layout)
+
+
+def _dims_as_long_as_an_input(sizes: dict[int, list[int]], inputs: Sequence[Any]) -> list[int]:
+    for x in inputs:
+        if isinstance(x, JaggedTensor):
+            lengths = {dim: x._layout.ragged_at(dim).length_list() for dim in x._layout.dims}
+            in_place = [dim for dim in sorted(lengths) if sizes.get(dim) == lengths[dim]]
+            elsewhere = [dim for dim in sizes if sizes[dim] in lengths.values()]
+            if in_place or elsewhere:
+                return in_place or elsewhere[:1]
+    return []
+
+
+def allow_loop(name: str) -> None:
+    """Raises under `strict`, and otherwise warns once for each op."""
+    if _is_strict.get():
+        raise RuntimeError("this op runs once per sequence, which njt.strict() forbids")
+    if name not in _warned_about:
+        _warned_about.add(name)
+        message = f"njt has no packed form of {name} for this call, so it runs once per sequence"
+        warnings.warn(message, PerformanceWarning, stacklevel=6)
+
+
+def run_per_sequence(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
+    """Run an op that treats the sequences independently on each, as a batch of one.
+
+    Dense arguments go whole to every call, so none of them may have a batch dim.
+    """
+    batches = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, JaggedTensor)]
+    if batches[0]._layout.ragged.traced:  # Dynamo breaks the graph at this error
+        raise NotImplementedError("this op runs once per sequence, which a graph cannot do")
+    allow_loop(name_of(op))
+    if len({len(batch) for batch in batches}) > 1 or len(batches[0]) == 0:
+        raise RuntimeError("this op needs batches of one size, with at least one sequence")
+    parts = {id(batch): sequences(batch) for batch in batches}
+
+    def at(index: int, arg: Any) -> Any:
+        return parts[id(arg)][index].unsqueeze(0) if isinstance(arg, JaggedTensor) else arg
+
+    results = []
+    for index in range(len(batches[0])):
+        with naming_sequence(index):
+            keywords = {key: at(index, arg) for key, arg in kwargs.items()}
+            results.append(_without_batch_dim(op(*(at(index, arg) for arg in args), **keywords)))
+    return batch_results(results, batches)
+
+
+def _without_batch_dim(result: Any) -> Any:
+    if isinstance(result, (tuple, list)):
+        return type(result)([_without_batch_dim(part) for part in result])
+    if result.ndim == 0 or result.shape[0] != 1:
+        raise RuntimeError("this call does not keep the batch dim")
+    return result.squeeze(0)

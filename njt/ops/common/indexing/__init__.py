@@ -1,0 +1,1 @@
+"""From a user's indices to the rows of a buffer."""
