@@ -1,6 +1,7 @@
 """The shape of the package: imports point down, and private PyTorch names stay in one place."""
 
 import ast
+import graphlib
 import re
 import subprocess
 import sys
@@ -18,7 +19,7 @@ LAYERS = [
     "njt._C njt._torch njt._version",
     "njt.migrations",
     "njt.kernels",
-    "njt.core.rules njt.core.errors njt.core.scope",
+    "njt.core.bases njt.core.rules njt.core.errors njt.core.scope",
     "njt.core.structure",
     "njt.core",
     "njt.ops.common",
@@ -26,29 +27,9 @@ LAYERS = [
     "njt.attention",
     "njt.vectorize",
 ]
-# The only imports of njt inside functions. All but the last two go up, to a module that needs the
-# class whose method makes the call.
+# The only imports of njt inside functions. That module is slow to import.
 LATE_IMPORTS = {
-    "njt.core.tensor": {
-        "njt.arrow.to_arrow",
-        "njt.core.printing.describe",
-        "njt.core.saving.deep_copy",
-        "njt.core.saving.reduce_for_pickle",
-        "njt.ops.conversions.packed",
-        "njt.ops.conversions.to_torch",
-    },
-    "njt.core.two_level.tensor": {
-        "njt.arrow.to_arrow",
-        "njt.core.printing.describe_two_levels",
-        "njt.core.saving.reduce_two_levels",
-    },
-    "njt.core.compile.flatten": {
-        "njt.core.autograd.link.refresh",
-        "njt.core.autograd.link.standard_form",
-        "njt.core.compile.backend.enter_graph",
-        "njt.core.tensor.make_wrapper",
-    },
-    "njt.attention.flex.__init__": {"njt.attention.flex.blocks"},  # slow to import
+    "njt.attention.flex.__init__": {"njt.attention.flex.blocks"},
     "njt.attention.backends.flex": {"njt.attention.flex.blocks"},
 }
 
@@ -88,10 +69,31 @@ def test_imports_point_down():
     upward = [
         f"{module} imports {name}"
         for module in SOURCES
-        for name in own_imports(tree_of(module)) - LATE_IMPORTS.get(module, set())
+        for name in own_imports(tree_of(module))
         if layer_of(name) > layer_of(module)
     ]
     assert upward == []
+
+
+def module_of(name):
+    """The source that an imported name comes from, or None for the extension."""
+    if name in SOURCES or is_within(name, "njt._C"):
+        return name if name in SOURCES else None
+    init = f"{name}.__init__"
+    return init if init in SOURCES else module_of(name.rpartition(".")[0])
+
+
+def imported_modules(module):
+    """Also those that a function imports, but not those that only annotations need."""
+    tree = tree_of(module)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.If) and ast.unparse(node.test).endswith("TYPE_CHECKING"):
+            node.body = []
+    return {module_of(name) for name in own_imports(tree)} - {None, module}
+
+
+def test_no_imports_form_a_cycle():
+    graphlib.TopologicalSorter({module: imported_modules(module) for module in SOURCES}).prepare()
 
 
 def test_every_late_import_is_listed():

@@ -6,11 +6,13 @@ from torch import Tensor
 
 from njt.arrow.layouts import ARROW_NAMES, nested_by, pyarrow
 from njt.core.autograd.link import to_packed
+from njt.core.rules import Op, rule
 from njt.core.tensor import JaggedTensor
 from njt.core.two_level.tensor import TwoLevelTensor
 
 
-def to_arrow(x: JaggedTensor | TwoLevelTensor) -> Any:
+@rule("JaggedTensor.to_arrow TwoLevelTensor.to_arrow")
+def _to_arrow(op: Op, x: JaggedTensor | TwoLevelTensor) -> Any:
     pa = pyarrow()
     call = f"to_arrow() of jagged{list(x.shape)}"
     inner = x.values() if isinstance(x, TwoLevelTensor) else x

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from njt._torch.dispatch import OpOverload, OpOverloadPacket
+from njt.core.bases import JaggedBase, TwoLevelBase
 from njt.core.rules import spelling_of
 from njt.core.scope import open_scopes, thread
 
@@ -72,9 +73,9 @@ def _spelling(called: Any) -> str:
 
 def _describe(value: Any) -> str:
     if isinstance(value, Tensor):
-        kind = "jagged" if hasattr(value, "_layout") else getattr(value, "_kind", "dense")
+        kind = "jagged" if isinstance(value, JaggedBase) else getattr(value, "_kind", "dense")
         return f"{kind}{list(value.shape)}"
-    if hasattr(type(value), "_outer"):
+    if isinstance(value, TwoLevelBase):
         return f"two-level{list(value.shape)}"
     if isinstance(value, (list, tuple)):
         shown = [*map(_describe, value[:6]), *(["..."] if len(value) > 6 else [])]

@@ -7,6 +7,7 @@ import torch
 from njt._torch import dynamo
 from njt._torch.functorch import outside_transforms
 from njt._torch.tensors import format_elements
+from njt.core.rules import Op, rule
 from njt.core.tensor import JaggedTensor
 from njt.core.two_level.tensor import TwoLevelTensor
 
@@ -15,7 +16,8 @@ _EDGE_LENGTHS = 6
 _USUAL_DTYPES = (torch.int64, torch.bool)
 
 
-def describe(x: JaggedTensor) -> str:
+@rule("JaggedTensor.__repr__")
+def _describe(op: Op, x: JaggedTensor) -> str:
     layout = x._layout
     facts = [f"size={tuple(x.shape)}"]
     has_lengths = not layout.ragged.traced and (layout.ragged.is_on_host or not x.is_meta)
@@ -32,7 +34,8 @@ def describe(x: JaggedTensor) -> str:
     return f"JaggedTensor({', '.join(facts)})"
 
 
-def describe_two_levels(x: TwoLevelTensor) -> str:
+@rule("TwoLevelTensor.__repr__")
+def _describe_two_levels(op: Op, x: TwoLevelTensor) -> str:
     facts = [f"size={tuple(x.shape)}", *_unusual_facts(x._inner)]
     if not (x._inner._layout.ragged.traced or x.is_meta or dynamo.is_compiling()):
         with outside_transforms(), torch.no_grad():

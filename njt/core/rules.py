@@ -10,12 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from njt._torch.dispatch import OpOverload, OpOverloadPacket, output_names, qualified_name
+from njt.core.bases import JaggedBase
 
 Op = Callable[..., Any]
 Rule = Callable[..., Any]
 _R = TypeVar("_R", bound=Rule)
 
 _NAMESPACES: dict[str, Any] = {"torch": torch, "Tensor": Tensor, "F": F}
+_OWN_CLASSES = ("JaggedTensor.", "TwoLevelTensor.")
 _SUBMODULES = {"special": torch.special, "linalg": torch.linalg, "fft": torch.fft}
 _KEYWORD_ALIASES = {"axis": "dim", "keepdims": "keepdim"}
 _SPECIAL_KEYWORDS = frozenset((*_KEYWORD_ALIASES, "out"))
@@ -86,8 +88,16 @@ def _python_forms(name: str) -> list[tuple[str, Op]]:
 
 
 def rule_names() -> set[str]:
-    """The plain name of every op that has a rule."""
-    return {_plain(name) for name in _by_name}
+    """The plain name of each of PyTorch's ops that has a rule."""
+    return {_plain(name) for name in _by_name if not name.startswith(_OWN_CLASSES)}
+
+
+def run_method(method: Op, *args: Any) -> Any:
+    """Run the rule that has the qualified name of `method`, such as "JaggedTensor.packed".
+
+    This serves the methods of a batch whose code needs the class, and so lies above it.
+    """
+    return _by_name[method.__qualname__](method, *args)
 
 
 def name_of(op: Op) -> str:
@@ -144,7 +154,7 @@ def _write_to_out(result: Any, out: Any) -> Any:
         raise RuntimeError("out= does not support autograd, but an argument requires grad")
     if not torch.can_cast(result.dtype, out.dtype):
         raise RuntimeError(f"a result of {result.dtype} cannot be stored in {out.dtype}")
-    jagged = [hasattr(tensor, "_layout") for tensor in (result, out)]
+    jagged = [isinstance(tensor, JaggedBase) for tensor in (result, out)]
     if not any(jagged):
         return out.resize_(result.shape).copy_(result)
     if not all(jagged):

@@ -32,6 +32,7 @@ from njt._torch.tensors import is_parameter
 from njt.core.autograd.link import standard_form
 from njt.core.construction import nested_tensor_from_jagged
 from njt.core.construction.trusted import from_values
+from njt.core.rules import Op, rule
 from njt.core.structure import validation
 from njt.core.structure.grid import Grid
 from njt.core.structure.layout import Layout
@@ -182,16 +183,19 @@ def _is_the_user_s(name: str) -> bool:
     return name not in ("_data", "_layout", "_is_param") and not hasattr(JaggedTensor, name)
 
 
-def reduce_for_pickle(x: JaggedTensor) -> Any:
+@rule("JaggedTensor.__reduce_ex__")
+def _reduce(op: Op, x: JaggedTensor) -> Any:
     return rebuild, (_ONE_LEVEL, _state(x))
 
 
-def reduce_two_levels(x: TwoLevelTensor) -> Any:
+@rule("TwoLevelTensor.__reduce_ex__")
+def _reduce_two_levels(op: Op, x: TwoLevelTensor) -> Any:
     offsets = _as_bytes(_offsets(x._outer._layout.ragged))
     return rebuild, (_TWO_LEVELS, {"values": x._inner, "offsets": offsets})
 
 
-def deep_copy(x: JaggedTensor, memo: dict) -> JaggedTensor:
+@rule("JaggedTensor.__deepcopy__")
+def _deep_copy(op: Op, x: JaggedTensor, memo: dict) -> JaggedTensor:
     if not x.is_leaf:
         raise RuntimeError("only a leaf can be deep-copied, as with dense tensors: detach() it")
     result: Any = from_values(copy.deepcopy(x._data.detach(), memo).squeeze(0), x._layout)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -24,7 +24,8 @@ from njt._torch.functorch import functorch_is_active, inside_torch_func_grad
 from njt._torch.symbolic import is_traced
 from njt.core import rules
 from njt.core.autograd.own_results import own_results
-from njt.core.compile.flatten import Traceable
+from njt.core.bases import TwoLevelBase
+from njt.core.compile.inner_tensors import InnerTensors
 from njt.core.compile.source import own_method
 from njt.core.errors import explain
 from njt.core.rules import RULES
@@ -54,7 +55,7 @@ _ON_SEQUENCE_FIRST = frozenset(
 _NO_STRIDES = [(0,) * ndim for ndim in range(65)]
 
 
-class JaggedTensor(Traceable):
+class JaggedTensor(InnerTensors):
     """A batch of sequences of different lengths, on which PyTorch's ops work sequence by sequence.
 
     Build one with `njt.nested_tensor` or another constructor.
@@ -62,7 +63,6 @@ class JaggedTensor(Traceable):
 
     _data: Tensor  # see njt.core.structure.layout; rules read it through `buffer_of`
     _layout: Layout
-    _layout_for_rules = True
 
     # The state of njt.core.autograd.link and njt.core.views.mutation
     _link: Any = None
@@ -83,7 +83,7 @@ class JaggedTensor(Traceable):
     def __torch_function__(
         cls, called: Any, types: tuple, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
-        if len(types) > 1 and any(hasattr(kind, "_outer") for kind in types):
+        if len(types) > 1 and any(issubclass(kind, TwoLevelBase) for kind in types):
             return NotImplemented  # a batch with two levels has its own rules
         try:
             entry = RULES.get(called) or rules.find(called)
@@ -220,7 +220,7 @@ class JaggedTensor(Traceable):
             raise RuntimeError(f"dim {dim} of {list(self.shape)} is not ragged")
         return layout.ragged_at(dim)
 
-    # Conversions. Their modules need this class, so they are imported late.
+    # Conversions
 
     def to_padded_tensor(self, padding: Any = 0, output_size: Any = None) -> Tensor:
         """A dense copy, padded to the longest sequence or to `output_size`."""
@@ -232,41 +232,52 @@ class JaggedTensor(Traceable):
 
         The values are a view if there are no gaps, and otherwise a copy. Gradients flow through.
         """
-        from njt.ops.conversions import packed
-
-        return packed(self)
+        return rules.run_method(JaggedTensor.packed, self)
 
     @own_method
     def to_torch(self) -> Tensor:
         """The same batch as a `torch.nested` tensor, sharing its values and its gradient."""
-        from njt.ops.conversions import to_torch
-
-        return to_torch(self)
+        return rules.run_method(JaggedTensor.to_torch, self)
 
     @own_method
     def to_arrow(self) -> Any:
         """The same batch as a `pyarrow` large-list array."""
-        from njt.arrow import to_arrow
-
-        return to_arrow(self)
+        return rules.run_method(JaggedTensor.to_arrow, self)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        from njt.core.printing import describe
-
-        return describe(self)
+        return rules.run_method(JaggedTensor.__repr__, self)
 
     def __format__(self, spec: str) -> str:
         return object.__format__(self, spec)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        from njt.core.saving import reduce_for_pickle
-
-        return reduce_for_pickle(self)
+        return rules.run_method(JaggedTensor.__reduce_ex__, self)
 
     def __deepcopy__(self, memo: dict) -> JaggedTensor:
-        from njt.core.saving import deep_copy
+        return rules.run_method(JaggedTensor.__deepcopy__, self, memo)
 
-        return deep_copy(self, memo)
+    # The compiler's protocol for subclasses
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple]:
+        return rules.run_method(JaggedTensor.__tensor_flatten__, self)
+
+    @staticmethod
+    def __tensor_unflatten__(
+        inner: dict[str, Tensor], metadata: tuple, sizes: Sequence[Size], strides: Sequence[Size]
+    ) -> JaggedTensor:
+        return rules.run_method(JaggedTensor.__tensor_unflatten__, inner, metadata, sizes)
+
+    def __coerce_tangent_metadata__(self) -> JaggedTensor:
+        return rules.run_method(JaggedTensor.__coerce_tangent_metadata__, self)
+
+    def __coerce_same_metadata_as_tangent__(
+        self, metadata: tuple, kind: type | None = None
+    ) -> JaggedTensor | None:
+        standard = self.__coerce_tangent_metadata__()
+        return standard if kind is None and standard.__tensor_flatten__()[1] == metadata else None
+
+    def _stable_hash_for_caching(self) -> str:
+        return rules.run_method(JaggedTensor._stable_hash_for_caching, self)
 
 
 class SequenceFirst(JaggedTensor):

@@ -1,5 +1,7 @@
 """The rules, in files named after the ops that they hold. Importing one registers its rules."""
 
+from njt.core import printing, saving  # noqa: F401
+from njt.core.compile import flatten  # noqa: F401
 from njt.ops import (  # noqa: F401
     autograd,
     calculus,

@@ -118,7 +118,8 @@ def _to_padded(op: Op, x: JaggedTensor, padding: Any = 0, output_size: Any = Non
     return torch.constant_pad_nd(padded, widths, padding).contiguous()
 
 
-def to_torch(x: JaggedTensor) -> Tensor:
+@rule("JaggedTensor.to_torch")
+def _to_torch(op: Op, x: JaggedTensor) -> Tensor:
     data, layout = _exposed(x)
     if layout.grid is not None:
         raise RuntimeError("torch.nested cannot hold two ragged dims")
@@ -169,6 +170,7 @@ def _contiguous(op: Op, x: JaggedTensor, memory_format: Any = torch.contiguous_f
     return wrap(data.contiguous(memory_format=memory_format), layout)
 
 
-def packed(x: JaggedTensor) -> tuple[Tensor, Tensor]:
+@rule("JaggedTensor.packed")
+def _packed(op: Op, x: JaggedTensor) -> tuple[Tensor, Tensor]:
     without_gaps: Any = standard_form(x)
     return _as_values(*_exposed(without_gaps)), without_gaps.offsets()

@@ -1,16 +1,15 @@
 """Refuses the changes in place that a compiled graph would get wrong."""
 
-from typing import Any
-
 from torch import Tensor
 
 from njt._torch import dynamo
 from njt._torch.autograd import version_of, was_changed_through_a_view
 from njt._torch.symbolic import is_traced
+from njt.core.tensor import JaggedTensor
 
 
-def _jagged_inputs() -> list[Any]:
-    return [x for x in dynamo.frame_inputs() if hasattr(x, "_layout")]
+def _jagged_inputs() -> list[JaggedTensor]:
+    return [x for x in dynamo.frame_inputs() if isinstance(x, JaggedTensor)]
 
 
 def _is_same_memory(a: Tensor, b: Tensor) -> bool:

@@ -17,6 +17,7 @@ from torch import SymInt, Tensor
 from njt._torch import dynamo
 from njt._torch.symbolic import constant_bool_node, constant_int_node
 from njt.core import rules
+from njt.core.bases import JaggedBase
 from njt.core.errors import explain
 
 if TYPE_CHECKING:
@@ -123,7 +124,7 @@ class NestedInt(SymInt):
         cls, called: Any, types: tuple, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
         """PyTorch looks for this inside lists of ints, which makes `torch.zeros(x.shape)` work."""
-        if any(hasattr(kind, "_layout_for_rules") for kind in types):
+        if any(issubclass(kind, JaggedBase) for kind in types):
             return NotImplemented
         entry = rules.RULES.get(called) or rules.find(called)
         try:

@@ -17,6 +17,7 @@ from njt._torch import dynamo
 from njt._torch.autograd import forward_grad_is_enabled
 from njt._torch.tensors import register_pytree_node
 from njt.core import rules
+from njt.core.bases import TwoLevelBase
 from njt.core.errors import explain
 from njt.core.structure.sizes import wrap_dim
 from njt.core.tensor import JaggedTensor
@@ -49,7 +50,7 @@ def two_level_rule(*names: str) -> Callable[[_R], _R]:
 
 # A dataclass and a pytree node, since DDP, FSDP and Lightning look for tensors in those.
 @dataclasses.dataclass(eq=False, repr=False)
-class TwoLevelTensor:
+class TwoLevelTensor(TwoLevelBase):
     """A `(B, j1, j2, ...)` batch of documents, which hold sequences of different lengths.
 
     PyTorch's ops on dim 2 and later work on each inner sequence alone. Build one with
@@ -198,23 +199,17 @@ class TwoLevelTensor:
     def mT(self) -> TwoLevelTensor:
         return self.transpose(-2, -1)
 
-    # Conversions. Their modules need this class, so they are imported late.
+    # Conversions
 
     def to_arrow(self) -> Any:
         """The same batch as a `pyarrow` large-list array of large lists."""
-        from njt.arrow import to_arrow
-
-        return to_arrow(self)
+        return rules.run_method(TwoLevelTensor.to_arrow, self)
 
     def __repr__(self) -> str:
-        from njt.core.printing import describe_two_levels
-
-        return describe_two_levels(self)
+        return rules.run_method(TwoLevelTensor.__repr__, self)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        from njt.core.saving import reduce_two_levels
-
-        return reduce_two_levels(self)
+        return rules.run_method(TwoLevelTensor.__reduce_ex__, self)
 
 
 def _refuse_custom_function() -> None:

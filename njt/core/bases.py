@@ -1,0 +1,18 @@
+"""The bases of the two classes of batch, by which the modules below those classes know them."""
+
+import torch
+from torch import Tensor
+
+
+class JaggedBase(Tensor):
+    """Every instance is a `JaggedTensor`."""
+
+
+class TwoLevelBase:
+    """Every instance is a `TwoLevelTensor`."""
+
+    __slots__ = ()
+
+    @property
+    def shape(self) -> torch.Size:
+        raise NotImplementedError
