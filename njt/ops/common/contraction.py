@@ -4,7 +4,7 @@ Each pair is regrouped into matrices. Which ragged labels it shares and sums dec
 """
 
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
@@ -19,9 +19,8 @@ from njt.core.structure.sizes import Size, guard_or_false, require
 from njt.core.tensor import JaggedTensor
 from njt.kernels.common.dtypes import autocast_operand
 from njt.kernels.products import pair_apply, pair_product, segment_contract, segment_matmul
+from njt.ops.common.equations import Label, write_equation
 from njt.ops.common.fallback import run_per_sequence
-
-Label = Hashable
 
 # The dim along which a plain tensor holds packed rows or cells.
 _ROWS = "rows"
@@ -318,11 +317,7 @@ def _product_of_grids(a: Term, b: Term, kept: set[Label], batch: Label) -> Term:
     """Both have two ragged dims, and they share one. No kernel does this."""
     labels = list(dict.fromkeys([*a.labels, *b.labels]))
     output = [label for label in labels if label in kept]
-    first, second, result = (
-        "".join(chr(ord("a") + labels.index(label)) for label in own)
-        for own in (a.labels, b.labels, output)
-    )
-    equation = f"{first},{second}->{result}"
+    equation = write_equation([a.labels, b.labels], output)
     return Term(run_per_sequence(torch.einsum, (equation, a.tensor, b.tensor), {}), output)
 
 

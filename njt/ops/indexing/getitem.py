@@ -33,20 +33,15 @@ from njt.ops.common.indexing.indices import (
     in_range,
     whole_sequences,
 )
+from njt.ops.common.indexing.keys import ALL, is_mask, items_of, without_ellipsis
 from njt.ops.common.indexing.slices import line_at, sliced
 from njt.ops.common.sequences import sequence_at, sequence_of
-
-_ALL = slice(None)
 
 # Keys
 
 
 def _is_int(item: Any) -> bool:
     return isinstance(item, (int, SymInt))
-
-
-def _is_mask(item: Any) -> bool:
-    return isinstance(item, Tensor) and item.dtype in (torch.bool, torch.uint8)
 
 
 def _item(item: Any, x: Tensor) -> Any:
@@ -63,7 +58,7 @@ def _item(item: Any, x: Tensor) -> Any:
         item = (
             item.long() if item.is_floating_point() and guard_or_false(item.numel() == 0) else item
         )
-    if not _is_mask(item):
+    if not is_mask(item):
         return host_or_device(as_positions(item), x) if item.ndim else as_int(item)
     if item.ndim == 0:
         raise IndexError("True and False are not indices of a batch; to add a dim, use None")
@@ -72,20 +67,7 @@ def _item(item: Any, x: Tensor) -> Any:
 
 def _items(key: Any, x: Tensor) -> list[Any]:
     """The items of a key, with slices in the place of an ellipsis."""
-    # As in PyTorch, a short list that holds more than numbers stands for a tuple.
-    nested = (Tensor, slice, list, tuple, type(None), type(...))
-    if isinstance(key, list) and len(key) < 32 and any(isinstance(item, nested) for item in key):
-        key = tuple(key)
-    items = [_item(item, x) for item in (key if isinstance(key, tuple) else (key,))]
-    used = sum(i.ndim if _is_mask(i) else i is not None and i is not ... for i in items)
-    if used > x.ndim:
-        raise IndexError(f"too many indices for {x.ndim} dims")
-    ellipses = [at for at, item in enumerate(items) if item is ...]
-    if len(ellipses) > 1:
-        raise IndexError("a key can have only one ellipsis")
-    for at in ellipses:
-        items[at : at + 1] = [_ALL] * (x.ndim - used)
-    return items
+    return without_ellipsis([_item(item, x) for item in items_of(key)], x.ndim)
 
 
 def _one_sequence(items: list[Any]) -> tuple[Size, tuple[Any, ...]] | None:
@@ -111,7 +93,7 @@ class _Target:
                 layout = layout.moved(lambda old, new=dim: old + (old >= new))  # type: ignore[misc]
             elif isinstance(item, slice):
                 data, layout = sliced(data, layout, dim, item)
-            elif _is_mask(item):
+            elif is_mask(item):
                 self.indices.update(enumerate(_mask_coordinates(item, data, layout, dim), dim))
                 dim += item.ndim - 1
             elif isinstance(item, Tensor):
@@ -163,7 +145,7 @@ def _covers_ragged_dims(items: list[Any], layout: Layout) -> bool:
     return (
         len(items) == 1
         and isinstance(items[0], JaggedTensor)
-        and _is_mask(items[0])
+        and is_mask(items[0])
         and len(items[0]._layout.dims) == len(layout.dims)
     )
 
@@ -175,7 +157,7 @@ def _packed_key(table: Tensor, items: list[Any]) -> tuple[tuple[Any, ...], Layou
     """The key that picks the packed result, and the layout and number of dims of that."""
     if not any(isinstance(item, JaggedTensor) for item in items):
         raise RuntimeError("a dense tensor cannot hold a jagged value")
-    if any(map(_is_mask, items)):
+    if any(map(is_mask, items)):
         raise IndexError("a mask cannot index a dense tensor if it, or another index, is jagged")
     staying = [item for item in items if not _is_int(item)]
     indexed = [at for at, item in enumerate(staying) if isinstance(item, Tensor)]
@@ -256,7 +238,7 @@ def _get(op: Op | None, x: Tensor, key: Any) -> Tensor:
 
 
 def _as_key(indices: Any) -> tuple[Any, ...]:
-    return tuple(_ALL if index is None else index for index in indices)
+    return tuple(ALL if index is None else index for index in indices)
 
 
 @rule("aten.index aten._unsafe_index")
@@ -297,7 +279,7 @@ def _put_dense(dense: Tensor, items: Any, value: Tensor, accumulate: bool) -> No
             view = view.select(dim, item)
         else:
             indices.append(item if isinstance(item, Tensor) else None)
-            dim += item.ndim if _is_mask(item) else 1
+            dim += item.ndim if is_mask(item) else 1
     if any(index is not None for index in indices):
         torch.ops.aten.index_put_(view, indices, value, True)
     else:

@@ -10,7 +10,8 @@ from njt.core.rules import Op, rule
 from njt.core.structure.sizes import require, wrap_dims
 from njt.core.tensor import JaggedTensor
 from njt.kernels.common.dtypes import autocast_operand
-from njt.ops.common.contraction import Label, Term, contract, require_contractible
+from njt.ops.common.contraction import Term, contract, require_contractible
+from njt.ops.common.equations import Label
 
 
 @rule("matmul linalg_matmul __matmul__")

@@ -15,10 +15,9 @@ from njt.core.two_level.tensor import TwoLevelTensor, two_level_rule
 from njt.core.views.mutation import view_of
 from njt.ops.common.indexing.advanced_index import layout_of_sequences
 from njt.ops.common.indexing.coordinates import coordinates_of, flat_index, look_up
+from njt.ops.common.indexing.keys import ALL, dims_taken, items_of, without_ellipsis
 from njt.ops.common.indexing.slices import slice_view, through_rows
 from njt.ops.common.two_level import inner_dim, view_around
-
-_ALL = slice(None)
 
 
 def _is_int(item: Any) -> bool:
@@ -37,26 +36,15 @@ def _is_whole(item: Any) -> bool:
     return isinstance(item, slice) and item.start is None and item.stop is None and not item.step
 
 
-def _dims_taken(item: Any) -> int:
-    if item is None or item is ...:
-        return 0
-    return item.ndim if isinstance(item, Tensor) and item.dtype in (torch.bool, torch.uint8) else 1
-
-
 def _split_key(key: Any, ndim: int) -> tuple[list[Any], list[Any]]:
     """The items for dims 0 and 1, and those for the inner dims."""
-    items = list(key) if isinstance(key, tuple) else [key]
+    items = items_of(key)
     if any(isinstance(item, TwoLevelTensor) for item in items):
         raise IndexError("an index with two levels must be a mask, and the whole key")
-    ellipses = [at for at, item in enumerate(items) if item is ...]
-    missing = ndim - sum([_dims_taken(item) for item in items])
-    if missing < 0 or len(ellipses) > 1:
-        raise IndexError(f"too many indices for {ndim} dims")
-    at = ellipses[0] if ellipses else len(items)
-    items = [*items[:at], *[_ALL] * missing, *items[at + 1 :]]
-    count = 1 if _dims_taken(items[0]) == 2 else 2
+    items = without_ellipsis(items, ndim, complete=True)
+    count = 1 if dims_taken(items[0]) == 2 else 2
     head, tail = items[:count], items[count:]
-    if any(item is None for item in head) or sum([_dims_taken(item) for item in head]) != 2:
+    if any(item is None for item in head) or sum([dims_taken(item) for item in head]) != 2:
         raise IndexError("on two levels, dims 0 and 1 must stay first, and apart from later ones")
     if not all(_is_basic(item) for item in tail) and not _is_int(head[0]):
         indices = [item for item in tail if not _is_basic(item)]
@@ -124,8 +112,8 @@ def _get(op: Op, x: Any, key: Any) -> Any:
         return _picked(x, head[:1])[(head[1], *tail)]
     picked = _picked(x, head)
     if not isinstance(picked, TwoLevelTensor):
-        return picked[(_ALL, *tail)]
-    result = picked._inner[(_ALL, *tail)]
+        return picked[(ALL, *tail)]
+    result = picked._inner[(ALL, *tail)]
     if all(_is_basic(item) for item in (*head, *tail)):
         return view_around(picked, result)
     return picked._around(result)
@@ -146,18 +134,18 @@ def _set(op: Op, x: Any, key: Any, value: Any) -> None:
         return
     picked = _picked(x, head)
     if not isinstance(picked, TwoLevelTensor):
-        picked[(_ALL, *tail)] = value
+        picked[(ALL, *tail)] = value
     elif isinstance(value, (Tensor, TwoLevelTensor)) and value.ndim:
         if not all(_is_basic(item) for item in tail):
             raise IndexError("on two levels, a tensor can be assigned only at ints and slices")
-        target = picked._inner[(_ALL, *tail)]
+        target = picked._inner[(ALL, *tail)]
         if isinstance(target, JaggedTensor):
             picked._around(target).copy_(value)
         else:  # a copy, which brings the value into the form that the inner batch takes
             rows = picked._around(target.detach().clone()).copy_(value)
-            picked._inner[(_ALL, *tail)] = ungrouped(rows, picked._outer)
+            picked._inner[(ALL, *tail)] = ungrouped(rows, picked._outer)
     else:
-        picked._inner[(_ALL, *tail)] = value
+        picked._inner[(ALL, *tail)] = value
 
 
 @two_level_rule("index_select")
