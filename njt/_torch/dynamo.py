@@ -23,6 +23,7 @@ from torch._subclasses.functional_tensor import mb_unwrap_functional_tensor
 
 from njt._torch.autograd import base_of
 from njt._torch.dispatch import without_torch_function
+from njt._torch.versions import TORCH_VERSION
 
 NEWEST_TESTED_TORCH = (2, 16)
 
@@ -52,7 +53,7 @@ def check_hooks() -> None:
         for name in names:
             if name not in found:
                 raise _missing(f"{name} in {module}")
-    if tuple(map(int, torch.__version__.split(".")[:2])) > NEWEST_TESTED_TORCH:
+    if TORCH_VERSION[:2] > NEWEST_TESTED_TORCH:
         newest = ".".join(map(str, NEWEST_TESTED_TORCH))
         warnings.warn(
             f"njt has been tested up to torch {newest}, and compiling depends on internals that "
@@ -213,7 +214,7 @@ def keep_graph_whole() -> None:
 
 
 # Earlier releases miscount the saved tensors on every backend, and 2.16 cannot partition the graph.
-COMPILES_TRACKED_CHANGES_TO_INPUTS = torch.__version__ >= "2.13" and torch.__version__ < "2.15"
+COMPILES_TRACKED_CHANGES_TO_INPUTS = (2, 13) <= TORCH_VERSION < (2, 15)
 
 
 def backend_needs_saved_tensors_counted() -> bool:

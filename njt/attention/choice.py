@@ -1,7 +1,6 @@
 """Which backend runs a call, and why: a pure function of the call's sizes and the machine."""
 
 import functools
-import warnings
 from dataclasses import dataclass
 from types import ModuleType
 
@@ -19,6 +18,7 @@ from njt.attention.backends import (
 )
 from njt.attention.call import Call
 from njt.attention.facts import CallFacts, Environment, current_environment, describe
+from njt.core.errors import warn_once
 from njt.kernels.attention.ops import Results
 
 BACKENDS: dict[str, ModuleType] = {
@@ -36,8 +36,6 @@ BACKENDS: dict[str, ModuleType] = {
 
 _DEFAULT_ORDER = ("flash", "efficient", "math", "cudnn")
 _GPU_KERNELS = ("flash", "efficient", "cudnn")
-
-_warned: set["Choice"] = set()
 
 
 @dataclass(frozen=True)
@@ -122,10 +120,8 @@ def attend(call: Call) -> Results:
     choice = choose(describe(call, environment), environment)
     if choice.backend is None:
         raise RuntimeError(f"{choice}\nAllow SDPBackend.MATH in sdpa_kernel to have a fallback.")
-    slow = choice.backend == "tiled" and environment.capability is not None
-    if slow and choice not in _warned:
-        _warned.add(choice)
-        warnings.warn(f"{choice}\nThat is much slower than a fused kernel.", stacklevel=2)
+    if choice.backend == "tiled" and environment.capability is not None:
+        warn_once(f"{choice}\nThat is much slower than a fused kernel.")
     backend = BACKENDS[choice.backend]
     if call.key_starts is not None and not backend.reads_gaps(call):
         call = call.without_gaps()

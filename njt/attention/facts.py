@@ -3,7 +3,6 @@
 import functools
 import importlib.util
 import os
-import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,6 +11,7 @@ from torch.nn.attention import SDPBackend
 
 from njt._torch.attention import sdpa_priority_order
 from njt._torch.functorch import forward_ad_is_active, functorch_is_active
+from njt._torch.versions import TORCH_VERSION
 from njt.attention.call import Call
 from njt.core.structure.sizes import guard_or_false
 from njt.kernels.attention.cuda_launch import MAX_ROWS
@@ -26,7 +26,7 @@ TRANSFORMS = "rules for torch.func and forward AD"
 # A backward pass may allocate this many times its own input, or else this many floats.
 _MOST_WASTE, _FREE_WASTE = 8, 1 << 26
 _MAX_SEQUENCES = 65535  # the kernels give each sequence a place on a 16-bit axis of the grid
-_TORCH_VERSION = tuple(map(int, re.findall(r"\d+", torch.__version__)[:3]))
+
 _SWITCHES = {
     SDPBackend.FLASH_ATTENTION.value: ("flash", torch.backends.cuda.flash_sdp_enabled),
     SDPBackend.EFFICIENT_ATTENTION.value: (
@@ -48,7 +48,7 @@ class Environment(NamedTuple):
     cudnn_requested: bool = False
     flash_implementation: str | None = None  # "FA3" or "FA4", if one replaces the built-in kernel
     deterministic: bool = False
-    torch_version: tuple[int, ...] = _TORCH_VERSION
+    torch_version: tuple[int, ...] = TORCH_VERSION
     matrix_units: bool = False  # this is a CPU with AMX
     triton: triton_switch.Outcome = triton_switch.NOTHING
     has_flex: bool = False
@@ -127,7 +127,7 @@ def current_environment(device: torch.device) -> Environment:
         os.environ.get(CUDNN_FLAG) == "1",
         torch.nn.attention.current_flash_attention_impl(),
         torch.are_deterministic_algorithms_enabled(),
-        _TORCH_VERSION,
+        TORCH_VERSION,
         triton=triton_switch.current_outcome(device),
         has_flex=device.type == "cuda" and capability >= (8, 0) and _has_triton(),
         is_capturing=is_capturing(device),

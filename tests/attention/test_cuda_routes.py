@@ -10,7 +10,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import njt
-from njt.attention import choice, facts
+from njt.attention import facts
+from njt.core import errors
 from njt.core.autograd.link import wrap
 from njt.core.structure.layout import Layout
 from njt.core.structure.ragged import Ragged
@@ -56,7 +57,7 @@ class Machine:
 @contextlib.contextmanager
 def pretend(monkeypatch, torch_version=(2, 14, 1)):
     monkeypatch.setattr(facts, "gpu_capability", lambda device: (9, 0))
-    monkeypatch.setattr(facts, "_TORCH_VERSION", torch_version)
+    monkeypatch.setattr(facts, "TORCH_VERSION", torch_version)
     with stand_ins.installed(torch_version) as log:
         yield Machine("cpu", monkeypatch, log)
 
@@ -65,7 +66,7 @@ def pretend(monkeypatch, torch_version=(2, 14, 1)):
 def machine(request, monkeypatch):
     monkeypatch.delenv(facts.CUDNN_FLAG, raising=False)
     monkeypatch.setenv("NJT_TRITON", "0")
-    monkeypatch.setattr(choice, "_warned", set())
+    monkeypatch.setattr(errors, "_warned", set())
     if request.param == "gpu":
         yield Machine("cuda", monkeypatch)
     else:
@@ -388,7 +389,7 @@ WITHOUT_THE_KERNELS = [
 def test_the_ops_run_where_the_kernels_do_not(monkeypatch, kernel, k_lengths, options, decomposed):
     """As in a program that was exported on a GPU and moved, or decomposed."""
     monkeypatch.setattr(facts, "gpu_capability", lambda device: (9, 0))
-    monkeypatch.setattr(facts, "_TORCH_VERSION", (2, 14, 1))
+    monkeypatch.setattr(facts, "TORCH_VERSION", (2, 14, 1))
     monkeypatch.setenv(facts.CUDNN_FLAG, "1")
     with sdpa_kernel(SWITCHES[kernel]), Decomposing() if decomposed else contextlib.nullcontext():
         Operands(LENGTHS, k_lengths, dtype=torch.float16).check_varlen(**options)

@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,12 +9,12 @@ import torch
 
 from njt.core.autograd.link import wrap
 from njt.core.construction.trusted import join
+from njt.core.errors import warn_once
 from njt.core.rules import Op, name_of
 from njt.core.tensor import JaggedTensor
 from njt.ops.common.sequences import sequences
 
 _is_strict = contextvars.ContextVar("njt_strict", default=False)
-_warned_about: set[str] = set()
 
 
 class PerformanceWarning(UserWarning):
@@ -82,10 +81,8 @@ def allow_loop(name: str) -> None:
     """Raises under `strict`, and otherwise warns once for each op."""
     if _is_strict.get():
         raise RuntimeError("this op runs once per sequence, which njt.strict() forbids")
-    if name not in _warned_about:
-        _warned_about.add(name)
-        message = f"njt has no packed form of {name} for this call, so it runs once per sequence"
-        warnings.warn(message, PerformanceWarning, stacklevel=6)
+    message = f"njt has no packed form of {name} for this call, so it runs once per sequence"
+    warn_once(message, PerformanceWarning)
 
 
 def run_per_sequence(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
