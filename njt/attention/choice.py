@@ -2,26 +2,15 @@
 
 import functools
 from dataclasses import dataclass
-from types import ModuleType
 
-from njt.attention.backends import (
-    cudnn,
-    dense,
-    efficient,
-    flash,
-    flex,
-    math,
-    native,
-    padded,
-    tiled,
-    triton,
-)
+from njt.attention.backends import Backend, cudnn, dense, efficient, flash, flex, math, padded
+from njt.attention.backends.own import native, tiled, triton
 from njt.attention.call import Call
 from njt.attention.facts import CallFacts, Environment, current_environment, describe
 from njt.core.errors import warn_once
 from njt.kernels.attention.ops import Results
 
-BACKENDS: dict[str, ModuleType] = {
+BACKENDS: dict[str, Backend] = {
     "dense": dense,
     "native": native,
     "triton": triton,

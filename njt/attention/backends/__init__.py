@@ -1,6 +1,19 @@
-"""One module per backend, each with the same three functions.
+"""The backends of attention. Each is a module, apart from the three in `own`."""
 
-- `unsupported_reasons(facts, environment)` yields each reason why it cannot run the call.
-- `reads_gaps(call)` says whether it reads keys with gaps in place.
-- `run(call)` gives the output, and the lse and max scores if they are wanted.
-"""
+from collections.abc import Iterator
+from typing import Protocol
+
+from njt.attention.call import Call
+from njt.attention.facts import CallFacts, Environment
+from njt.kernels.attention.ops import Results
+
+
+class Backend(Protocol):
+    def unsupported_reasons(self, facts: CallFacts, environment: Environment) -> Iterator[str]:
+        """Yields each reason why it cannot run the call."""
+
+    def reads_gaps(self, call: Call) -> bool:
+        """Whether it reads keys with gaps in place."""
+
+    def run(self, call: Call) -> Results:
+        """Gives the output, and the lse and max scores if they are wanted."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from njt.attention.backends import tiled
+from njt.attention.backends.own import tiled
 from njt.attention.call import Call
 from njt.attention.facts import TRANSFORMS, CallFacts, Environment
 from njt.kernels.attention.ops import Results

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from njt.attention.backends import tiled
+from njt.attention.backends.own import tiled
 from njt.attention.call import Call
 from njt.attention.facts import TRANSFORMS, CallFacts, Environment
 from njt.kernels.attention import padded_attention

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from njt._torch import dynamo
 from njt.attention import facts
-from njt.attention.backends import tiled as tiled_backend
+from njt.attention.backends.own import tiled as tiled_backend
 from njt.attention.call import Call
 from njt.attention.flex import compiled, routes
 from njt.attention.flex.routes import Mod

@@ -1,0 +1,69 @@
+"""The three backends that run njt's own op, and so have the same options.
+
+The op picks its kernel: C++ for `native`, Triton for `triton`, and for `tiled` plain PyTorch on any
+device, a bounded tile of scores at a time.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from njt.attention.call import Call
+from njt.attention.facts import CallFacts, Environment, trains
+from njt.kernels.attention import attention, attention_qkvpacked
+from njt.kernels.attention.ops import Results
+from njt.kernels.attention.regimes import MOST_HEAD_SIZE
+from njt.kernels.common import triton_switch
+
+
+@dataclass
+class _OwnBackend:
+    kernel_reasons: Callable[[CallFacts, Environment], Iterable[str]]
+
+    def unsupported_reasons(self, facts: CallFacts, environment: Environment) -> Iterator[str]:
+        yield from self.kernel_reasons(facts, environment)
+        if facts.pair_mask:
+            yield "it has no attn_mask that varies with the query"
+        if facts.learns_slopes:
+            yield "it gives no gradient for alibi_slopes"
+
+    def reads_gaps(self, call: Call) -> bool:
+        if call.page_table is not None:
+            return not trains(call)
+        return call.key_bias is None  # which has a row for each real key
+
+    def run(self, call: Call) -> Results:
+        extras: dict[str, Any] = {
+            "alibi_slopes": call.alibi_slopes,
+            "key_bias": call.key_bias,
+            "sinks": call.sinks,
+        }
+        if call.qkv is not None:
+            return attention_qkvpacked(call.qkv, call.queries.offsets, call.options, **extras)
+        k_offsets, k_lengths = call.keys.offsets, None
+        if call.key_starts is not None:
+            k_offsets, k_lengths = call.key_starts, call.keys.lengths
+        operands = call.q, call.k, call.v, call.queries.offsets, k_offsets
+        extras |= {"page_table": call.page_table, "page_size": call.page_size}
+        return attention(*operands, call.options, k_lengths=k_lengths, **extras)
+
+
+def _native_reasons(facts: CallFacts, environment: Environment) -> Iterator[str]:
+    if not environment.native:
+        yield "njt's C++ kernels are not loaded"
+
+
+def _triton_reasons(facts: CallFacts, environment: Environment) -> Iterator[str]:
+    if facts.dtype not in triton_switch.DTYPES["attention"]:
+        yield f"it takes float32, float16 and bfloat16, not {facts.dtype}"
+    elif triton_switch.group_name("attention", facts.dtype) not in environment.triton.passed:
+        yield f"it is off. {triton_switch.ADVICE}"
+    if (size := max(facts.head_size, facts.value_size)) > MOST_HEAD_SIZE:
+        yield f"it takes heads of at most {MOST_HEAD_SIZE}, not {size}"
+    if facts.too_many_rows:
+        yield "it takes fewer than 2^30 rows"
+
+
+native = _OwnBackend(_native_reasons)
+triton = _OwnBackend(_triton_reasons)
+tiled = _OwnBackend(lambda facts, environment: ())
