@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import njt
 from njt.attention import choice, facts
-from njt.kernels.attention import Options, padded_blocks
+from njt.kernels.attention import Options, blocks
 from tests.attention import dense
 from tests.attention.dense import Operands
 from tests.attention.test_varlen import check_dropout
@@ -28,8 +28,8 @@ def device(request, monkeypatch):
 @pytest.mark.parametrize("seed", range(40))
 def test_random_combinations_of_options(device, seed, monkeypatch):
     if seed % 2:  # so that classes are cut into many blocks
-        monkeypatch.setattr(padded_blocks, "_MOST_ELEMENTS", 1000)
-        monkeypatch.setattr(padded_blocks, "_LEAST_ROWS", 8)
+        monkeypatch.setattr(blocks, "_MOST_ELEMENTS", 1000)
+        monkeypatch.setattr(blocks, "_LEAST_ROWS", 8)
     dtypes = [torch.float32, torch.float16, torch.bfloat16]
     operands, options = dense.random_case(seed, dtypes, device)
     operands.check_varlen(**options | {"lse": False, "max_scores": False, "softcap": None})
@@ -92,6 +92,6 @@ def test_a_few_classes_keep_within_twice_the_work(seed):
     torch.manual_seed(seed)
     lengths = (48 * (0.8 * torch.randn(2, 512)).exp()).long()
     for (q_lengths, k_lengths), most in (lengths[[0, 0]], 8), (lengths, 40):
-        blocks = list(padded_blocks.blocks_of(q_lengths, k_lengths, Options(), 64, 0))
-        work = sum(len(b.members) * len(b.rows) * len(b.columns) for b in blocks)
-        assert work <= 2 * (q_lengths @ k_lengths) and len(blocks) <= most
+        found = list(blocks.fused_blocks(q_lengths, k_lengths, Options(), 64, 0))
+        work = sum(len(b.members) * len(b.rows) * len(b.columns) for b in found)
+        assert work <= 2 * (q_lengths @ k_lengths) and len(found) <= most

@@ -1,5 +1,7 @@
 """njt.flex_attention under torch.compile."""
 
+import gc
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 import njt
+from njt.attention.flex import compiled
 from tests.attention.dense import Operands
 from tests.attention.test_flex import INTERVALS, MODS, check, reference
 
@@ -116,3 +119,18 @@ def test_a_function_that_cannot_be_traced_breaks_the_graph_and_is_right():
 def test_bad_functions_are_refused_as_in_eager_code(mods, message):
     with pytest.raises((ValueError, RuntimeError), match=message):
         whole(doubled_queries, fullgraph=False)(*Operands([2, 3]).jagged, *mods)
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_the_functions_live_as_long_as_their_graph_or_its_backward(backend):
+    operands, mods = Operands([4, 7]), MODS["causal"]
+    before = set(compiled._mods_by_key)
+    out = whole(doubled_queries, backend)(*operands.jagged, *mods)
+    (key,) = set(compiled._mods_by_key) - before
+    torch._dynamo.reset()
+    gc.collect()
+    operands.check([out], reference(operands, *mods))
+    del out
+    for _ in range(2):  # the graph goes first
+        gc.collect()
+    assert key not in compiled._mods_by_key

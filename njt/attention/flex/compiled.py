@@ -6,8 +6,11 @@
 3. The backend sees two opaque ops, which give those graphs to the eager route as its functions.
 """
 
+import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -17,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 from njt._torch import dynamo
 from njt._torch.dispatch import with_transforms
 from njt.attention.flex import routes
-from njt.attention.flex.plan import Plan, wide_dtype
+from njt.attention.flex.plan import FlexPlan, wide_dtype
 from njt.attention.flex.routes import Mod
 from njt.attention.flex.trace import as_replayed
 from njt.attention.operands import pack_operands
@@ -45,8 +48,17 @@ class _Mod(NamedTuple):
         return lambda *arguments: self.graph.forward(*arguments, *own)
 
 
-# By key. A cached graph holds only the key, so it runs the functions of the process that loads it.
-_moved: list[list[_Mod | None]] = []
+@dataclass
+class _Mods:
+    score: _Mod | None
+    mask: _Mod | None
+
+
+# A cached graph holds only the key, so it runs the functions of the process that loads it.
+_keys = itertools.count()
+_mods_by_key: WeakValueDictionary[int, _Mods] = WeakValueDictionary()
+# They live as long as the graph that they came from, or a backward that needs them.
+_mods_by_graph: WeakKeyDictionary[GraphModule, list[_Mods]] = WeakKeyDictionary()
 
 
 class _AsReplayed(TorchFunctionMode):
@@ -120,9 +132,11 @@ def _move_mods_out(module: GraphModule) -> None:
         captured: list[Node] = []
         moved: list[Node] = []
         with graph.inserting_before(call):
-            mods = [_cut(probed, captured, moved) if probed else None for probed in (scores, mask)]
-        _moved.append(mods)
-        call.args = q, k, v, [], [], captured, len(_moved) - 1, *rest
+            cut = [_cut(probed, captured, moved) if probed else None for probed in (scores, mask)]
+        key, mods = next(_keys), _Mods(*cut)
+        _mods_by_key[key] = mods
+        _mods_by_graph.setdefault(module, []).append(mods)
+        call.args = q, k, v, [], [], captured, key, *rest
         for node in reversed(moved):
             if node.users:
                 raise RuntimeError(
@@ -176,10 +190,11 @@ GRAPH_PASSES.append(_move_mods_out)
 
 def _plan(
     q: Tensor, offsets: Sequence[Tensor], captured: Sequence[Tensor], mods: int, scale: float | None
-) -> Plan:
+) -> FlexPlan:
     if mods == _NOT_MOVED:
         raise RuntimeError(f"njt.flex_attention: {_BROKEN}")
-    score_mod, mask_mod = (mod and mod.bound(captured) for mod in _moved[mods])
+    found = _mods_by_key[mods]
+    score_mod, mask_mod = (mod and mod.bound(captured) for mod in (found.score, found.mask))
     with torch.no_grad():  # which also undoes a switch that the functions make
         return routes.make_plan(q, offsets[0], offsets[1], score_mod, mask_mod, scale)
 
@@ -236,6 +251,7 @@ def _(operands: list[Tensor], offsets: Any, incoming: Any, learns: list[bool], *
 
 def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor, Tensor]) -> None:
     q, k, v, q_offsets, k_offsets, captured, *ctx.rest = inputs
+    ctx.kept_alive = _mods_by_key.get(ctx.rest[0])
     ctx.learns = [t.requires_grad for t in (q, k, v, *captured)]
     ctx.save_for_backward(q_offsets, k_offsets, *output[:2], q, k, v, *captured)
     ctx.mark_non_differentiable(output[2])

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from njt.attention.flex.plan import Plan, Side, Tile, wide_dtype
+from njt.attention.flex.plan import FlexPlan, FlexTile, Side, wide_dtype
 from njt.kernels.attention import cpu
 from njt.kernels.attention.inputs import Incoming, Inputs
 from njt.kernels.attention.options import Options
@@ -51,7 +51,7 @@ class _Rows(NamedTuple):
             values.index_add_(0, self.place, part)
 
 
-def _inputs(plan: Plan, q: Tensor, k: Tensor, v: Tensor, *offsets: Tensor) -> Inputs:
+def _inputs(plan: FlexPlan, q: Tensor, k: Tensor, v: Tensor, *offsets: Tensor) -> Inputs:
     options = Options(plan.scale, want_lse=True, want_max_scores=True)
     return Inputs(q, k, v, offsets[0], offsets[1], None, None, None, None, options)
 
@@ -72,7 +72,7 @@ def _backward(
     return dq, dk, dv
 
 
-def _bias(plan: Plan, tile: Tile, captured: Sequence[Tensor], zero: Tensor) -> Tensor:
+def _bias(plan: FlexPlan, tile: FlexTile, captured: Sequence[Tensor], zero: Tensor) -> Tensor:
     """(sequences, heads, columns, rows): what the functions make of a score of zero."""
     bias = zero
     if plan.score_mod is not None:
@@ -84,7 +84,7 @@ def _bias(plan: Plan, tile: Tile, captured: Sequence[Tensor], zero: Tensor) -> T
 
 
 def _calls(
-    plan: Plan, q: Tensor, k: Tensor, v: Tensor, captured: Sequence[Tensor]
+    plan: FlexPlan, q: Tensor, k: Tensor, v: Tensor, captured: Sequence[Tensor]
 ) -> Iterator[tuple[_Rows, _Rows, Inputs, cpu.Pattern]]:
     """Each tile as a small batch of its own. Its bias is tracked if a captured tensor is."""
     plan, wide = plan._replace(holds_scores=False), wide_dtype(q.dtype)
@@ -102,7 +102,7 @@ def _calls(
 
 
 def forward(
-    plan: Plan, q: Tensor, k: Tensor, v: Tensor, captured: Sequence[Tensor]
+    plan: FlexPlan, q: Tensor, k: Tensor, v: Tensor, captured: Sequence[Tensor]
 ) -> tuple[Tensor, Tensor, Tensor]:
     if plan.score_mod is None and plan.mask_mod is None:
         inputs = _inputs(plan, q, k, v, plan.q_offsets, plan.k_offsets)
@@ -117,7 +117,7 @@ def forward(
 
 
 def backward(
-    plan: Plan,
+    plan: FlexPlan,
     q: Tensor,
     k: Tensor,
     v: Tensor,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from njt.attention.flex.plan import Plan
+from njt.attention.flex.plan import FlexPlan
 from njt.attention.flex.trace import Recording
 from njt.kernels.common.indices import lengths_of
 
@@ -22,8 +22,9 @@ class _Search(NamedTuple):
     result: Tensor | None
 
 
-# Layers share their masks and lengths, and a model has few kinds of mask.
-_searches: collections.deque[_Search] = collections.deque(maxlen=4)
+def _searches_on(q_offsets: Tensor) -> collections.deque[_Search]:
+    """Layers share their offsets, and a model has few kinds of mask."""
+    return vars(q_offsets).setdefault("_njt_searches", collections.deque(maxlen=4))
 
 
 def key_ranges(mask: Recording, q_offsets: Tensor, k_offsets: Tensor) -> Tensor | None:
@@ -36,13 +37,14 @@ def key_ranges(mask: Recording, q_offsets: Tensor, k_offsets: Tensor) -> Tensor 
     if mask.uses_the_head():
         return None
     calls, tensors = mask.signature(), [q_offsets, k_offsets, *mask.captured]
-    for search in list(_searches):
+    searches = _searches_on(q_offsets)
+    for search in list(searches):
         if search.calls == calls and all(map(_is_same, search.tensors, tensors)):
             return search.result
     result = _by_search(mask, q_offsets, k_offsets)
     room = _MOST_KEPT_ANYWAY + _MOST_KEPT_PER_TOKEN * int(q_offsets[-1] + k_offsets[-1])
     if calls is not None and sum(tensor.numel() for tensor in mask.captured) <= room:
-        _searches.append(_Search(calls, [tensor.detach().clone() for tensor in tensors], result))
+        searches.append(_Search(calls, [tensor.detach().clone() for tensor in tensors], result))
     return result
 
 
@@ -78,7 +80,7 @@ def _by_distance(mask: Recording, q_offsets: Tensor, k_offsets: Tensor) -> Tenso
 
 def _by_search(mask: Recording, q_offsets: Tensor, k_offsets: Tensor) -> Tensor | None:
     ranges = q_offsets.new_zeros((int(q_offsets[-1]), 2))
-    plan = Plan(q_offsets, k_offsets, 1, 1.0, mask_mod=mask)
+    plan = FlexPlan(q_offsets, k_offsets, 1, 1.0, mask_mod=mask)
     for group in plan.groups(features=1):
         for tile in plan.tiles(*group, mask.captured):
             assert tile.mask is not None

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from njt.attention.flex.trace import Recording
+from njt.kernels.common.length_classes import length_classes
 
 TILE_CELLS = 1 << 20
 _MAX_TILE_ROWS = 128  # few enough rows that a causal or windowed mask hides many columns of each
@@ -47,7 +48,7 @@ class Side(NamedTuple):
         values[self.rows[self.real]] = tile.transpose(1, 2)[self.real].to(values.dtype)
 
 
-class Tile(NamedTuple):
+class FlexTile(NamedTuple):
     """A block of rows, with the span of columns that some row of it sees."""
 
     queries: Side
@@ -56,7 +57,7 @@ class Tile(NamedTuple):
     mask: Tensor | None  # (sequences, heads or 1, rows, columns), unless the plan has key ranges
 
 
-class Plan(NamedTuple):
+class FlexPlan(NamedTuple):
     """One call, but for the tensors that may have gradients."""
 
     q_offsets: Tensor
@@ -89,15 +90,11 @@ class Plan(NamedTuple):
 
     def groups(self, features: int) -> Iterator[tuple[Tensor, Side, Side]]:
         """Sequences whose lengths differ by less than a factor of sqrt(2), a tile's worth each."""
-        lengths = torch.stack((self.q_offsets.diff(), self.k_offsets.diff())).cpu()
-        filled = (lengths > 0).all(0).nonzero().squeeze(1)
-        classes = (2 * lengths[:, filled].double().log2()).ceil().long()
-        keys, order = (classes[0] * 128 + classes[1]).sort(stable=True)
-        for alike in filled[order].split(keys.unique_consecutive(return_counts=True)[1].tolist()):
-            max_q, max_k = lengths[:, alike].amax(1).tolist()
+        lengths = self.q_offsets.diff(), self.k_offsets.diff()
+        for alike, (max_q, max_k) in length_classes(*lengths, per_doubling=2):
             rows = min(max_q, self.max_tile_rows)
             cells = self.heads * max(rows * max_k, (rows + max_k) * features)
-            for members in alike.to(self.q_offsets.device).split(max(1, self.tile_cells // cells)):
+            for members in alike.split(max(1, self.tile_cells // cells)):
                 queries = Side.of(self.q_offsets, members, max_q)
                 yield members.int(), queries, Side.of(self.k_offsets, members, max_k)
 
@@ -108,7 +105,7 @@ class Plan(NamedTuple):
         keys: Side,
         captured: Sequence[Tensor],
         least_rows: int = 8,
-    ) -> Iterator[Tile]:
+    ) -> Iterator[FlexTile]:
         """The tiles of one group, but for those in which no key is seen."""
         h = torch.arange(self.heads, dtype=torch.int32, device=members.device)
         step = self.tile_cells // (self.heads * keys.rows.numel())
@@ -127,4 +124,4 @@ class Plan(NamedTuple):
                 mask = mask[..., columns]
             if columns.start < columns.stop:
                 indices = members, h, block.positions, keys.positions[:, columns]
-                yield Tile(block, columns, indices, mask)
+                yield FlexTile(block, columns, indices, mask)

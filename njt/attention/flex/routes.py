@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from njt._torch.dispatch import reaches_kernel_unchanged, without_any_torch_function
 from njt.attention.flex import fused, intervals, tiled
-from njt.attention.flex.plan import Plan, wide_dtype
+from njt.attention.flex.plan import FlexPlan, wide_dtype
 from njt.attention.flex.trace import Recording
 from njt.kernels.attention.inputs import Incoming
 from njt.kernels.attention.options import Options
@@ -32,9 +32,9 @@ def make_plan(
     score_mod: Mod | None,
     mask_mod: Mod | None,
     scale: float | None,
-) -> Plan:
+) -> FlexPlan:
     """Records the functions. Call this and what follows with autocast off."""
-    plan = Plan(q_offsets, k_offsets, q.shape[1], Options(scale).scale_for(q.shape[2]))
+    plan = FlexPlan(q_offsets, k_offsets, q.shape[1], Options(scale).scale_for(q.shape[2]))
     paired = ((q_offsets.diff() > 0) & (k_offsets.diff() > 0)).nonzero()
     if not len(paired):  # there is no position at which to try the functions
         return plan
@@ -56,14 +56,14 @@ def make_plan(
     return plan._replace(mask_mod=mask)
 
 
-def route_for(plan: Plan, *tensors: Tensor) -> ModuleType:
+def route_for(plan: FlexPlan, *tensors: Tensor) -> ModuleType:
     """The backward pass of `tiled` can follow either, and does not need the output."""
     is_bias = plan.score_mod is None or plan.score_mod.only_adds_to_the_score()
     return fused if is_bias and _are_in_memory(*tensors) and native.available() else tiled
 
 
 def gradients(
-    plan: Plan, operands: Sequence[Tensor], incoming: Incoming, needed: Sequence[bool]
+    plan: FlexPlan, operands: Sequence[Tensor], incoming: Incoming, needed: Sequence[bool]
 ) -> list[Tensor | None]:
     """Those of q, k, v and the captured tensors, of which `needed` tells those that have one."""
     q, k, v, *saved = operands
@@ -77,7 +77,7 @@ def gradients(
 
 class _Flex(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, plan: Plan, *operands: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(ctx: Any, plan: FlexPlan, *operands: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         route = route_for(plan, *operands)
         out, lse, max_scores = route.forward(plan, *operands[:3], operands[3:])
         ctx.plan = plan

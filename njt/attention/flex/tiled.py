@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from njt.attention.flex.plan import Plan, Side, Tile, wide_dtype
+from njt.attention.flex.plan import FlexPlan, FlexTile, Side, wide_dtype
 from njt.kernels.attention.inputs import Incoming
 
 
@@ -22,7 +22,7 @@ def _stack_groups(tile: Tensor, key_heads: int) -> Tensor:
     return tile.reshape(n, key_heads, heads // key_heads * rows, size)
 
 
-def _hidden(plan: Plan, tile: Tile, keys: Side) -> Tensor | None:
+def _hidden(plan: FlexPlan, tile: FlexTile, keys: Side) -> Tensor | None:
     visible = keys.real[:, None, None, tile.columns] if tile.mask is None else tile.mask
     if plan.key_ranges is not None:
         first, end = plan.key_ranges[tile.queries.rows][:, None].split(1, -1)
@@ -35,7 +35,7 @@ def _hide(scores: Tensor, hidden: Tensor | None, fill: float) -> Tensor:
     return scores if hidden is None else scores.masked_fill(hidden, fill)
 
 
-def _modify(plan: Plan, scores: Tensor, tile: Tile, captured: Sequence[Tensor]) -> Tensor:
+def _modify(plan: FlexPlan, scores: Tensor, tile: FlexTile, captured: Sequence[Tensor]) -> Tensor:
     if plan.score_mod is None:
         return scores
     modified = plan.score_mod.on_tile(captured[: plan.score_captures], scores, *tile.indices)
@@ -48,7 +48,7 @@ def _finite(shift: Tensor) -> Tensor:
 
 
 def forward(
-    plan: Plan, q: Tensor, k: Tensor, v: Tensor, captured: Sequence[Tensor]
+    plan: FlexPlan, q: Tensor, k: Tensor, v: Tensor, captured: Sequence[Tensor]
 ) -> tuple[Tensor, Tensor, Tensor]:
     wide = wide_dtype(q.dtype)
     out = q.new_zeros((*q.shape[:2], v.shape[2]))
@@ -72,7 +72,7 @@ def forward(
 
 
 def backward(
-    plan: Plan,
+    plan: FlexPlan,
     q: Tensor,
     k: Tensor,
     v: Tensor,

@@ -95,7 +95,7 @@ def _compile(backend: Callable[..., Any], module: GraphModule, *args: Any, **kwa
         else:
             with changed_unseen([inputs[at] for at in changed if at in jagged]):
                 results = compiled(*inputs)
-        _watch_for_changes(batches, results)
+        _prepare_backward(module, batches, results)
         if carried:
             results = read_sizes(results, carried)
         if take_views is None:
@@ -137,7 +137,7 @@ def _share_memory(batches: list[JaggedTensor], inputs: Sequence[Any]) -> bool:
     return any(memories.count(storage_id(viewed_data(x))) > 1 for x in batches)
 
 
-def _watch_for_changes(inputs: list[Tensor], results: Sequence[Any]) -> None:
+def _prepare_backward(module: GraphModule, inputs: list[Tensor], results: Sequence[Any]) -> None:
     """Make backward raise if it needs one of these tensors, and that has been changed in place.
 
     Autograd misses this where Inductor reshapes a tensor, since the two then count their changes
@@ -148,6 +148,7 @@ def _watch_for_changes(inputs: list[Tensor], results: Sequence[Any]) -> None:
         check = functools.partial(_check_saved, list(_counters(inputs + tensors)))
         for node in nodes:
             node.register_prehook(check)
+            node.metadata["njt_graph"] = module  # what a pass took out of it lives as long
 
 
 def _counters(tensors: list[Tensor]) -> Iterable[tuple[int, Tensor, int]]:

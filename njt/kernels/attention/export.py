@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from njt.kernels.attention.inputs import Incoming, Inputs
-from njt.kernels.attention.tile import Keys, Rows, Tile
+from njt.kernels.attention.tile import Keys, Rows, ScoreTile
 from njt.kernels.common.indices import segment_ids
 from njt.kernels.common.sizes import require
 
@@ -49,7 +49,7 @@ class _Padding:
         return torch.where(real[:, None, None], by_row[owners, positions * real], 0)
 
 
-def _whole_tile(inputs: Inputs) -> tuple[Tile, _Padding, _Padding]:
+def _whole_tile(inputs: Inputs) -> tuple[ScoreTile, _Padding, _Padding]:
     queries = _Padding(inputs.q_offsets, None, inputs.q.shape[0])
     keys = _Padding(inputs.k_offsets, inputs.k_lengths, inputs.key_count)
     spare: dict[str, Any] = {
@@ -58,7 +58,7 @@ def _whole_tile(inputs: Inputs) -> tuple[Tile, _Padding, _Padding]:
         if (tensor := getattr(inputs, name)) is not None and tensor.ndim > 1
     }
     inputs, excess = inputs._replace(**spare), keys.lengths - queries.lengths
-    tile = Tile(inputs, queries.members, excess, queries.rows, Keys.of(inputs, keys.rows))
+    tile = ScoreTile(inputs, queries.members, excess, queries.rows, Keys.of(inputs, keys.rows))
     return tile, queries, keys
 
 

@@ -15,10 +15,10 @@ from torch import Tensor
 
 from njt.kernels.attention import export, flops
 from njt.kernels.attention import sinks as sink_math
+from njt.kernels.attention.blocks import Block, fused_blocks
 from njt.kernels.attention.inputs import Incoming, Inputs
 from njt.kernels.attention.ops import needs_grad, refuse_second_derivative, save_nothing
 from njt.kernels.attention.options import SCORE_OPTION_COUNT, SCORES_SCHEMA, Options
-from njt.kernels.attention.padded_blocks import Block, blocks_of
 from njt.kernels.common.dtypes import without_autocast
 from njt.kernels.common.host_lengths import read_lengths
 from njt.kernels.common.streams import upload
@@ -143,7 +143,7 @@ def _blocks(inputs: Inputs, learns_bias: bool) -> Iterator[_Padded]:
     is_plain = options.right == 0 and options.left < 0 and not has_bias and torch.equal(*lengths)
     width = q.shape[1] * max(q.shape[2], v.shape[2])
     bias_heads = 0 if is_plain else q.shape[1] if learns_bias else _bias_heads(inputs)
-    for block in blocks_of(*lengths, options, width, bias_heads):
+    for block in fused_blocks(*lengths, options, width, bias_heads):
         yield _Padded(inputs, block, is_plain)
 
 

@@ -9,8 +9,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from njt.kernels.attention.blocks import blocks_of
 from njt.kernels.attention.inputs import Incoming, Inputs
-from njt.kernels.attention.tile import Keys, Rows, Tile
+from njt.kernels.attention.tile import Keys, Rows, ScoreTile
 from njt.kernels.common.host_lengths import read_lengths
 from njt.kernels.common.indices import lengths_of
 from njt.kernels.common.length_classes import length_classes, put_padded
@@ -62,7 +63,7 @@ def _put(target: Tensor | None, rows: Rows, padded: Tensor) -> None:
         put_padded(target, rows.packed, rows.real, by_row.to(target.dtype))
 
 
-def _batches(inputs: Inputs) -> Iterator[tuple[Keys, Iterator[tuple[Tile, slice]]]]:
+def _batches(inputs: Inputs) -> Iterator[tuple[Keys, Iterator[tuple[ScoreTile, slice]]]]:
     lengths = torch.stack([lengths_of(inputs.q_offsets), inputs.key_lengths()])
     _, heads, size = inputs.q.shape
     if heads == 0:
@@ -83,20 +84,14 @@ def _tile_elements(inputs: Inputs) -> int:
 
 def _tiles(
     inputs: Inputs, members: Tensor, lengths: Tensor, host_excess: Tensor, height: int, keys: Keys
-) -> Iterator[tuple[Tile, slice]]:
-    """A few queries at a time, each with the span of keys that their windows cover."""
+) -> Iterator[tuple[ScoreTile, slice]]:
+    """The tiles of one batch, each with its span of the keys."""
     count, width = keys.rows.real.shape
     step = max(
         1, min(_MOST_TILE_ROWS, _tile_elements(inputs) // (count * inputs.q.shape[1] * width))
     )
     starts, excess = inputs.q_offsets[members], lengths[1] - lengths[0]
-    least, most = (
-        torch.stack(host_excess.aminmax()).tolist() if inputs.options.bottom_right else (0, 0)
-    )
-    for first in range(0, height, step):
-        stop = min(first + step, height)
-        begin = 0 if inputs.options.left < 0 else max(0, first + least - inputs.options.left)
-        end = width if inputs.options.right < 0 else min(width, stop + most + inputs.options.right)
-        if begin < end:
-            rows, span = Rows.of(starts, lengths[0], first, stop), slice(begin, end)
-            yield Tile(inputs, members, excess, rows, keys.part(span)), span
+    for block in blocks_of(members, host_excess, height, width, step, inputs.options):
+        rows = Rows.of(starts, lengths[0], block.rows.start, block.rows.stop)
+        span = slice(block.columns.start, block.columns.stop)
+        yield ScoreTile(inputs, members, excess, rows, keys.part(span)), span

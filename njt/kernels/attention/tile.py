@@ -55,7 +55,7 @@ class Keys(NamedTuple):
         return Keys(rows, self.k[..., span, :], self.v[..., span, :], bias)
 
 
-class Tile:
+class ScoreTile:
     """The scores of some queries of the sequences `members` with all the keys that they see."""
 
     def __init__(self, inputs: Inputs, members: Tensor, excess: Tensor, rows: Rows, keys: Keys):

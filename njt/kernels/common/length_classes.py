@@ -9,24 +9,50 @@ from njt.kernels.common.streams import upload
 
 
 def length_classes(
-    *lengths: Tensor, device: torch.device | None = None
+    *lengths: Tensor, device: torch.device | None = None, per_doubling: int = 1
 ) -> Iterator[tuple[Tensor, list[int]]]:
     """Group sequences whose lengths lie between the same powers of two.
 
     Padding to the longest of a group at most doubles it. Yields each group's sequences and its
     longest length in each of `lengths`, and leaves out sequences that are empty in any of them.
-    The sequences are listed on `device`, by default that of the lengths, which are best on the CPU.
+
+    Args:
+        lengths: Best on the CPU.
+        device: Where to list the sequences. By default that of the lengths.
+        per_doubling: 2 makes twice the groups, whose lengths are within a factor of sqrt(2).
     """
     device = device or lengths[0].device
     table = torch.stack(lengths).cpu()
     powers = 2 ** torch.arange(62, device="cpu")
     keys = torch.zeros_like(table[0])
     for row in table:
-        keys = keys * 64 + torch.bucketize(row, powers)
+        keys = keys * 64 + torch.bucketize(row**per_doubling, powers)
     filled = (table > 0).all(0).nonzero().squeeze(1)
     keys, order = keys[filled].sort(stable=True)
     for members in filled[order].split(keys.unique_consecutive(return_counts=True)[1].tolist()):
         yield upload(members, device), table[:, members].amax(1).tolist()
+
+
+def classes_within_twice_the_work(q_lengths: Tensor, k_lengths: Tensor) -> Iterator[Tensor]:
+    """Groups of the sequences that have both queries and keys, from the largest down.
+
+    It bounds the padding of a whole group, not that of each sequence, and so makes fewer groups
+    than `length_classes`. That suits a device, where each group costs a launch.
+    """
+    left = (q_lengths * k_lengths).nonzero().squeeze(1)
+    # Sorted by the power of two of one length, and then by the other.
+    left = left[q_lengths[left].argsort(descending=True, stable=True)]
+    left = left[k_lengths[left].float().log2().ceil().argsort(descending=True, stable=True)]
+    while len(left):
+        heights, widths = q_lengths[left], k_lengths[left]
+        padded = (
+            heights.cummax(0).values
+            * widths.cummax(0).values
+            * torch.arange(1, len(left) + 1, device="cpu")
+        )
+        count = int((padded <= 2 * (heights * widths).cumsum(0)).nonzero()[-1]) + 1
+        yield left[:count]
+        left = left[count:]
 
 
 def class_rows(offsets: Tensor, members: Tensor, length: int) -> tuple[Tensor, Tensor]:

@@ -22,7 +22,7 @@ from torch import Tensor
 from njt.kernels.common.native_calls import as_rows
 from njt.kernels.common.triton import tiles
 from njt.kernels.common.triton.spans import (
-    Plan,
+    RowLaunch,
     accumulator_of,
     announce,
     batch_kernel,
@@ -271,7 +271,7 @@ def _neutral(op: str, dtype: torch.dtype) -> float:
     return int(op == "prod")
 
 
-def _workspace(op: str, x: Tensor, launch: Plan) -> tuple[Tensor, Tensor | None, Tensor]:
+def _workspace(op: str, x: Tensor, launch: RowLaunch) -> tuple[Tensor, Tensor | None, Tensor]:
     a, b = x.new_empty((launch.slots, x.shape[1]), dtype=accumulator_of(x.dtype)), None
     if op in ("argmax", "argmin"):
         b = a.new_empty(a.shape, dtype=torch.int64)

@@ -23,7 +23,7 @@ from njt.ops.common.windows.sliding import (
     per_dim,
     placed,
 )
-from njt.ops.common.windows.tiles import Cut, Tiles, tile_size, tiles_for, windowed
+from njt.ops.common.windows.tiles import Cut, ImageTiles, tile_size, tiles_for, windowed
 
 MOST_DIRECT_WEIGHTS = 128 * 128 * 9
 
@@ -264,7 +264,7 @@ def _spread_tiles(
         size = tile_size(source, 1, last + 1 - first)
         cuts[dim] = Cut(first, size, size + last + 1 - first, source.lengths)
         sizes[dim], unused[dim] = size * stride, trimmed - first * stride
-    tiles = Tiles(layout, cuts, result, sizes)
+    tiles = ImageTiles(layout, cuts, result, sizes)
     outputs = dense(tiles.of(data))
     for dim in layout.dims:
         outputs = outputs.narrow(dim, unused[dim], sizes[dim])

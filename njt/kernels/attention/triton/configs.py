@@ -22,7 +22,7 @@ class Config(NamedTuple):
     programs: int = 0  # Forward only: keys are split into parts to make up to this many.
 
 
-class Plan(NamedTuple):
+class PassConfigs(NamedTuple):
     forward: Config
     query_gradient: Config
     key_gradient: Config
@@ -35,35 +35,35 @@ _decode = functools.partial(Config, fold=True, programs=2048)
 
 # By regime and by head size, rounded up.
 _HOPPER = {
-    ("short", 64): Plan(
+    ("short", 64): PassConfigs(
         _both(64, 64, 4, 2, registers=128),
         _both(64, 32, 4, 2, registers=128),
         _both(64, 32, 4, 2, registers=168),
     ),
-    ("short", 128): Plan(
+    ("short", 128): PassConfigs(
         _both(64, 32, 4, 2, registers=168), _both(64, 32, 4, 2), _both(64, 32, 4, 2)
     ),
-    ("short", 256): Plan(_span(64, 32, 4, 2), _span(64, 32, 4, 2), _span(32, 32, 8, 2)),
-    ("long", 64): Plan(_tma(64, 64, 4, 3), _tma(64, 64, 4, 3), _tma(64, 64, 4, 3)),
-    ("long", 128): Plan(_tma(128, 128, 8, 3), _tma(128, 64, 8, 3), _tma(64, 64, 4, 2)),
-    ("long", 256): Plan(_tma(128, 64, 8, 2), _tma(128, 32, 8, 2), _tma(64, 32, 8, 2)),
+    ("short", 256): PassConfigs(_span(64, 32, 4, 2), _span(64, 32, 4, 2), _span(32, 32, 8, 2)),
+    ("long", 64): PassConfigs(_tma(64, 64, 4, 3), _tma(64, 64, 4, 3), _tma(64, 64, 4, 3)),
+    ("long", 128): PassConfigs(_tma(128, 128, 8, 3), _tma(128, 64, 8, 3), _tma(64, 64, 4, 2)),
+    ("long", 256): PassConfigs(_tma(128, 64, 8, 2), _tma(128, 32, 8, 2), _tma(64, 32, 8, 2)),
 }
 # These fit in the 99 KiB of shared memory of sm86 and sm89.
 _PORTABLE = {
-    ("short", 64): Plan(_span(64, 32, 4, 2), _span(64, 32, 4, 2), _span(64, 32, 4, 2)),
-    ("short", 128): Plan(_span(64, 32, 4, 2), _span(64, 32, 4, 2), _span(64, 16, 4, 2)),
-    ("short", 256): Plan(_span(64, 16, 4, 2), _span(32, 16, 4, 2), _span(32, 16, 8, 2)),
-    ("long", 64): Plan(Config(128, 64, 4, 3), Config(64, 64, 4, 3), Config(64, 32, 4, 3)),
-    ("long", 128): Plan(Config(128, 64, 8, 2), Config(64, 32, 4, 2), Config(64, 32, 4, 2)),
-    ("long", 256): Plan(Config(64, 32, 4, 2), Config(32, 32, 4, 2), Config(32, 32, 8, 2)),
+    ("short", 64): PassConfigs(_span(64, 32, 4, 2), _span(64, 32, 4, 2), _span(64, 32, 4, 2)),
+    ("short", 128): PassConfigs(_span(64, 32, 4, 2), _span(64, 32, 4, 2), _span(64, 16, 4, 2)),
+    ("short", 256): PassConfigs(_span(64, 16, 4, 2), _span(32, 16, 4, 2), _span(32, 16, 8, 2)),
+    ("long", 64): PassConfigs(Config(128, 64, 4, 3), Config(64, 64, 4, 3), Config(64, 32, 4, 3)),
+    ("long", 128): PassConfigs(Config(128, 64, 8, 2), Config(64, 32, 4, 2), Config(64, 32, 4, 2)),
+    ("long", 256): PassConfigs(Config(64, 32, 4, 2), Config(32, 32, 4, 2), Config(32, 32, 8, 2)),
 }
 _FLOAT32 = {
-    ("short", 64): Plan(_span(32, 32, 2, 2), _span(32, 16, 2, 2), _span(32, 16, 2, 2)),
-    ("short", 128): Plan(_span(32, 16, 4, 1), _span(16, 16, 4, 1), _span(16, 16, 4, 1)),
-    ("short", 256): Plan(_span(16, 16, 4, 1), _span(16, 16, 4, 1), _span(16, 16, 4, 1)),
-    ("long", 64): Plan(Config(32, 32, 2, 2), Config(32, 32, 2, 2), Config(32, 16, 2, 2)),
-    ("long", 128): Plan(Config(32, 32, 4, 1), Config(32, 16, 4, 1), Config(32, 16, 4, 1)),
-    ("long", 256): Plan(Config(16, 16, 4, 1), Config(16, 16, 4, 1), Config(16, 16, 4, 1)),
+    ("short", 64): PassConfigs(_span(32, 32, 2, 2), _span(32, 16, 2, 2), _span(32, 16, 2, 2)),
+    ("short", 128): PassConfigs(_span(32, 16, 4, 1), _span(16, 16, 4, 1), _span(16, 16, 4, 1)),
+    ("short", 256): PassConfigs(_span(16, 16, 4, 1), _span(16, 16, 4, 1), _span(16, 16, 4, 1)),
+    ("long", 64): PassConfigs(Config(32, 32, 2, 2), Config(32, 32, 2, 2), Config(32, 16, 2, 2)),
+    ("long", 128): PassConfigs(Config(32, 32, 4, 1), Config(32, 16, 4, 1), Config(32, 16, 4, 1)),
+    ("long", 256): PassConfigs(Config(16, 16, 4, 1), Config(16, 16, 4, 1), Config(16, 16, 4, 1)),
 }
 # The forward pass of decoding, by the bytes in a head.
 _DECODE = {
@@ -97,7 +97,7 @@ VARIANTS = {
 }
 
 
-def choose(inputs: Inputs) -> Plan:
+def choose(inputs: Inputs) -> PassConfigs:
     q, k, v = inputs[:3]
     regime = regime_of(
         *(q.shape[0], inputs.key_count, inputs.q_offsets.shape[0] - 1),
@@ -111,12 +111,12 @@ def choose(inputs: Inputs) -> Plan:
 @functools.cache
 def _plan(
     regime: str, width: int, dtype: torch.dtype, capability: tuple[int, int], outcome: Outcome
-) -> Plan:
+) -> PassConfigs:
     table = _FLOAT32 if dtype is torch.float32 else _HOPPER if capability[0] == 9 else _PORTABLE
     plan = table["long" if regime == "decode" else regime, width]
     if regime == "decode":
         plan = plan._replace(forward=_DECODE[width * dtype.itemsize])
     variant = dict(outcome.tiles).get(f"{regime} {width} {dtype.itemsize}", "table")
     for change in (*VARIANTS[variant], *[_without_tma] * (TMA not in outcome.passed)):
-        plan = Plan(*map(change, plan))
+        plan = PassConfigs(*map(change, plan))
     return plan

@@ -126,7 +126,7 @@ def accumulator_of(dtype: torch.dtype) -> torch.dtype:
     return dtype if dtype is torch.float64 else torch.float32
 
 
-class Plan(NamedTuple):
+class RowLaunch(NamedTuple):
     batch: tuple[Tensor, int, int, int, int, int]  # offsets, count, total, slots, chunk, width
     block: tuple[int, int, int]  # ROWS, SPANS, COLS
     warps: int
@@ -135,7 +135,7 @@ class Plan(NamedTuple):
     everything: tuple[int]  # The grid of the slots and the sequences.
 
 
-def plan(kind: str, offsets: Tensor, packed: Tensor) -> Plan:
+def plan(kind: str, offsets: Tensor, packed: Tensor) -> RowLaunch:
     """The launch of a row kernel of a `kind` that `tiles.for_rows` knows, on (rows, width)."""
     count, (total, width), itemsize = offsets.shape[0] - 1, packed.shape, packed.itemsize
     tall = total >= tiles.TALL * count
@@ -144,4 +144,4 @@ def plan(kind: str, offsets: Tensor, packed: Tensor) -> Plan:
     slots, blocks = groups * spans, cdiv(width, cols)
     batch = offsets.contiguous(), count, total, slots, chunk, width
     everything = (groups + cdiv(count, spans)) * blocks
-    return Plan(batch, (rows, spans, cols), warps, slots, (groups * blocks,), (everything,))
+    return RowLaunch(batch, (rows, spans, cols), warps, slots, (groups * blocks,), (everything,))

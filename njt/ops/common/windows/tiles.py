@@ -55,7 +55,7 @@ def _tiles_in(lengths: Tensor, size: int | Tensor) -> Tensor:
     return (lengths + (size - 1)) // size
 
 
-class Tiles:
+class ImageTiles:
     """Cuts the cells of `source` as `cuts` says, for tiles of `result` that have `sizes`."""
 
     def __init__(
@@ -135,7 +135,9 @@ def windowed(layout: Layout, windows: dict[int, Window]) -> Layout:
     return layout
 
 
-def tiles_for(source: Layout, windows: dict[int, Window], result: Layout | None = None) -> Tiles:
+def tiles_for(
+    source: Layout, windows: dict[int, Window], result: Layout | None = None
+) -> ImageTiles:
     """For a dense op that slides `windows`, without their padding. Other ragged dims stay as is."""
     result = windowed(source, windows) if result is None else result
     cuts, sizes = {}, {}
@@ -148,4 +150,4 @@ def tiles_for(source: Layout, windows: dict[int, Window], result: Layout | None 
             source.ragged_at(dim).lengths
         )
         cuts[dim] = Cut(-before, size * stride, (size - 1) * stride + span, ends)
-    return Tiles(source, cuts, result, sizes)
+    return ImageTiles(source, cuts, result, sizes)
