@@ -10,7 +10,8 @@ from typing import Any
 from torch import nn
 
 from njt.hf import attention, forward, generation, models, rope, trainer
-from njt.vectorize.compiled import vectorized_by_id
+from njt.vectorize.api import run_for_a_graph
+from njt.vectorize.compile import register
 from njt.vectorize.subclass import subclass_in_disguise
 
 _METHODS = ("forward", "generate")
@@ -28,7 +29,7 @@ def install(module: Any) -> None:
             if name in vars(module):
                 vars(module)[f"njt_stock_{name}"] = vars(module).pop(name)
     vars(module).pop("njt_is_restored", None)
-    vectorized_by_id[id(module)] = module
+    register(module)
 
 
 def remove(module: Any) -> None:
@@ -68,6 +69,7 @@ def _unpadded_class(stock: Any, is_rotary: bool) -> type:
         # As njt.vectorize's graphs ask.
         "njt_original": lambda self: functools.partial(forward.run_jagged, self),
         "njt_splits": True,
+        "njt_run": run_for_a_graph,
     }
     if hasattr(stock, "generate"):
 
@@ -88,5 +90,5 @@ def _new_module(stock: type, is_rotary: bool) -> Any:
     """Saved models name this function."""
     attention.register()  # this may be another process
     module: Any = object.__new__(_unpadded_class(stock, is_rotary))
-    vectorized_by_id[id(module)] = module
+    register(module)
     return module

@@ -14,7 +14,7 @@ from njt.core.tensor import JaggedTensor
 from njt.hf import attention, models
 from njt.hf.arguments import Plan, cache_in, plan_for, tokens_in
 from njt.hf.hidden_states import on_the_path
-from njt.vectorize import compiled
+from njt.vectorize import compile as compiled
 from njt.vectorize.api import call_vectorized
 
 generating = threading.local()  # its `step` takes each forward while generate() runs
@@ -52,7 +52,7 @@ def _needs_no_plan(arguments: dict[str, Any]) -> bool:
 @torch.compiler.disable
 def _plan(model: Any, arguments: dict[str, Any]) -> Plan | tuple[Any] | None:
     """None for the stock path. A tuple holds the result itself."""
-    compiled.vectorized_by_id[id(model)] = model
+    compiled.register(model)
     step = getattr(generating, "step", None)
     if step is not None and not model.config.is_encoder_decoder:
         return step(model, arguments)

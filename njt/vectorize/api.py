@@ -10,7 +10,7 @@ from torch import nn
 from njt._torch.dynamo import run_eagerly
 from njt.core.scope import thread
 from njt.core.tensor import JaggedTensor
-from njt.vectorize import compiled
+from njt.vectorize import compile as compiled
 from njt.vectorize.containers import leaves_of, zipped
 from njt.vectorize.notes import Kind, mark
 from njt.vectorize.per_sequence import as_batch, len_of
@@ -75,11 +75,20 @@ def _has_a_batch(value: Any) -> bool:
     return isinstance(value, JaggedTensor)
 
 
+def run_for_a_graph(vectorized: Any, args: tuple, kwargs: dict[str, Any], traced: bool) -> Any:
+    call = vectorized.njt_original(), args, kwargs
+    if vectorized.njt_splits and not traced:
+        return run_split(*call)
+    return run_in_a_scope(*call, first_batch((args, kwargs)))[0]  # type: ignore[arg-type]
+
+
 class _VectorizedFunction:
+    njt_run = run_for_a_graph
+
     def __init__(self, function: Callable[..., Any], split: bool) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self.njt_splits = function, split
-        compiled.vectorized_by_id[id(self)] = self
+        compiled.register(self)
 
     def njt_original(self) -> Callable[..., Any]:
         return self._function
@@ -101,9 +110,9 @@ class _VectorizedFunction:
 
 @functools.cache
 def _vectorized_class(dense_class: Any, split: bool) -> type:
-    def __call__(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_dynamo_compiling():
-            return call_vectorized(self.njt_original(), args, kwargs, split)  # type: ignore[operator]
+            return call_vectorized(self.njt_original(), args, kwargs, split)
         if _has_a_batch((args, kwargs)):
             return compiled.call_in_a_graph(self, args, kwargs)
         return dense_class.__call__(self, *args, **kwargs)
@@ -124,6 +133,7 @@ def _vectorized_class(dense_class: Any, split: bool) -> type:
         "njt_original": lambda self: functools.partial(dense_class.__call__, self),
         "njt_dense_class": dense_class,
         "njt_splits": split,
+        "njt_run": run_for_a_graph,
     }
     return subclass_in_disguise(dense_class, members)
 
@@ -131,5 +141,5 @@ def _vectorized_class(dense_class: Any, split: bool) -> type:
 def _new_module(dense_class: type, split: bool) -> Any:
     """Saved modules name this function."""
     module: Any = object.__new__(_vectorized_class(dense_class, split))
-    compiled.vectorized_by_id[id(module)] = module
+    compiled.register(module)
     return module
