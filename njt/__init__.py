@@ -16,6 +16,7 @@ from njt.attention import (
     varlen_attention,
     varlen_attention_qkvpacked,
 )
+from njt.check import check
 from njt.core.compile.source import hide_from_dynamo as _hide_from_dynamo
 from njt.core.construction import (
     as_nested_tensor,
@@ -37,7 +38,7 @@ from njt.ops.grouping import compress, group_by
 from njt.ops.linear_scan import linear_scan
 from njt.ops.map import map
 from njt.ops.reductions import reduce
-from njt.vectorize import check, vectorize
+from njt.vectorize import vectorize
 
 __all__ = [
     "AuxOutput",

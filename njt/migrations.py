@@ -22,6 +22,7 @@ _MOVED = {
     "njt.ops.per_sequence:PerformanceWarning": "njt.ops.common.fallback:PerformanceWarning",
     "njt.ops.per_sequence:map": "njt.ops.map:map",
     "njt.ops.per_sequence:strict": "njt.ops.common.fallback:strict",
+    "njt.vectorize.check:check": "njt.check:check",
 }
 _OLDER_CONTAINER = (
     "this jagged tensor was saved in format 1 with _use_new_zipfile_serialization=False, so its "

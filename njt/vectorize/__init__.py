@@ -13,6 +13,5 @@ Each rule in `rules` gives what the call gives on each sequence alone, as a batc
 
 from njt.vectorize import rules  # noqa: F401
 from njt.vectorize.api import vectorize
-from njt.vectorize.check import check
 
-__all__ = ["check", "vectorize"]
+__all__ = ["vectorize"]
