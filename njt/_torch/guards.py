@@ -15,6 +15,8 @@ IMPURE_FUNCTIONS = {
 }
 # The modules whose frames `torch.compiler.disable` puts between a function and its caller.
 WRAPPER_MODULES = ("torch._compile", "torch._dynamo.eval_frame")
+# What those modules keep on a function that they wrap.
+WRAPPER_CACHE = "__dynamo_disable"
 # Where `nn.Module.__getattr__` looks.
 MODULE_MEMBERS = ("_modules", "_parameters", "_buffers")
 

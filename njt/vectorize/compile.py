@@ -20,7 +20,7 @@ from njt._torch.tensors import tree_flatten, tree_unflatten
 from njt.core.compile.source import source_hash
 from njt.core.compile.state.calls import UnguardableError
 from njt.core.compile.state.snapshot import Snapshot
-from njt.core.compile.state.walk import GuardedState, Path
+from njt.core.compile.state.walk import GuardedState, NewTensorError, Path
 from njt.core.tensor import JaggedTensor
 
 Args = tuple[object, ...]
@@ -60,6 +60,7 @@ class _Trace:
         self.inputs: list[tuple[list[Path], list[Tensor]]] = []  # those that each attempt added
         self.published: list[str] = []
         self.finalizers: list[weakref.finalize] = []
+        self.mismatch: Snapshot | None = None  # the last that failed, so as to fail again quickly
         self.refusal: UnguardableError | None = None
         try:
             self.state = GuardedState(_registered[key])
@@ -86,10 +87,13 @@ class _Trace:
 
     def holds(self) -> bool:
         """The guard. It also puts the tensors of the moment where the graph reads its inputs."""
-        if self.snapshot.is_current():
-            return True
+        if self.refusal is not None or self.snapshot.is_current():
+            return self.refusal is None
+        if self.mismatch is not None and self.mismatch.is_current():
+            return False
         snapshot = Snapshot(self.state)
         if snapshot.values != self.snapshot.values:
+            self.mismatch = snapshot
             return False
         for paths, tensors in self.inputs:
             tensors[:] = [snapshot.tensors[path] for path in paths]
@@ -104,8 +108,8 @@ class _Trace:
         try:
             with self.state.replacing(self.paths, tensors), self.state.watching(tensors):
                 result = vectorized.njt_run(args, kwargs, True)
-        except UnguardableError:
-            if self.state.has_new_tensors and self.add_inputs():
+        except NewTensorError:
+            if self.add_inputs():
                 return None
             raise
         if self.add_inputs():

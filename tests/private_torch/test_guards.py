@@ -78,5 +78,13 @@ def test_the_impure_functions_are_defined_there(module):
     assert set(guards.IMPURE_FUNCTIONS[module]) <= _names_in(module)
 
 
+def test_a_wrapper_keeps_its_cache_on_the_function():
+    def function():
+        pass
+
+    torch._disable_dynamo(function)()
+    assert list(vars(function)) == [guards.WRAPPER_CACHE]
+
+
 def test_a_module_keeps_its_members_in_these_dicts():
     assert all(isinstance(vars(torch.nn.Identity())[name], dict) for name in guards.MODULE_MEMBERS)

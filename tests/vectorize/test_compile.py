@@ -1,6 +1,7 @@
 import collections
 import contextlib
 import contextvars
+import copy
 import cProfile
 import dataclasses
 import enum
@@ -21,6 +22,7 @@ import torch
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import njt
 from tests.support import dense_models
@@ -281,6 +283,11 @@ CHANGED = {
         {"held": threading.local()},
         lambda m, p: setattr(m.held, "scale", 3),
     ),
+    "learning rate": (
+        lambda m: m.held.param_groups[0]["lr"],
+        {"held": torch.optim.SGD([torch.ones(1)], lr=1.0)},
+        lambda m, p: m.held.param_groups[0].update(lr=3.0),
+    ),
     "context variable": (lambda m: VARIABLE.get(), {}, lambda m, p: VARIABLE.set(3)),
     "environment": (
         lambda m: int(os.getenv("NJT_TEST_SCALE", "1")),
@@ -482,6 +489,17 @@ def test_hooks_collect_real_activations_and_gradients():
     assert_close(seen, [torch.cat(sequences).sum(0)])
 
 
+@pytest.mark.parametrize("name", ["grad", "strength"])
+def test_a_new_attribute_of_a_tensor_is_seen(name):
+    model = Scaled(lambda m: 1 + (m.held.grad is None), held=torch.ones(4))
+    if name == "strength":
+        model.factor = lambda m: 1 + hasattr(m.held, "strength")
+    compiled, sequences = torch.compile(njt.vectorize(model), backend="aot_eager"), some_sequences()
+    assert_compiled_as_alone(compiled, model, sequences)
+    setattr(model.held, name, threes())
+    assert_compiled_as_alone(compiled, model, sequences)
+
+
 def test_a_break_leaves_other_functions_compiled():
     batch, counter = njt.nested_tensor(some_sequences()), CompileCounterWithBackend("aot_eager")
     for factor in (lambda m: random.random(), lambda m: 2):
@@ -517,6 +535,46 @@ def test_a_profiler_keeps_running():
         compiled_whole(torch.sin)[0](njt.nested_tensor(some_sequences()))
         after()
     assert after.__code__ in [entry.code for entry in profiler.getstats()]
+
+
+def test_stock_layers_compile_whole_under_a_checkpoint():
+    layer = nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0, batch_first=True)
+    compiled = compiled_whole(lambda x: checkpoint(layer, x, use_reentrant=False))[0]
+    assert_compiled_as_alone(compiled, layer, some_sequences(), list(layer.parameters()))
+
+
+@pytest.mark.parametrize("effect", ["append", "item"])
+def test_a_custom_backward_keeps_its_side_effects(effect):
+    seen, bias = [None], nn.Parameter(torch.ones(4))
+
+    def append(ctx, gradient):
+        seen.append(gradient)
+        return gradient
+
+    def item(ctx, gradient):
+        seen[0] = gradient
+        return gradient
+
+    spy = type("Spy", (Reversal,), {"backward": staticmethod(locals()[effect])})
+    compiled = torch.compile(njt.vectorize(lambda x: x * spy.apply(bias)), backend="aot_eager")
+    sequences = some_sequences()
+    compiled(njt.nested_tensor(sequences)).sum().backward()
+    assert_close(seen[-1], torch.cat(sequences).sum(0))
+
+
+@pytest.mark.parametrize("name", ["Bert", "Llama"])
+def test_a_model_that_installs_its_own_hooks_compiles_whole(name):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    config = getattr(transformers, f"{name}Config")(vocab_size=20, num_hidden_layers=1, **sizes)
+    stock, ids = transformers.AutoModel.from_config(config).eval(), [[1, 2, 3], [4, 5]]
+    model, counter = njt.hf.unpad(copy.deepcopy(stock)), CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(model, fullgraph=True, backend=counter)
+    expected = [stock(torch.tensor([x]), output_hidden_states=True).hidden_states for x in ids]
+    for run in compiled, compiled, model:
+        got = run(njt.nested_tensor(ids), output_hidden_states=True).hidden_states
+        assert_close([x.unbind() for x in got], [[x[0] for x in each] for each in zip(*expected)])
+    assert counter.frame_count == 1
 
 
 def test_a_graph_follows_lora_adapters():

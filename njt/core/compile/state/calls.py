@@ -34,7 +34,7 @@ class Role(enum.Enum):
 _ROLES = dict.fromkeys(TRACER_PACKAGES, Role.TRACER) | {
     package: role
     for role, packages in {
-        Role.MODEL: "os torch.nn torch.ao torch.distributions",
+        Role.MODEL: "os torch.nn torch.ao torch.distributions torch.optim torch.amp.grad_scaler",
         Role.HELPER: "numpy packaging typing_extensions",
         Role.LIBRARY: "njt.hf einops einx",
         Role.FRAMEWORK: "njt torch torch.nn.attention torch.nn.parallel",
@@ -52,8 +52,9 @@ _PURE_BUILTINS = frozenset(
     "_getframe _getframemodulename getrecursionlimit intern exc_info fspath".split()
 )
 # The collector runs a finalizer anywhere. The others are transformers', and act only once.
-_UNWATCHED = ("__del__", "warning_once", "info_once", "_can_set_attn_implementation")
-UNWATCHED_ATTRIBUTES = ("_can_set_attn_implementation_cached_value",)
+_UNWATCHED = ("__del__", "warning_once", "info_once")
+# Transformers' own, which prepare a model once and keep no tensor. What they change may stay.
+_SET_UPS = ("_can_set_attn_implementation", "install_all_output_capturing_hooks")
 _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9  # of `type.__flags__`
 
 
@@ -109,14 +110,18 @@ def opaque_class_of(value: object) -> type | None:
 def watching(
     on_call: Callable[[CodeType, dict[str, object], Role], None],
     on_return: Callable[[CodeType, object], None],
+    on_set_up: Callable[[], Callable[[], None]],
 ) -> Iterator[None]:
     """Reports the Python functions that this thread runs, and stops a model's impure calls.
+
+    `on_set_up` runs before a library's one-time preparation, and its result runs after it.
 
     Raises:
         UnguardableError: In place of a call such as `print` or `random.random`.
     """
     roles: dict[object, Role] = {}
     muted: FrameType | None = None
+    after_muted: list[Callable[[], None]] = []
 
     def role_in(frame: FrameType) -> Role:
         name = frame.f_globals.get("__name__")
@@ -147,9 +152,14 @@ def watching(
         if muted is not None:
             if frame is muted and event == "return":
                 muted = None
+                while after_muted:
+                    after_muted.pop()()
         elif event == "call":
             if role_in(frame) is Role.TRACER or frame.f_code.co_name in _UNWATCHED:
                 muted = frame
+            elif frame.f_code.co_name in _SET_UPS:
+                muted = frame
+                after_muted.append(on_set_up())
             else:
                 enter(frame)
         elif event == "return":

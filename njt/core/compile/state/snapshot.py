@@ -3,6 +3,7 @@
 import operator
 import sys
 from collections.abc import Collection, Iterator, Sized
+from contextvars import ContextVar
 from itertools import chain
 from types import MappingProxyType
 
@@ -28,9 +29,9 @@ class Snapshot:
         self.tensor_attributes: set[str] = set()
         self._names = state.names
         self._views: list[Collection[object]] = []
+        self._sized: list[Sized] = []
         self._arrays: list[tuple[places.Array, object]] = []
         self._objects: list[object] = []
-        self._fields = [(holder, key) for (_, key), holder in state.fields.items()]
         slots = [
             (place, namespace.members, key)
             for place, namespace in state.namespaces.items()
@@ -39,11 +40,20 @@ class Snapshot:
         ]
         for place, members, key in slots:
             self._add((place, key), members[key], ())
-        for path, holder in state.fields.items():
-            self._add(path, places.read(holder, path[1]), ())
+        present, self._other_fields = [], []
+        for (field, name), holder in state.fields.items():
+            value = places.read(holder, name)
+            self._add((field, name), value, ())
+            if value is places.MISSING or isinstance(holder, ContextVar):
+                self._other_fields.append((holder, name))
+            elif isinstance(holder, dict):
+                slots.append((field, holder, str(name)))
+            else:
+                present.append((holder, str(name)))
         # The rest serves `is_current`, in lists that `map` can run through without Python code.
         self._members, self._keys = [slot[1] for slot in slots], [slot[2] for slot in slots]
-        self._sized: list[Sized] = [*self._views, *(x.members for x in state.namespaces.values())]
+        self._holders, self._attributes = [x for x, _ in present], [name for _, name in present]
+        self._sized += [*self._views, *(x.members for x in state.namespaces.values())]
         self._views = [view for view in self._views if view]
         self._sizes, self._parts = list(map(len, self._sized)), list(self._current_parts())
 
@@ -53,7 +63,7 @@ class Snapshot:
             return False
         try:
             is_same = places.are_identical(self._current_parts(), self._parts)
-        except KeyError:
+        except (KeyError, AttributeError, ValueError):  # the last is an emptied cell's
             return False
         return is_same and all(places.contents_of(array) == was for array, was in self._arrays)
 
@@ -62,13 +72,16 @@ class Snapshot:
             map(operator.getitem, self._members, self._keys),
             chain.from_iterable(self._views),
             map(type, self._objects),
-            (places.read(holder, key) for holder, key in self._fields),
+            map(getattr, self._holders, self._attributes),
+            (places.read(holder, key) for holder, key in self._other_fields),
         )
 
     def _add(self, path: Path, value: object, within: tuple[int, ...]) -> None:
         kind = type(value)
         if issubclass(kind, Tensor) and isinstance(value, Tensor):
-            names = self._names & vars(value).keys() if kind in (Tensor, nn.Parameter) else set()
+            own = vars(value) if kind in (Tensor, nn.Parameter) else {}
+            names = self._names & {"grad", *own}
+            self._sized.append(own)
             self.tensors[path], self.values[path] = value, (Tensor, names)
             self.tensor_attributes |= names
         elif kind in places.SCALARS or places.is_numpy_scalar(value):

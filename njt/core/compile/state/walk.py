@@ -27,7 +27,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from njt._torch.guards import MODULE_MEMBERS
+from njt._torch.guards import MODULE_MEMBERS, WRAPPER_CACHE
 from njt._torch.tensors import tree_flatten
 from njt.core.compile.state import calls, places
 from njt.core.compile.state.calls import Role, UnguardableError, role_of
@@ -51,6 +51,10 @@ _STORES = {"STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF"}
 _EFFECTS = {"print", "append", "extend", "update", "random", "time", "setattr"}
 
 
+class NewTensorError(UnguardableError):
+    """Stops a run before it uses a tensor that was not replaced. The next run may replace it."""
+
+
 class Namespace(NamedTuple):
     """The attributes of an object. `owner` is a class or a Python module, or else None."""
 
@@ -69,14 +73,13 @@ class GuardedState:
         names: Every attribute name in the code that has run.
         namespaces: The attributes of each object that was reached, by the id of their holder.
         fields: Cells, slots and globals, as the id of a holder and a key, each with that holder.
-        has_new_tensors: Whether the last run reached a tensor that was not replaced.
     """
 
     def __init__(self, root: object) -> None:
         self.names = {*MODULE_MEMBERS, "__wrapped__"}
         self.namespaces: dict[object, Namespace] = {}
         self.fields: dict[tuple[object, object], object] = {}
-        self.has_new_tensors = self._computes_names = self._is_watching = False
+        self._has_new_tensors = self._computes_names = self._is_watching = False
         self._objects: dict[int, object] = {}  # keeps each id in use
         self._seen: set[tuple[int, bool]] = set()
         self._waiting: defaultdict[object, list[Callable[[], None]]] = defaultdict(list)
@@ -97,7 +100,7 @@ class GuardedState:
                 return is_named
             if role_of(vars(namespace.owner).get("__name__")) is not Role.MODEL:
                 return False  # tracing itself changes the data of such a module
-        if is_named or key in calls.UNWATCHED_ATTRIBUTES:
+        if is_named or key == WRAPPER_CACHE:
             return is_named
         return type(value) is FunctionType if str(key).startswith("__") else self._computes_names
 
@@ -110,9 +113,9 @@ class GuardedState:
     def watching(self, stand_ins: list[Tensor]) -> Iterator[None]:
         """Follows the code that runs. If that changes the state, undoes it and raises."""
         self._stand_ins, self._is_watching = set(map(id, stand_ins)), True
-        self._restorers, self.has_new_tensors = [save() for save in self._savers], False
+        self._restorers, self._has_new_tensors = [save() for save in self._savers], False
         try:
-            with calls.watching(self._on_call, self._on_return):
+            with calls.watching(self._on_call, self._on_return, self._on_set_up):
                 yield
         finally:
             changes = [change for restore in self._restorers[::-1] if (change := restore())]
@@ -153,8 +156,12 @@ class GuardedState:
             yield
 
     def _on_call(self, code: CodeType, space: dict[str, object], role: Role) -> None:
-        if self._roles.get(code) in (role, Role.HELPER):
-            return
+        if self._roles.get(code) not in (role, Role.HELPER):
+            self._follow_code(code, space, role)
+        if self._has_new_tensors:
+            raise NewTensorError("reads a tensor that cannot be made an input of the graph")
+
+    def _follow_code(self, code: CodeType, space: dict[str, object], role: Role) -> None:
         self._roles[code] = role
         events: list[object] = [code]
         if role is Role.MODEL:
@@ -171,13 +178,28 @@ class GuardedState:
         for event in [*events, _ANY_NAME] if self._computes_names else events:
             for follow in self._waiting.pop(event, ()):
                 follow()
-        if self.has_new_tensors and self._is_watching:
-            raise UnguardableError("reads a tensor that cannot be made an input of the graph")
 
     def _on_return(self, code: CodeType, value: object) -> None:
         is_cached = self._cached_codes and code in self._cached_codes
         if is_cached and any(isinstance(part, Tensor) for part in tree_flatten(value)[0]):
             raise UnguardableError(f"keeps a tensor in the cache of {code.co_name}")
+
+    def _on_set_up(self) -> Callable[[], None]:
+        """Returns a function that takes the changes made since for part of the original state."""
+        undos = [save() for save in self._savers]
+
+        def accept() -> None:
+            redos = [save() for save in self._savers]
+            for at, (undo, redo) in enumerate(zip(undos, redos)):
+                if undo():
+                    redo()
+                    self._restorers[at] = redo
+            for key, value in list(self._objects.items()):
+                if issubclass(type(value), MUTABLE) and value is not sys.modules:
+                    for part in list(chain(*places.views_of(value))):
+                        self._follow(part, (key, True) in self._seen)
+
+        return accept
 
     def _when(self, event: str | CodeType, follow: Callable[[], None]) -> None:
         """Runs `follow` once that name is read or that code runs."""
@@ -190,7 +212,7 @@ class GuardedState:
         """What is only reached by a computed name is guarded, but is no reason to refuse."""
         kind = type(value)
         if issubclass(kind, Tensor):
-            self.has_new_tensors |= id(value) not in self._stand_ins
+            self._has_new_tensors |= id(value) not in self._stand_ins
             return
         if kind in places.SCALARS or (id(value), is_named) in self._seen:
             return
@@ -253,7 +275,7 @@ class GuardedState:
             return
         code, role = function.__code__, role_of(function.__globals__.get("__name__"))
         self._follow(function)
-        self._on_call(code, function.__globals__, role)
+        self._follow_code(code, function.__globals__, role)
         outer = [read(cell, "cell_contents") for cell in function.__closure__ or ()]
         if role is Role.MODEL:
             outer += [function.__globals__.get(name) for name in code.co_names]
