@@ -168,7 +168,9 @@ def test_two_ragged_dims_keep_few_indices():
         # An earlier compile may have left tensors of symbolic sizes behind.
         tensors = (t for t in tensors if not t.is_nested and all(type(n) is int for n in t.shape))
         return sum(
-            t.nbytes for t in tensors if t.dtype is torch.int64 and t.layout is torch.strided
+            8 * t.shape.numel()
+            for t in tensors
+            if t.dtype is torch.int64 and t.layout is torch.strided
         )
 
     x, before = random_batch((None, 2), (100, 200), grad=False), live_indices()
