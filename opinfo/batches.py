@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import permutations
 from typing import Any
 
 import torch
@@ -38,6 +39,10 @@ SOME_EMPTY = Layout("some empty", (B, J, 6), lengths=(2, 0, 0, 4, 0))
 ALL_EMPTY = Layout("all empty", (B, J, 6), Storage(gaps=True), (0, 0))
 NO_SEQUENCES = Layout("no sequences", (B, J, 6), lengths=())
 TWO_RAGGED = Layout("two ragged", (B, 2, J, K))
+# J is the major dim in each, so these hold both orders of the cells too.
+OTHER_ORDERS = tuple(
+    Layout(f"two ragged as {order}", (B, *order)) for order in permutations((6, J, K))
+)[1:]
 SKEWED_LENGTHS = (*(6, 5) * 18, 560, *(5, 6) * 18)
 
 NONEMPTY = (
@@ -47,8 +52,9 @@ NONEMPTY = (
 EMPTY = (SOME_EMPTY, ALL_EMPTY, NO_SEQUENCES)
 STANDARD = NONEMPTY + EMPTY
 WITH_PAIRS = (*STANDARD, TWO_RAGGED)
+EVERY_ORDER = (*WITH_PAIRS, *OTHER_ORDERS)
 WITH_FEATURES = tuple(layout for layout in STANDARD if len(layout.shape) > 2)
-MATRICES = tuple(layout for layout in WITH_PAIRS if len(layout.shape) > 2)
+MATRICES = tuple(layout for layout in EVERY_ORDER if len(layout.shape) > 2)
 # For generators that choose their own shapes.
 NONEMPTY_STORAGES = (PACKED, TRANSPOSED, GAPPED, GAPPED_TRANSPOSED, MARGINS, SQUARE_LEAF)
 STORAGES = NONEMPTY_STORAGES + EMPTY
@@ -120,6 +126,11 @@ class Batch:
     ) -> Any:
         """A batch. `edit` changes the values, which it sees without the batch dim."""
         shape = shape or self.shape
+        order = None
+        if K in shape and shape[-2:] != (J, K):
+            built = sorted(range(len(shape)), key=lambda d: {J: 1, K: 2}.get(shape[d], 0))
+            order = tuple(map(built.index, range(len(shape))))
+            shape = tuple(shape[d] for d in built)
         lengths = self.lengths if lengths is None else lengths
         sizes = {J: sum(lengths) if lengths else PROBE_LENGTH, K: max(self.other_lengths or [0])}
         rows = self.values([sizes.get(n, n) for n in shape[1:]], dtype, low, high)
@@ -129,7 +140,7 @@ class Batch:
             return batch
         if not rows.is_floating_point():
             batch = replace(batch, rows=rows.real.double(), differentiable=False)
-        return Pairs(batch, self.other_lengths, rows.dtype)
+        return Pairs(batch, self.other_lengths, rows.dtype, order)
 
     def other(self, *args: Any, **kwargs: Any) -> Any:
         """A batch whose buffer is laid out differently from that of `jagged()`."""

@@ -92,6 +92,7 @@ class Sequences:
     parts: list[Tensor]
     dim: int | None = None  # the ragged dim, counting the batch dim
     probe: Tensor | None = None  # stands in for a sequence, to learn an empty batch's shape
+    minor_dim: int = -1  # where K stands
 
     def __len__(self) -> int:
         return len(self.parts)
@@ -295,18 +296,25 @@ class Ragged(Operand):
 
 @dataclass(eq=False)
 class Pairs(Operand):
-    """A batch whose last two dims are ragged.
+    """A batch with two ragged dims: the last two, unless `order` permutes the dims.
 
-    Only a product makes one, so it is built as `rows @ identity.mT`, where `rows` is as wide as
+    It is built as `rows @ identity.mT`, where `rows` is as wide as
     the longest second length and `identity` picks each sequence's own columns.
     """
 
     left: Ragged  # float64 unless `dtype` is floating
     widths: tuple[int, ...]
     dtype: torch.dtype
+    order: tuple[int, ...] | None = None
+
+    @property
+    def dims(self) -> dict[Size, int]:
+        order = self.order or range(self.left.dim + 2)
+        return {J: order.index(self.left.dim), K: order.index(self.left.dim + 1)}
 
     def __repr__(self) -> str:
-        return _describe("pairs", [B, *self.left.rows.shape[:-2], J, K], self.dtype)
+        shape = [B, *self.left.rows.shape[:-2], J, K]
+        return _describe("pairs", [shape[d] for d in self.order or range(len(shape))], self.dtype)
 
     def bind_dense(self, binding: Binding) -> Bound:
         left = self.left.bind_dense(Binding(binding.device, binding.grad))
@@ -314,7 +322,9 @@ class Pairs(Operand):
             part[..., :width].to(self.dtype, copy=True)
             for part, width in zip(left.value.parts, self.widths)
         ]
-        return Bound(Sequences(parts, self.left.dim), left.leaves, lambda: parts)
+        if self.order:
+            parts = [part.permute([d - 1 for d in self.order[1:]]) for part in parts]
+        return Bound(Sequences(parts, self.dims[J], None, self.dims[K]), left.leaves, lambda: parts)
 
     def bind_jagged(self, binding: Binding) -> Bound:
         rows = self.left.rows
@@ -323,6 +333,7 @@ class Pairs(Operand):
         right = Ragged(identity.expand(*rows.shape[:-2], -1, -1), self.widths, self.left.dim)
         batch = left.value @ right.bind_jagged(Binding(binding.device)).value.mT
         batch = batch if batch.dtype == self.dtype else batch.to(self.dtype)
+        batch = batch.permute(self.order) if self.order else batch
         return Bound(batch, left.leaves, lambda: list(batch.unbind()))
 
 

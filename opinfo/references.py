@@ -31,7 +31,9 @@ def _substitute(args: Any, kwargs: Any, dense: Callable[[Any], Tensor]) -> Any:
             return dense(item)
         if item is B or item is J or item is K:
             batch = _first_batch(args, kwargs)
-            return dense(batch).size(0 if item is B else batch.dim if item is J else -1)
+            return dense(batch).size(
+                0 if item is B else batch.dim if item is J else batch.minor_dim
+            )
         return item
 
     return map_nested(swap, (args, kwargs))

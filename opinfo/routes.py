@@ -29,12 +29,12 @@ def _with_sizes(op: Call, sample: Sample) -> Callable[[Any, Any, Any], Any]:
     if not find_nested(Size, arguments):
         return lambda args, kwargs, batch: op(*args, **kwargs)
     first = find_nested(Ragged | Pairs, arguments)[0]
-    ragged = first.left.dim if isinstance(first, Pairs) else first.dim
+    dims = {B: 0, **(first.dims if isinstance(first, Pairs) else {J: first.dim, K: -1})}
 
     def run(args: Any, kwargs: Any, batch: Any) -> Any:
         def size(item: Any) -> Any:
             if item is B or item is J or item is K:
-                return batch.shape[0 if item is B else ragged if item is J else -1]
+                return batch.shape[dims[item]]
             return item
 
         return op(*map_nested(size, args), **map_nested(size, kwargs))

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from opinfo.batches import WITH_PAIRS, Batch
+from opinfo.batches import EVERY_ORDER, Batch
 from opinfo.common.edits import with_nans
 from opinfo.entry import EVERY_DTYPE, Generator, Op
 from opinfo.operands import B, J
@@ -79,7 +79,7 @@ def reduction(
 
 
 def reduction_op(names: str, generate: Generator, **fields: Any) -> Op:
-    return Op(names, generate, **{"dtypes": EVERY_DTYPE, "layouts": WITH_PAIRS, **fields})
+    return Op(names, generate, **{"dtypes": EVERY_DTYPE, "layouts": EVERY_ORDER, **fields})
 
 
 def along(

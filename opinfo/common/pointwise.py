@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from opinfo.batches import MISMATCH, NONEMPTY, WITH_PAIRS, Batch
+from opinfo.batches import MISMATCH, NONEMPTY, OTHER_ORDERS, WITH_PAIRS, Batch
 from opinfo.common.calls import alone
 from opinfo.entry import EVERY_DTYPE, Generator, Op
 from opinfo.sample import Sample, call
@@ -54,7 +54,8 @@ def binary(*, scalars: str = "", choices: tuple[dict[str, Any], ...] = ()) -> Ge
 
 
 def pointwise_op(names: str, generate: Generator | None = None, **fields: Any) -> Op:
-    defaults = {"dtypes": EVERY_DTYPE, "layouts": WITH_PAIRS, "requires_out": True}
+    layouts = (*WITH_PAIRS, OTHER_ORDERS[-1])
+    defaults = {"dtypes": EVERY_DTYPE, "layouts": layouts, "requires_out": True}
     return Op(names, generate or alone, **{**defaults, **fields})
 
 

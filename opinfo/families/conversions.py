@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from opinfo.batches import NONEMPTY, PACKED, STANDARD, WITH_PAIRS, Batch
+from opinfo.batches import EVERY_ORDER, NONEMPTY, PACKED, STANDARD, Batch
 from opinfo.common.calls import alone, given, giving, refused
 from opinfo.common.queries import cut_from_values, query_op, with_ragged_dim
 from opinfo.common.random import constant_op
@@ -62,7 +62,7 @@ def only_element(b: Batch) -> Iterator[Sample]:
 
 
 OPS = [
-    Op("to", to, layouts=WITH_PAIRS, aten={"_to_copy": lambda op, x, dtype: op(x, dtype=dtype)}),
+    Op("to", to, layouts=EVERY_ORDER, aten={"_to_copy": lambda op, x, dtype: op(x, dtype=dtype)}),
     constant_op("", given(), title="to the meta device", call=on_meta, layouts=STANDARD),
     Op("type", given(torch.float32)),
     Op("type_as", lambda b: [call(b.jagged(), b.other(dtype=torch.float32, grad=False))]),
@@ -71,8 +71,8 @@ OPS = [
     *(Op(cast, given(), differentiable=False) for cast in ("cfloat", "cdouble")),
     Op("chalf", given(), title="chalf", call=lambda x: x.chalf().cfloat(), differentiable=False),
     Op("__iter__", iterate, title="iteration", call=lambda x: [*x], marks=[SEVERAL_VIEWS]),
-    Op("contiguous", alone, layouts=WITH_PAIRS),
-    Op("clone", alone, layouts=WITH_PAIRS),
+    Op("contiguous", alone, layouts=EVERY_ORDER),
+    Op("clone", alone, layouts=EVERY_ORDER),
     Op("to_padded_tensor", to_padded, call=lambda x, *args: x.to_padded_tensor(*args),
        layouts=[layout for layout in STANDARD if layout.lengths]),
     query_op("tolist", giving(lambda x: [part.tolist() for part in x.parts])),

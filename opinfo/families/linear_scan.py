@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import njt
-from opinfo.batches import MISMATCH, WITH_PAIRS, Batch
+from opinfo.batches import EVERY_ORDER, MISMATCH, Batch
 from opinfo.common.edits import with_nans, with_zeros
 from opinfo.entry import COMPLEX, Op, Skip
 from opinfo.operands import B, J
@@ -58,7 +58,7 @@ UNUSED_NAN = Skip(
 )
 
 OPS = [
-    Op("", recurrences, title="njt.linear_scan", call=njt.linear_scan, layouts=WITH_PAIRS,
+    Op("", recurrences, title="njt.linear_scan", call=njt.linear_scan, layouts=EVERY_ORDER,
        dtypes=(torch.float64, torch.float32, torch.bfloat16, torch.int64, COMPLEX[0]),
        marks=[UNUSED_NAN]),
 ]  # fmt: skip

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from opinfo.batches import WITH_PAIRS
+from opinfo.batches import EVERY_ORDER
 from opinfo.common.dims import along
 from opinfo.common.edits import with_large, with_nans, with_ties, with_zeros
 from opinfo.entry import EVERY_DTYPE, REALS, WIDE_FLOATS, Op, Skip
@@ -33,7 +33,7 @@ LOST_TO_ROUNDING = Skip(
 
 OPS = [
     Op("cumsum", along({"dtype": torch.float64}, edits=SCANS), dtypes=EVERY_DTYPE,
-       layouts=WITH_PAIRS),
+       layouts=EVERY_ORDER),
     Op("cumprod", along(edits=(with_zeros, with_nans), long=False),
        dtypes=(*WIDE_FLOATS, torch.int64)),
     Op("cummax", along(edits=(with_nans, with_ties)), dtypes=REALS),

@@ -4,6 +4,7 @@ A shape may keep the ragged size, or scale it (`2 * j`, or -1). One that starts 
 and has no other ragged size merges the batch dim away, and gives the dense concatenation.
 """
 
+from collections.abc import Callable
 from itertools import pairwise
 from math import prod
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from njt._torch.symbolic import is_known_contiguous
 from njt.core.autograd.link import as_view, buffer_of, to_packed, wrap
 from njt.core.rules import Op, name_of, rule
 from njt.core.structure.layout import Layout
@@ -27,6 +29,10 @@ from njt.ops.common.layouts import structure_of
 from njt.ops.common.regrouping import merge_with_ragged_dim, merges_as_view, split_ragged_dim
 
 _NEEDS_A_COPY = "no view has this shape, because the elements would have to move; use reshape"
+_BASE_HAS_CHANGED = (
+    "this reshape merged two ragged dims around a fixed one, and its base has changed in place "
+    "since. Reshape again after the change, or clone() the result before it"
+)
 _ATEN_VIEW = torch.ops.aten.view
 
 
@@ -158,11 +164,42 @@ def _reshape_sequences(x: JaggedTensor, sizes: list[Size], dim: int, may_copy: b
         rows = _in_sequence_order(base).reshape(new_leading * ragged.total, prod(sizes[dim + 1 :]))
         return wrap(rows.index_select(0, _sequence_order(ragged, new_leading)).view(sizes), result)
 
+    if layout.grid is not None and _may_be_contiguous(x):
+        return _frozen_copy(x, take)
     if not _is_a_view_when_dense(x, sizes, dim):
         return take(x)
     return copied_view(
         x, take, lambda base, copy: base.copy_(_in_the_shape_of(base, copy)), is_reshape=True
     )
+
+
+def _may_be_contiguous(x: JaggedTensor) -> bool:
+    """Whether `x`, with a dim between its ragged ones, may have been built from contiguous parts.
+
+    Such a batch is stored as `(B, H, W, C).transpose(2, 3)` is, which no dense reshape views.
+    """
+    layout = x._layout
+    if layout.gaps is not None or layout.dim > layout.minor_dim or _size_between(x) == 1:
+        return False
+    return is_known_contiguous(x._data, torch.contiguous_format)
+
+
+def _frozen_copy(x: JaggedTensor, take: Callable[[JaggedTensor], JaggedTensor]) -> JaggedTensor:
+    """`take(x)`, where the dense op may give a view or a copy. A change to either side raises."""
+    copies = [take(x)]
+
+    def take_once(base: JaggedTensor) -> JaggedTensor:
+        if not copies:
+            raise RuntimeError(_BASE_HAS_CHANGED)
+        return copies.pop()
+
+    return copied_view(x, take_once)
+
+
+def _size_between(x: JaggedTensor) -> Size:
+    """The product of the sizes between two ragged dims. 1 if there is only one such dim."""
+    dims = x._layout.dims
+    return prod(x._data.shape[min(dims) + 1 : max(dims)])
 
 
 def _is_one_run(layout: Layout) -> bool:
@@ -228,9 +265,9 @@ def _sequence_order(ragged: Ragged, leading: Size) -> Tensor:
 
 
 def _is_in_order(x: JaggedTensor) -> bool:
-    """Whether `in_sequence_order` moves nothing."""
+    """Whether `_in_sequence_order` moves nothing."""
     layout = x._layout
-    in_order = layout.gaps is None and layout.dim == min(layout.dims)
+    in_order = layout.gaps is None and layout.dim == min(layout.dims) and _size_between(x) == 1
     return in_order and prod(x._data.shape[1 : layout.dim]) == 1
 
 
@@ -238,13 +275,18 @@ def _in_sequence_order(x: JaggedTensor) -> Tensor:
     """A dense tensor whose row-major order is that of each sequence, one after the other."""
     data, layout = to_packed(x)
     data, layout = layout.with_major(min(layout.dims), data)
-    if layout.grid is not None and prod(data.shape[layout.dim + 1 : layout.minor_dim]) != 1:
-        raise RuntimeError("two ragged dims can only merge if they are next to each other")
-    leading = prod(data.shape[1 : layout.dim])
+    blocks, leading, between = layout.blocks, prod(data.shape[1 : layout.dim]), _size_between(x)
+    width = prod(data.shape[max(layout.dims) + 1 :])
+    if layout.grid is not None and between != 1:
+        # Each line of a grid is stored as (minor, between), and is wanted as (between, minor).
+        cells = data.reshape(leading, layout.total, between, width).transpose(1, 2).flatten(1, 2)
+        order = _sequence_order(layout.grid.lines, between)
+        data = copy_to_rows_(cells.new_empty(cells.shape), 1, order, cells)
+        blocks = blocks.scaled(between)
     if leading == 1:
         return data
-    rows = data.reshape(leading * layout.total, prod(data.shape[layout.dim + 1 :]))
-    return copy_to_rows_(torch.empty_like(rows), 0, _sequence_order(layout.blocks, leading), rows)
+    rows = data.reshape(leading * blocks.total, width)
+    return copy_to_rows_(torch.empty_like(rows), 0, _sequence_order(blocks, leading), rows)
 
 
 def _merge_batch(x: JaggedTensor, sizes: list[Size], may_copy: bool) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import njt
-from opinfo.batches import NONEMPTY, WITH_PAIRS, Batch, names_sequence
+from opinfo.batches import EVERY_ORDER, NONEMPTY, Batch, names_sequence
 from opinfo.entry import Op
 from opinfo.operands import J
 from opinfo.references import each_sequence, picks_sequences
@@ -74,7 +74,7 @@ def slice_scatter(b: Batch) -> Iterator[Sample]:
 
 OPS = [
     Op("narrow", narrow),
-    Op("", windows, title="njt.narrow", call=njt.narrow, layouts=WITH_PAIRS),
+    Op("", windows, title="njt.narrow", call=njt.narrow, layouts=EVERY_ORDER),
     Op("select", select),
     Op("slice", slices),
     Op("select_scatter", select_scatter),

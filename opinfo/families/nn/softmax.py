@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from opinfo.batches import STANDARD, WITH_PAIRS
+from opinfo.batches import EVERY_ORDER, STANDARD
 from opinfo.common.calls import given
 from opinfo.common.dims import along
 from opinfo.common.edits import with_large, with_nans
@@ -28,9 +28,9 @@ SOFTMAX = along({"dtype": torch.float64}, edits=(with_masked, with_large, with_n
 
 OPS = [
     Op("softmax special_softmax", SOFTMAX, aten=with_aten("_softmax"), dtypes=FLOATS,
-       layouts=WITH_PAIRS),
+       layouts=EVERY_ORDER),
     Op("log_softmax special_log_softmax", SOFTMAX, aten=with_aten("_log_softmax"), dtypes=FLOATS,
-       layouts=WITH_PAIRS),
+       layouts=EVERY_ORDER),
     Op("softmin", along(), dtypes=WIDE_FLOATS),
     random_op("gumbel_softmax", given(), varied_within(0, 1), layouts=STANDARD),
 ]  # fmt: skip

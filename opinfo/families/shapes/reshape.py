@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from opinfo.batches import WITH_FEATURES, Batch, names_sequence
+from opinfo.batches import EVERY_ORDER, OTHER_ORDERS, WITH_FEATURES, Batch, names_sequence
 from opinfo.common.layers import images
 from opinfo.entry import WIDE_FLOATS, Op
 from opinfo.operands import B, J
@@ -22,11 +22,11 @@ def new_shapes(b: Batch) -> Iterator[tuple[Any, ...]]:
     yield (*b.shape, 1)
     yield (B, 1, *b.shape[1:])
     if b.features:
-        dim = next(d for d in b.features if b.shape[d] == 6)
-        yield (*b.shape[:dim], 2, 3, *b.shape[dim + 1 :])
+        dim = b.features[-1]
+        yield (*b.shape[:dim], 2, b.shape[dim] // 2, *b.shape[dim + 1 :])
         if all(b.lengths):
             yield (*b.shape[:dim], -1, 2, *b.shape[dim + 1 :])
-    if all(b.lengths) and b.size:
+    if all(b.lengths) and b.size and not b.pairs:
         yield b.resized(b.ragged, -1)
 
 
@@ -43,7 +43,7 @@ def view(b: Batch) -> Iterator[Sample]:
 
 def reshape(b: Batch) -> Iterator[Sample]:
     yield from view(b)
-    if b.ndim == 4 and b.ragged == 1:
+    if b.ndim == 4 and b.ragged == 1 and not b.pairs:
         yield call(b.jagged(), (B, J, 12))
     if all(b.lengths) and b.size and not b.plain:
         yield call(b.jagged(), (-1,)).using(concatenated)
@@ -61,7 +61,7 @@ def flatten(b: Batch) -> Iterator[Sample]:
         yield call(b.jagged(), start, end)
     yield call(b.jagged(), -1)
     yield call(b.jagged()).using(concatenated)
-    yield call(b.jagged(), 0, b.ragged).using(concatenated)
+    yield call(b.jagged(), 0, max(set(b.inner) - set(b.features))).using(concatenated)
     if b.plain:
         yield from (
             call(images(b, (2, 3)), *dims) for dims in ((1, 3), (2, 3), (3, 4), (2, 4), (1, 4))
@@ -81,13 +81,13 @@ def unflatten(b: Batch) -> Iterator[Sample]:
 
 
 OPS = [
-    Op("view", view, aten={"_unsafe_view": lambda op, *args: op(*args)}),
+    Op("view", view, layouts=EVERY_ORDER, aten={"_unsafe_view": lambda op, *args: op(*args)}),
     Op("view", lambda b: [call(b.jagged(), torch.int64)], title="view as a dtype",
        dtypes=WIDE_FLOATS[:1], differentiable=False),
-    Op("reshape", reshape),
+    Op("reshape", reshape, layouts=EVERY_ORDER),
     Op("view_as", like_other),
     Op("reshape_as", like_other),
-    Op("flatten", flatten),
-    Op("ravel", lambda b: [call(b.jagged()).using(concatenated)]),
-    Op("unflatten", unflatten, layouts=WITH_FEATURES),
+    Op("flatten", flatten, layouts=EVERY_ORDER),
+    Op("ravel", lambda b: [call(b.jagged()).using(concatenated)], layouts=EVERY_ORDER),
+    Op("unflatten", unflatten, layouts=(*WITH_FEATURES, *OTHER_ORDERS)),
 ]  # fmt: skip

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from opinfo.batches import NONEMPTY, STORAGES, WITH_PAIRS, Batch
+from opinfo.batches import EVERY_ORDER, NONEMPTY, STORAGES, Batch
 from opinfo.entry import Generator, Op
 from opinfo.operands import B, J
 from opinfo.references import picks_sequences
@@ -50,7 +50,7 @@ OPS = [
     Op("vsplit", lambda b: [call(b.jagged(), [1, 3]).using(picks_sequences)]),
     Op("hsplit", lambda b: [call(b.jagged(), [1, 3]).jagged()]),
     Op("dsplit", lambda b: [call(b.jagged((B, J, 6)), 3)], layouts=STORAGES),
-    Op("unbind", unbind, layouts=WITH_PAIRS),
+    Op("unbind", unbind, layouts=EVERY_ORDER),
     Op("chunk unsafe_chunk", splitting(lambda size: 4, lambda size: 3)),
     Op("split unsafe_split", splitting(lambda size: 4, lambda size: 3)),
     Op("split_with_sizes unsafe_split_with_sizes split", splitting(uneven_sizes, uneven_sizes)),

@@ -7,7 +7,7 @@ from itertools import combinations, permutations
 
 import torch
 
-from opinfo.batches import MATRICES, PACKED, WITH_FEATURES, WITH_PAIRS, Batch
+from opinfo.batches import EVERY_ORDER, MATRICES, PACKED, WITH_FEATURES, Batch
 from opinfo.common.calls import alone, refused
 from opinfo.common.queries import query_op
 from opinfo.entry import FIXED_SHAPE, Op
@@ -39,7 +39,7 @@ def movedim(b: Batch) -> Iterator[Sample]:
 
 
 OPS = [
-    Op("transpose swapaxes swapdims", transpose, layouts=WITH_PAIRS, marks=[FIXED_SHAPE]),
+    Op("transpose swapaxes swapdims", transpose, layouts=EVERY_ORDER, marks=[FIXED_SHAPE]),
     Op("mT", alone, layouts=MATRICES),
     Op("mH adjoint", alone, layouts=WITH_FEATURES, dtypes=(torch.complex128, torch.float32)),
     Op("permute", permute),
