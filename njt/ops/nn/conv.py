@@ -1,5 +1,6 @@
 """Convolutions with one or two ragged spatial dims."""
 
+from math import prod
 from typing import Any
 
 import torch
@@ -22,6 +23,12 @@ from njt.ops.common.windows.sliding import (
     is_mostly_filler,
     per_dim,
     placed,
+)
+from njt.ops.common.windows.taps import (
+    run_on_taps,
+    tap_positions,
+    taps_are_smaller,
+    transposed_tap_positions,
 )
 from njt.ops.common.windows.tiles import Cut, ImageTiles, tile_size, tiles_for, windowed
 
@@ -161,7 +168,19 @@ def _convolve_tiles(
         direct = _convolve_directly(data, weight, bias, layout, result, windows, dilations, False)
         if direct is not None:
             return direct
-    return tiles_for(layout, windows, result).run(dense, data)
+    tiles = tiles_for(layout, windows, result)
+    if not _suits_taps(tiles, weight, dilations):
+        return tiles.run(dense, data)
+    positions = tap_positions(windows, dict(zip(dims, dilations)))
+    for dim in windows:
+        strides[dim - 2] = dilations[dim - 2] = 1
+    return run_on_taps(dense, data, tiles, positions)
+
+
+def _suits_taps(tiles: ImageTiles, weight: Tensor, dilations: list[int]) -> bool:
+    dims = tiles.source.dims
+    is_dilated = any(dilations[dim - 2] > 1 for dim in dims)
+    return is_dilated and taps_are_smaller(tiles, prod(int(weight.shape[dim]) for dim in dims))
 
 
 def _convolve_directly(
@@ -230,15 +249,26 @@ def _convolve_transposed(
         )
 
     if layout.grid is not None:
-        if groups == 1 and all(n < max(pair) for n, *pair in zip(additions, strides, dilations)):
+        is_valid = all(n < max(pair) for n, *pair in zip(additions, strides, dilations))
+        if groups == 1 and is_valid:
             direct = _convolve_directly(
                 data, weight, bias, layout, result, windows, dilations, True
             )
             if direct is not None:
                 return direct
+        tiles, unused = _spread_tiles(layout, result, windows)
+        if is_valid and _suits_taps(tiles, weight, dilations):
+            positions = transposed_tap_positions(windows, dict(enumerate(dilations, 2)))
+            for dim in windows:
+                strides[dim - 2] = dilations[dim - 2] = 1
+                paddings[dim - 2], additions[dim - 2] = weight.shape[dim] - 1, 0
+            return run_on_taps(dense, data, tiles, positions)
         for dim in layout.dims:
             paddings[dim - 2] = 0
-        return _spread_tiles(dense, data, layout, result, windows)
+        outputs = dense(tiles.of(data))
+        for dim in layout.dims:
+            outputs = outputs.narrow(dim, unused[dim], tiles.sizes[dim])
+        return tiles.joined(outputs)
     source, target = layout.ragged, result.ragged
     gap = (span + max(0, added - trimmed) - 1) // step
     if is_mostly_filler(source, target, gap * step):
@@ -252,9 +282,12 @@ def _convolve_transposed(
 
 
 def _spread_tiles(
-    dense: Op, data: Tensor, layout: Layout, result: Layout, windows: dict[int, Window]
-) -> Tensor:
-    """A transposed convolution, in which input `i` reaches `span` outputs from `i * stride` on."""
+    layout: Layout, result: Layout, windows: dict[int, Window]
+) -> tuple[ImageTiles, dict[int, int]]:
+    """The tiles of a transposed convolution, and how many outputs at the start of each are unused.
+
+    Input `i` reaches `span` outputs from `i * stride` on.
+    """
     cuts, sizes, unused = {}, {}, {}
     for dim, (span, stride, trimmed, *_) in windows.items():
         source = layout.ragged_at(dim)
@@ -264,11 +297,7 @@ def _spread_tiles(
         size = tile_size(source, 1, last + 1 - first)
         cuts[dim] = Cut(first, size, size + last + 1 - first, source.lengths)
         sizes[dim], unused[dim] = size * stride, trimmed - first * stride
-    tiles = ImageTiles(layout, cuts, result, sizes)
-    outputs = dense(tiles.of(data))
-    for dim in layout.dims:
-        outputs = outputs.narrow(dim, unused[dim], sizes[dim])
-    return tiles.joined(outputs)
+    return ImageTiles(layout, cuts, result, sizes), unused
 
 
 @rule("convolution")

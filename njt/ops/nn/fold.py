@@ -8,6 +8,7 @@ from njt.core.rules import Op, rule
 from njt.core.tensor import JaggedTensor
 from njt.ops.common.layouts import ragged_in
 from njt.ops.common.windows.sliding import Window, per_dim
+from njt.ops.common.windows.taps import run_on_taps, tap_positions, taps_are_smaller
 from njt.ops.common.windows.tiles import tiles_for
 
 
@@ -30,5 +31,9 @@ def _patches(
     }
     data, layout = ragged_in(x, (2, 3))
     tiles = tiles_for(layout, windows)
+    if max(dilations) > 1 and taps_are_smaller(tiles, sizes[0] * sizes[1]):
+        positions = tap_positions(windows, dict(zip((2, 3), dilations)))
+        taps = run_on_taps(lambda taps: taps.flatten(1)[..., None, None], data, tiles, positions)
+        return taps.flatten(2)
     patches = op(tiles.of(data), sizes, dilations, [0, 0], strides)
     return tiles.joined(patches.unflatten(2, (tiles.sizes[2], tiles.sizes[3]))).flatten(2)
