@@ -15,8 +15,9 @@ def map(fn: Callable[..., Any], *batches: Any, jagged_dim: int | None = None) ->
 
     `batches` are jagged or dense tensors of one batch size. `fn` returns a tensor or a tuple of
     tensors, and gradients flow through. A result is ragged in the dims, at most two, whose size
-    varies or always equals an input's length; if there are none, it is dense. That is a guess
-    when all the lengths are equal: `jagged_dim` settles it, and 0 asks for a dense result.
+    varies. If all the lengths are equal, it is ragged as an input of the same shape is, or else
+    where it has that length and no feature dim of an input does. Otherwise it is dense.
+    `jagged_dim` names the ragged dim whatever the sizes are, and 0 asks for a dense result.
     """
     if not batches or not all(isinstance(batch, Tensor) for batch in batches):
         raise TypeError("expected one or more batches")

@@ -6,7 +6,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from njt._torch.functorch import outside_transforms
 from njt.core.autograd.link import wrap
 from njt.core.construction.trusted import join
 from njt.core.errors import warn_once
@@ -14,6 +16,7 @@ from njt.core.rules import Op, name_of
 from njt.core.tensor import JaggedTensor
 from njt.ops.common.sequences import sequences
 
+_FAR = 1 << 14  # more than any stride
 _is_strict = contextvars.ContextVar("njt_strict", default=False)
 
 
@@ -43,6 +46,7 @@ def naming_sequence(at: int) -> Iterator[None]:
 
 
 def batch_results(results: list[Any], inputs: Sequence[Any], jagged_dim: int | None = None) -> Any:
+    """Batch what code that njt cannot see into gave for each sequence of `inputs`."""
     first = results[0]
     if isinstance(first, (tuple, list)):
         parts = [
@@ -50,15 +54,27 @@ def batch_results(results: list[Any], inputs: Sequence[Any], jagged_dim: int | N
         ]
         return type(first)(*parts) if hasattr(first, "_fields") else type(first)(parts)
     results = [torch.as_tensor(result) for result in results]
-    if len({(result.ndim, result.dtype) for result in results}) > 1:
-        raise RuntimeError("the results differ in dtype or in their number of dims")
-    sizes = dict(enumerate(map(list, zip(*(result.shape for result in results))), 1))
-    dims = [dim for dim, lengths in sizes.items() if len(set(lengths)) > 1]
+    sizes = _sizes_by_dim(results)
+    dims = _varying_dims(sizes)
     if jagged_dim is None:
-        dims = dims or _dims_as_long_as_an_input(sizes, inputs)
+        dims = sorted({*dims, *_dims_as_long_as_an_input(sizes, dims, inputs)})
     elif jagged_dim:
         dims = sorted({*dims, range(len(sizes) + 1)[jagged_dim]})
-    if not dims or jagged_dim == 0:
+    return _joined(results, [] if jagged_dim == 0 else dims)
+
+
+def _sizes_by_dim(results: list[Tensor]) -> dict[int, list[int]]:
+    if len({(result.ndim, result.dtype) for result in results}) > 1:
+        raise RuntimeError("the results differ in dtype or in their number of dims")
+    return dict(enumerate(map(list, zip(*(result.shape for result in results))), 1))
+
+
+def _varying_dims(sizes: dict[int, list[int]]) -> list[int]:
+    return [dim for dim, lengths in sizes.items() if len(set(lengths)) > 1]
+
+
+def _joined(results: list[Tensor], dims: list[int]) -> Tensor:
+    if not dims:
         return torch.stack(results)
     if len(dims) > 2:
         raise RuntimeError(f"the results differ in more than two dims: {dims}")
@@ -66,15 +82,38 @@ def batch_results(results: list[Any], inputs: Sequence[Any], jagged_dim: int | N
     return wrap(values.unsqueeze(0), layout)
 
 
-def _dims_as_long_as_an_input(sizes: dict[int, list[int]], inputs: Sequence[Any]) -> list[int]:
-    for x in inputs:
-        if isinstance(x, JaggedTensor):
-            lengths = {dim: x._layout.ragged_at(dim).length_list() for dim in x._layout.dims}
-            in_place = [dim for dim in sorted(lengths) if sizes.get(dim) == lengths[dim]]
-            elsewhere = [dim for dim in sizes if sizes[dim] in lengths.values()]
-            if in_place or elsewhere:
-                return in_place or elsewhere[:1]
+def _dims_as_long_as_an_input(
+    sizes: dict[int, list[int]], varying: list[int], inputs: Sequence[Any]
+) -> list[int]:
+    """The dims that stay ragged though their sizes are equal. None whose size has another source.
+
+    The one exception is a result that has the whole shape of an input, and so takes its form.
+    """
+    batches = [x for x in inputs if isinstance(x, JaggedTensor)]
+    shapes = [_sizes_of(x) for x in batches]
+    fixed = [
+        shape[dim]
+        for x, shape in zip(batches, shapes)
+        for dim in shape
+        if dim not in x._layout.dims
+    ]
+    for x, shape in zip(batches, shapes):
+        own = sorted(x._layout.dims)
+        if sizes == shape and set(varying) <= set(own):
+            return own
+        lengths = [shape[dim] for dim in own if shape[dim] not in fixed]
+        found = [dim for dim in sizes if sizes[dim] in lengths]
+        if found and len({*found, *varying}) <= max(len(own), 1 if varying else 2):
+            return found
     return []
+
+
+def _sizes_of(x: JaggedTensor) -> dict[int, list[int]]:
+    layout = x._layout
+    return {
+        dim: layout.ragged_at(dim).length_list() if dim in layout.dims else [size] * len(x)
+        for dim, size in enumerate(x._data.shape[1:], 1)
+    }
 
 
 def allow_loop(name: str) -> None:
@@ -106,7 +145,30 @@ def run_per_sequence(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
         with naming_sequence(index):
             keywords = {key: at(index, arg) for key, arg in kwargs.items()}
             results.append(_without_batch_dim(op(*(at(index, arg) for arg in args), **keywords)))
-    return batch_results(results, batches)
+
+    def lengthened(arg: Any) -> Any:
+        """The first sequence on the meta device, with more of each ragged dim."""
+        if not isinstance(arg, Tensor):
+            return arg
+        dims = arg._layout.dims if isinstance(arg, JaggedTensor) else ()
+        shape = [size + _FAR * (dim in dims) for dim, size in enumerate(at(0, arg).shape)]
+        is_half = arg.dtype in (torch.float16, torch.bfloat16)  # autocast leaves meta tensors alone
+        return torch.empty(shape, dtype=torch.float32 if is_half else arg.dtype, device="meta")
+
+    with outside_transforms():
+        keywords = {key: lengthened(arg) for key, arg in kwargs.items()}
+        longer = _without_batch_dim(op(*map(lengthened, args), **keywords))
+    return _batched_like(results, longer)
+
+
+def _batched_like(results: list[Any], longer: Any) -> Any:
+    """Ragged where the sizes vary, or where a `longer` sequence would get another size."""
+    if isinstance(longer, (tuple, list)):
+        groups = zip(zip(*results, strict=True), longer, strict=True)
+        return type(results[0])([_batched_like(list(group), each) for group, each in groups])
+    sizes = _sizes_by_dim(results)
+    growing = [dim for dim, size in enumerate(longer.shape, 1) if size != sizes[dim][0]]
+    return _joined(results, sorted({*growing, *_varying_dims(sizes)}))
 
 
 def _without_batch_dim(result: Any) -> Any:
