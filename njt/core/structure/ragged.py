@@ -189,6 +189,11 @@ class Ragged:
         return segment_ids(self.offsets, self.total)
 
     @derived
+    def row_numbers(self) -> Tensor:
+        """`arange(total)`."""
+        return torch.arange(self.total, device=self.offsets.device)
+
+    @derived
     def positions(self) -> Tensor:
         """The position of each packed row within its sequence."""
         rows = torch.arange(self.total, device=self.offsets.device)

@@ -62,6 +62,11 @@ def _outer_like(x: JaggedTensor) -> JaggedTensor:
     return _holding(x._layout.ragged)
 
 
+def _numbered(outer: JaggedTensor) -> JaggedTensor:
+    """The number of each inner sequence, in its document. Callers must not change it."""
+    return make_wrapper(outer._layout.ragged.row_numbers.unsqueeze(0), outer._layout)
+
+
 def _grouped(rows: Tensor, outer: JaggedTensor) -> JaggedTensor:
     """The `(B, j, ...)` batch of `rows`, which has one row for each inner sequence."""
     layout = outer._layout
@@ -98,6 +103,7 @@ noted_as_outer = graph_op(
     "jagged_noted_as_outer(Tensor outer, Tensor inner) -> Tensor", _noted_as_outer
 )
 outer_like = graph_op("jagged_outer_like(Tensor x) -> Tensor", _outer_like)
+numbered = graph_op("jagged_numbered(Tensor outer) -> Tensor", _numbered)
 grouped = graph_op("jagged_grouped(Tensor rows, Tensor outer) -> Tensor", _grouped)
 ungrouped = graph_op("jagged_ungrouped(Tensor x, Tensor outer) -> Tensor", _ungrouped)
 repeated = graph_op("jagged_repeated(Tensor dense, Tensor outer) -> Tensor", _repeated)

@@ -10,7 +10,7 @@ from njt.core.compile.graph_op import graph_op
 from njt.core.rules import Op
 from njt.core.structure.sizes import wrap_dim
 from njt.core.tensor import JaggedTensor
-from njt.core.two_level.outer import grouped, outer_like, ungrouped
+from njt.core.two_level.outer import numbered, outer_like, ungrouped
 from njt.core.two_level.tensor import TwoLevelTensor, two_level_rule
 from njt.core.views.mutation import view_of
 from njt.ops.common.indexing.advanced_index import layout_of_sequences
@@ -79,7 +79,7 @@ def _picked(x: TwoLevelTensor, head: list[Any]) -> Any:
     """`x[head]`: two levels, or an ordinary batch if only one is left. Ints and slices view."""
     if all(_is_whole(item) for item in head):
         return x
-    numbers = grouped(torch.arange(x._inner.size(0), device=x.device), x._outer)[tuple(head)]
+    numbers = numbered(x._outer)[tuple(head)]
     if numbers.ndim != (2 if isinstance(numbers, JaggedTensor) else 1):
         raise IndexError("on two levels, an index of dim 0 or 1 must give one dim of the result")
     outer = outer_like(numbers) if isinstance(numbers, JaggedTensor) else None
@@ -154,6 +154,6 @@ def _index_select(op: Op, x: Any, dim: int, index: Any) -> Any:
         raise IndexError("index must be a dense vector")
     if wrap_dim(dim, x.ndim):
         return x._around(op(x._inner, inner_dim(dim, x.ndim), index))
-    numbers = op(grouped(torch.arange(x._inner.size(0), device=x.device), x._outer), 0, index)
+    numbers = op(numbered(x._outer), 0, index)
     outer = outer_like(numbers)
     return TwoLevelTensor(outer, op(x._inner, 0, ungrouped(numbers, outer)))

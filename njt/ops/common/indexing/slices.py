@@ -127,16 +127,25 @@ def sequences_in(layout: Layout, piece: slice, total: Size | None = None) -> Lay
 def _batch_slice(data: Tensor, layout: Layout, piece: slice) -> Batch:
     result, runs = sequences_in(layout, piece), _run_offsets(layout)
     if layout.gaps is None and guard_or_false(piece.step == 1):
-        before = 0 if piece.start is None else layout.blocks.host_lengths[: piece.start].sum()
-        start = read_size(before) if isinstance(before, Tensor) else before
+        start = 0 if piece.start is None else _rows_before(layout.blocks, piece.start)
         return narrowed(data, layout.dim, start, result.total), result
     count = layout.ragged.count
     if runs is not None:
         offsets = torch.cat([runs.narrow(0, 0, count)[piece], runs.narrow(0, count, 1)])
         return data, result.with_gaps(Gaps(result.ragged, offsets=offsets, from_slice=True))
     coords = coordinates_of(result)
-    coords[0] = look_up(torch.arange(count, device=data.device)[piece], coords[0])
+    if type(count) is int and not layout.ragged.traced:
+        coords[0] = coords[0] * piece.step + piece.indices(count)[0]
+    else:
+        coords[0] = look_up(torch.arange(count, device=data.device)[piece], coords[0])
     return data, through_rows(result, flat_index(layout, coords))
+
+
+def _rows_before(ragged: Ragged, start: Size) -> Size:
+    """How many rows the sequences `[:start]` have."""
+    if ragged.traced:
+        return read_size(ragged.lengths[:start].sum())
+    return read_size(ragged.host_offsets[slice(start).indices(ragged.count)[1]])
 
 
 def slice_view(x: JaggedTensor, dim: int, piece: slice) -> JaggedTensor:
