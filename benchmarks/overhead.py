@@ -138,7 +138,7 @@ def views(report: Report) -> None:
         cells = {"njt µs": seconds["njt"] * 1e6, "times dense": seconds["njt"] / seconds["dense"]}
         table.add(name, cells)
     table.note(
-        "A slice of the ragged dim is planned once for each batch. This times its later uses."
+        "A small batch keeps the plans of its last two ragged slices. This times later uses."
     )
 
 

@@ -35,6 +35,7 @@ def parallel_for_address() -> int:
 # Dispatch
 
 make_wrapper_subclass: Callable[..., Any] = Tensor._make_wrapper_subclass
+dispatch_mode_count: Callable[[], int] = torch._C._len_torch_dispatch_stack
 without_torch_function = torch._C.DisableTorchFunctionSubclass
 without_any_torch_function = torch._C.DisableTorchFunction
 disabled_torch_function: Any = torch._C._disabled_torch_function_impl

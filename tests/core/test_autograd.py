@@ -435,3 +435,24 @@ def test_an_input_may_change_later_if_the_dense_op_does_not_keep_it(name, compil
 
     graph = torch.compile(change_afterwards, backend="aot_eager", disable=not compiled)
     assert_like_dense(graph, change_afterwards, lengths=(2, 5, 3))
+
+
+@pytest.mark.parametrize("op", ["add", "sub", "clamp_min", "cumsum", "index_select"])
+@pytest.mark.parametrize("warm", [False, True])
+def test_selective_checkpointing_of_slices(op, warm):
+    def shifted(x):
+        return (x[:, 1:] + x[:, :-1] - x[:, 1:].cumsum(1).clamp_min(0)).sin()
+
+    parts = [torch.randn(n, 2, dtype=torch.float64, requires_grad=True) for n in (3, 5, 2)]
+    x, packet = njt.as_nested_tensor(parts), getattr(torch.ops.aten, op)
+    if warm:
+        x[:, 1:], x[:, 2:]
+    saved = [getattr(packet, name) for name in packet.overloads()]
+    loss = torch.utils.checkpoint.checkpoint(
+        shifted,
+        x,
+        use_reentrant=False,
+        context_fn=lambda: torch.utils.checkpoint.create_selective_checkpoint_contexts(saved),
+    ).sum()
+    expected = torch.autograd.grad(sum(shifted(part[None]).sum() for part in parts), parts)
+    torch.testing.assert_close(torch.autograd.grad(loss, parts), expected)

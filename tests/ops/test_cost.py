@@ -7,11 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
+import njt
 from tests.support import (
     LONG,
     Cost,
     assert_like_dense,
     assert_per_sequence,
+    assert_sequences,
     every_storage,
     from_values,
     largest_tensor,
@@ -179,3 +181,71 @@ def test_two_ragged_dims_keep_few_indices():
         (form + form.mT).tril().flip(1).softmax(1).sum((1, 2))
         form * x[..., :1] * x[..., :1].mT
     assert live_indices() - before < 17 * scores.numel()
+
+
+def bytes_in_live_tensors():
+    gc.collect()
+    storages = (t.untyped_storage() for t in gc.get_objects() if type(t) is torch.Tensor)
+    return sum({s.data_ptr(): s.nbytes() for s in storages}.values())
+
+
+@pytest.mark.parametrize(("count", "most"), [(4, 64), (64, 1)])
+def test_dropped_slices_leave_few_indices_behind(count, most):
+    x = rest = from_values(torch.ones(count * 200), [200] * count)
+    x.sum(1)
+    before = bytes_in_live_tensors()
+    for lag in range(1, 20):
+        rest = rest[:, 1:]
+        (x[:, lag:] * x[:, :-lag] * rest).sum()
+    del rest
+    assert bytes_in_live_tensors() - before <= most * x.numel()
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+@pytest.mark.parametrize("convolve", [F.conv2d, F.conv_transpose2d])
+def test_a_dilated_convolution_of_small_images_follows_their_cells(convolve, groups):
+    x = njt.nested_tensor([torch.randn(2, 3 + at % 4, 3 + at % 3) for at in range(50)])
+    weight = torch.randn(2, 2 // groups, 3, 3)
+    largest = largest_tensor(lambda: convolve(x, weight, padding=36, dilation=36, groups=groups))
+    assert largest <= 10 * x.numel()
+
+
+@pytest.mark.parametrize("swapped", [False, True])
+@pytest.mark.parametrize(
+    ("convolve", "options"),
+    [
+        (F.conv2d, {"padding": "same", "dilation": (7, 4)}),
+        (F.conv2d, {"padding": (9, 3), "dilation": (8, 5), "stride": (2, 3), "groups": 2}),
+        (F.conv3d, {"padding": (1, 9, 6), "dilation": (2, 9, 6), "stride": (2, 1, 1)}),
+        (F.conv_transpose2d, {"padding": (9, 3), "dilation": (9, 6)}),
+        (
+            F.conv_transpose2d,
+            {"padding": (13, 7), "dilation": (13, 11), "stride": (2, 3), "output_padding": (1, 4)},
+        ),
+        (F.conv_transpose3d, {"padding": (1, 9, 4), "dilation": (2, 9, 8), "groups": 2}),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_a_widely_dilated_convolution(convolve, options, swapped):
+    depth = [3] * ("3d" in convolve.__name__)
+    groups = 1 if "transpose" in convolve.__name__ else options.get("groups", 1)
+    shapes = [(2, *depth, *sides) for sides in ((3, 9), (12, 2), (1, 1), (10, 11))]
+    *parts, weight, bias = leaves = [
+        torch.randn(shape, dtype=torch.float64, requires_grad=True)
+        for shape in (*shapes, (2, 2 // groups, *depth, 3, 2), (2,))
+    ]
+    bias = bias.repeat(options.get("groups", 1) // groups)
+    x = njt.as_nested_tensor([part.mT for part in parts]).mT if swapped else None
+    x = njt.as_nested_tensor(parts) if x is None else x
+    expected = [convolve(part[None], weight, bias, **options)[0] for part in parts]
+    assert_sequences(convolve(x, weight, bias, **options), expected, leaves)
+
+
+def test_widely_dilated_patches():
+    def patches(x):
+        return F.unfold(x, (3, 2), dilation=(36, 20), padding=(36, 10), stride=(1, 2))
+
+    parts = [torch.randn(2, *sides, requires_grad=True) for sides in ((3, 25), (40, 2), (1, 1))]
+    x = njt.as_nested_tensor(parts)
+    assert_sequences(patches(x), [patches(part) for part in parts], parts)
+    assert largest_tensor(lambda: patches(x)) <= 10 * x.numel()

@@ -257,3 +257,9 @@ def test_the_hooks_on_saved_tensors_can_be_read_and_replaced():
         y = x.sin()
     y.sum().backward()
     assert seen == [True] and autograd.saved_tensors_hooks() is None
+
+
+def test_dispatch_modes_are_counted():
+    assert dispatch.dispatch_mode_count() == 0
+    with torch.utils.flop_counter.FlopCounterMode(display=False):
+        assert dispatch.dispatch_mode_count() == 1

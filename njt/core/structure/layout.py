@@ -19,7 +19,7 @@ from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import Size
 from njt.kernels.common.streams import upload
 
-MOST_PLANS = 16  # on one layout, which a loop over positions would otherwise fill
+MOST_PLANS = 16  # on one layout, which a loop over feature sizes would otherwise fill
 
 
 class Gaps:
@@ -90,6 +90,7 @@ class Layout:
         "minor_dim",
         "plans",
         "ragged",
+        "recent_slices",
         "sequence_first",
     )
 
@@ -107,6 +108,7 @@ class Layout:
         self.sequence_first = sequence_first  # see `SequenceFirst`
         self.dims = (dim,) if grid is None else (dim, minor_dim)
         self.plans: dict[Any, Any] = {}  # what follows from this layout and the key alone
+        self.recent_slices: tuple[tuple[object, Layout], ...] = ()  # at most two
         self.is_plain = gaps is None and grid is None and not sequence_first
 
     @classmethod

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import SymInt, Tensor
 
+from njt._torch.dispatch import dispatch_mode_count
 from njt.core.autograd.link import buffer_of, to_packed, wrap
 from njt.core.rules import Op, name_of, rule
-from njt.core.structure.layout import MOST_PLANS, Layout
+from njt.core.structure.layout import Layout
 from njt.core.structure.sizes import Size, guard_or_false, require
 from njt.core.structure.validation import readable
 from njt.core.tensor import JaggedTensor
@@ -180,6 +181,7 @@ def _packed_key(table: Tensor, items: list[Any]) -> tuple[tuple[Any, ...], Layou
 
 
 _BOUNDS = {int, type(None)}
+_SMALL_BATCH = 2048  # rows and sequences
 
 
 def _sliced_once(x: JaggedTensor, first: Any, piece: slice) -> Tensor | None:
@@ -197,14 +199,26 @@ def _sliced_once(x: JaggedTensor, first: Any, piece: slice) -> Tensor | None:
         return None
     if dim not in layout.dims:
         return view_of(x, buffer_of(x)[first, piece], layout)
-    window = layout.plans.get((dim, start, stop, slice))
-    if window is None:
-        window = sliced(x._data, layout, dim, piece)[1]
-        # Elsewhere its indices would belong to one stream.
-        may_keep = x._data.is_cpu and window is not layout and not window.ragged.traced
-        if may_keep and len(layout.plans) < MOST_PLANS:
-            layout.plans[dim, start, stop, slice] = window
+    if dispatch_mode_count():  # selective checkpointing needs the same ops in both of its runs
+        return None
+    key = dim, start, stop
+    for planned, window in layout.recent_slices:
+        if planned == key:
+            return view_of(x, buffer_of(x), window)
+    window = sliced(x._data, layout, dim, piece)[1]
+    if _is_worth_keeping(window, layout):
+        layout.recent_slices = ((key, window), *layout.recent_slices[:1])
     return view_of(x, buffer_of(x), window)
+
+
+def _is_worth_keeping(window: Layout, layout: Layout) -> bool:
+    """A slice holds several indices a row, and only in a small batch does planning outweigh an op.
+
+    A slice keeps no slices, which would chain. Off the CPU, the indices belong to one stream.
+    """
+    if window is layout or window.ragged.traced or layout.gaps is not None:
+        return False
+    return window.ragged.offsets.is_cpu and layout.total + layout.ragged.count <= _SMALL_BATCH
 
 
 @rule("__getitem__")
