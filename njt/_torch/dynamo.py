@@ -22,7 +22,7 @@ from torch._subclasses.fake_tensor import UnsupportedFakeTensorException
 from torch._subclasses.functional_tensor import mb_unwrap_functional_tensor
 
 from njt._torch.autograd import base_of
-from njt._torch.dispatch import without_torch_function
+from njt._torch.dispatch import HigherOrderOperator, without_torch_function
 from njt._torch.versions import TORCH_VERSION
 
 NEWEST_TESTED_TORCH = (2, 16)
@@ -252,6 +252,15 @@ def graph_is_stored() -> bool:
 def example_value(node: torch.fx.Node) -> Any:
     """The stand-in that Dynamo computed for the value of a node."""
     return node.meta.get("example_value")
+
+
+def subgraph_calls() -> int:
+    """How many higher-order ops, such as custom Functions, Dynamo's current graph holds so far."""
+    nodes = _dynamo_output().current_tracer.graph.nodes
+    return sum(isinstance(node.target, HigherOrderOperator) for node in nodes)
+
+
+assume_constant_result(subgraph_calls)
 
 
 def switches_grad_mode(node: torch.fx.Node) -> bool:

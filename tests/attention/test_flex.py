@@ -1,8 +1,10 @@
 """njt.flex_attention: the tiles that a CPU runs, and the FlexAttention route that a GPU takes."""
 
 import math
+import sys
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from torch.nn.attention.flex_attention import create_block_mask, noop_mask
@@ -45,6 +47,9 @@ MODS = {
     "causal": (None, lambda b, h, i, j: i >= j),
     "rows that see nothing": (None, lambda b, h, i, j: (i > j + b) & (i - j < 9 + h)),
     "hidden by its score": (lambda s, b, h, i, j: torch.where(i > j, s, -math.inf), None),
+    "hashed": (None, lambda b, h, i, j: (i * 2654435761 + (j + b + h) * 2**31) % 7 < 3),
+    "no limit": (None, lambda b, h, i, j: i - j <= sys.maxsize),
+    "a limit that overflows": (None, lambda b, h, i, j: j <= i + (sys.maxsize - 3)),
     "both": (lambda s, b, h, i, j: 2 * torch.tanh(s / 2), lambda b, h, i, j: (i + j) % 3 != 0),
 }
 
@@ -102,6 +107,28 @@ def test_backward_is_not_misled_by_a_variable_that_has_moved_on():
     operands.check(outs, list(zip(*want)), gains)
 
 
+ARRAY_READERS = {
+    "converted inside": lambda array: lambda j: torch.as_tensor(array)[j],
+    "copied inside": lambda array: lambda j: torch.tensor(array)[j],
+    "shared outside": lambda array: (lambda t: lambda j: t[j])(torch.from_numpy(array)),
+    "from_numpy inside": lambda array: lambda j: torch.from_numpy(array).expand(2, -1)[1, j],
+}
+
+
+def check_an_array_that_is_refilled(reader, flex):
+    operands, array = Operands([4, 7]), np.linspace(-1, 2, 7)
+    read, table = ARRAY_READERS[reader](array), torch.tensor(array)
+    out = flex(*operands.jagged, lambda s, b, h, i, j: s * read(j), lambda b, h, i, j: read(j) < 1)
+    array[:] = array[::-1].copy()
+    mods = lambda s, b, h, i, j: s * table[j], lambda b, h, i, j: table[j] < 1
+    operands.check([out], reference(operands, *mods))
+
+
+@pytest.mark.parametrize("reader", ARRAY_READERS)
+def test_backward_reads_an_array_as_it_was(reader):
+    check_an_array_that_is_refilled(reader, njt.flex_attention)
+
+
 def test_a_score_that_is_nan_where_it_is_hidden_does_no_harm():
     operands, earlier = Operands([6, 5]), lambda b, h, i, j: i >= j
     out = njt.flex_attention(
@@ -154,7 +181,7 @@ def test_bad_mods_are_refused(mods, error, message):
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
-@pytest.mark.parametrize("name", ["every index", "rows that see nothing"])
+@pytest.mark.parametrize("name", ["every index", "rows that see nothing", "hashed"])
 def test_the_gpu_route_s_forward_on_the_cpu(monkeypatch, name):
     monkeypatch.setattr(facts, "gpu_capability", lambda device: (9, 0))
     with torch.no_grad():

@@ -11,7 +11,14 @@ from torch.utils.checkpoint import checkpoint
 import njt
 from njt.attention.flex import compiled
 from tests.attention.dense import Operands
-from tests.attention.test_flex import INTERVALS, MODS, check, reference
+from tests.attention.test_flex import (
+    ARRAY_READERS,
+    INTERVALS,
+    MODS,
+    check,
+    check_an_array_that_is_refilled,
+    reference,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -88,6 +95,32 @@ def test_a_function_may_turn_gradients_off(flex):
             fixed = table[j] * 2
         return s + fixed * table[i]
 
+    check(Operands([9, 6]), score_mod, leaves=[table], flex=flex)
+
+
+@pytest.mark.parametrize("reader", ARRAY_READERS)
+def test_backward_reads_an_array_as_it_was(reader):
+    check_an_array_that_is_refilled(reader, whole(doubled_queries, fullgraph=False))
+
+
+class Reversed(torch.autograd.Function):
+    generate_vmap_rule = True
+    forward = staticmethod(lambda x: x * 1)
+    setup_context = staticmethod(lambda ctx, inputs, output: None)
+    backward = staticmethod(lambda ctx, gradient: -gradient)
+
+
+@pytest.mark.parametrize("on", ["the score", "a lookup", "a captured tensor"])
+@pytest.mark.parametrize(
+    "flex", [njt.flex_attention, whole(doubled_queries, fullgraph=False)], ids=["eager", "compiled"]
+)
+def test_a_custom_function_keeps_its_backward(flex, on):
+    table = torch.randn(9, dtype=torch.float64, requires_grad=True)
+    score_mod = {
+        "the score": lambda s, b, h, i, j: Reversed.apply(s) + table[j],
+        "a lookup": lambda s, b, h, i, j: s + Reversed.apply(table[j]),
+        "a captured tensor": lambda s, b, h, i, j: s + Reversed.apply(table)[j],
+    }[on]
     check(Operands([9, 6]), score_mod, leaves=[table], flex=flex)
 
 

@@ -407,3 +407,15 @@ def test_compiled_code_can_be_run_eagerly():
     compiled = torch.compile(lambda x: x + torch.compiler.is_dynamo_compiling(), backend="eager")
     assert dynamo.run_eagerly(lambda: compiled(torch.zeros(()))) == 0
     assert compiled(torch.zeros(())) == 1
+
+
+def test_a_custom_function_counts_as_a_subgraph_call():
+    class Twice(torch.autograd.Function):
+        forward = backward = staticmethod(lambda ctx, t: t * 2)
+
+    def counts(t):
+        before = dynamo.subgraph_calls()
+        return Twice.apply(t), before, dynamo.subgraph_calls()
+
+    compiled = torch.compile(counts, backend="eager", fullgraph=True)
+    assert compiled(torch.ones(2, requires_grad=True))[1:] == (0, 1)

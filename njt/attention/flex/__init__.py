@@ -31,8 +31,9 @@ def flex_attention(
     """Attention within each sequence, with any change to the scores and any mask.
 
     The functions take 0-dim tensors: `b` is the sequence, `h` the query head, and `i` and `j`
-    count queries and keys from the start of the sequence. Gradients reach the dense tensors that
-    `score_mod` captures. It compiles whole on a CPU, and breaks the graph on other devices.
+    count queries and keys from the start of the sequence. All four are int64. Gradients reach the
+    dense tensors that `score_mod` captures. It compiles whole on a CPU, and breaks the graph on
+    other devices.
 
     Args:
         q, k, v, scale, return_aux: As for `varlen_attention`.
@@ -94,7 +95,7 @@ def _can_be_fused(score_mod: Mod | None, q: Tensor, queries: Ragged, keys: Ragge
     if score_mod is None or not torch.is_grad_enabled():
         return True
     paired = int((queries.host_lengths * keys.host_lengths).argmax())
-    indices = (q.new_full((), n, dtype=torch.int32) for n in (paired, 0, 0, 0))
+    indices = (q.new_full((), n, dtype=torch.int64) for n in (paired, 0, 0, 0))
     examples = q.new_zeros((), dtype=torch.float32), *indices
     return Recording("score_mod", score_mod, examples).looks_up_what_it_learns_once()
 

@@ -127,8 +127,8 @@ def attend(
     want_max_scores: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """The output, lse and max scores of packed (rows, heads, size) tensors that `has_work`."""
-    q_ids, q_positions = queries.ids.int(), queries.positions.int()
-    k_ids, k_positions = keys.ids.int(), keys.positions.int()
+    q_ids, q_positions = queries.ids, queries.positions
+    k_ids, k_positions = keys.ids, keys.positions
     paired = q_ids.new_full((), int((queries.host_lengths * keys.host_lengths).argmax()))
 
     def locate(row: Tensor, column: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -143,11 +143,11 @@ def attend(
 
     def packed_mask(_: Tensor, h: Tensor, row: Tensor, column: Tensor) -> Tensor:
         together, b, i, j = locate(row, column)
-        return together if mask_mod is None else together & mask_mod(b, h, i, j)
+        return together if mask_mod is None else together & mask_mod(b, h.long(), i, j)
 
     def packed_score(score: Tensor, _: Tensor, h: Tensor, row: Tensor, column: Tensor) -> Tensor:
         _, b, i, j = locate(row, column)
-        return score if score_mod is None else score_mod(score, b, h, i, j)
+        return score if score_mod is None else score_mod(score, b, h.long(), i, j)
 
     flex, search = _call_flex, _any_and_all
     if q.is_cuda:  # uncompiled, both hold every score at once

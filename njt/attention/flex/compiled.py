@@ -24,10 +24,12 @@ from njt.attention.flex.plan import FlexPlan, wide_dtype
 from njt.attention.flex.routes import Mod
 from njt.attention.flex.trace import as_replayed
 from njt.attention.operands import pack_operands
+from njt.core.autograd.link import buffer_of
 from njt.core.compile.backend import GRAPH_PASSES
 from njt.core.compile.graph_op import graph_op
 from njt.core.compile.source import source_hash
 from njt.core.errors import explaining
+from njt.core.tensor import JaggedTensor
 from njt.kernels.attention.inputs import Incoming
 
 _NOT_MOVED = -1
@@ -80,18 +82,27 @@ def trace(
     q: Tensor, k: Tensor, v: Tensor, score_mod: Mod | None, mask_mod: Mod | None, scale: Any
 ) -> list[Tensor]:
     """For Dynamo to inline. It gives the output, lse and max scores."""
-    score_dtype = wide_dtype(q.dtype)
+    subgraphs = dynamo.subgraph_calls()
     with torch.autocast("cpu", enabled=False):
-        scores = _probe(score_mod, [score_dtype] + [torch.int32] * 4)
-        mask = _probe(mask_mod, [torch.int32] * 4)
+        scores = [] if score_mod is None else _probe(score_mod, _score_probe(q, k))
+        mask = [] if mask_mod is None else _probe(mask_mod)
+    if dynamo.subgraph_calls() != subgraphs:  # such as a custom Function, which tiles cannot replay
+        dynamo.break_graph()
     return _marker(q, k, v, scores, mask, [], _NOT_MOVED, scale)
 
 
-def _probe(mod: Mod | None, dtypes: list[torch.dtype]) -> list[Tensor]:
+def _stand_in_for_a_score(query: Tensor, key: Tensor) -> Tensor:
+    """It needs a gradient if the scores do, or Dynamo would drop a custom Function's backward."""
+    q, k = (buffer_of(x) if isinstance(x, JaggedTensor) else x for x in (query, key))
+    return (q.sum() + k.sum()).to(wide_dtype(q.dtype))
+
+
+_score_probe = graph_op("flex_score_probe(Tensor q, Tensor k) -> Tensor", _stand_in_for_a_score)
+
+
+def _probe(mod: Mod, *score: Tensor) -> list[Tensor]:
     """The arguments of one call, and then its result."""
-    if mod is None:
-        return []
-    probes = [torch.zeros((), dtype=dtype, device="cpu") for dtype in dtypes]
+    probes = [*score, *[torch.zeros((), dtype=torch.int64, device="cpu") for _ in "bhij"]]
     with _AsReplayed():
         result = mod(*probes)
     # A node of its own, which marks the end of the function.
@@ -113,6 +124,8 @@ def _attend(
         captured = scores[-1:]
     operands = pack_operands(query, key, value, grouped=True).without_gaps()
     q, k, v, queries, keys, *_ = operands
+    if torch.is_grad_enabled() and any(t.requires_grad for t in (q, k, v, *captured)):
+        captured = [*map(_snapshot, captured)]
     results = _forward(q, k, v, queries.offsets, keys.offsets, captured, mods, scale, source_hash())
     return [operands.restore(result) for result in results]
 
@@ -186,6 +199,16 @@ def _cut(probed: Any, captured: list[Node], moved: list[Node]) -> _Mod:
 
 
 GRAPH_PASSES.append(_move_mods_out)
+
+
+@torch.library.custom_op("njt::flex_snapshot", mutates_args=())
+def _snapshot(tensor: Tensor) -> Tensor:
+    """A copy that the compiler keeps. A graph cannot tell which inputs NumPy may refill."""
+    return routes.snapshot(tensor)
+
+
+_snapshot.register_fake(routes.snapshot)
+_snapshot.register_autograd(lambda ctx, gradient: gradient)
 
 
 def _plan(

@@ -32,7 +32,7 @@ def key_ranges(mask: Recording, q_offsets: Tensor, k_offsets: Tensor) -> Tensor 
 
     It is None unless all heads agree, and neither bound falls within a sequence.
     """
-    if mask.depends_only_on_distance():
+    if mask.depends_only_on_distance(q_offsets.new_zeros(())):
         return _by_distance(mask, q_offsets, k_offsets)
     if mask.uses_the_head():
         return None
@@ -59,9 +59,9 @@ def _by_distance(mask: Recording, q_offsets: Tensor, k_offsets: Tensor) -> Tenso
     """The first column and the first row of the scores show every distance that there is."""
     q_lengths, k_lengths = lengths_of(q_offsets), lengths_of(k_offsets)
     paired = (q_lengths > 0) & (k_lengths > 0)
-    zero = q_offsets.new_zeros((1, 1), dtype=torch.int32)
+    zero = q_offsets.new_zeros((1, 1))
     i, j = (
-        torch.arange(int(lengths[paired].max()), dtype=torch.int32, device=zero.device)[None]
+        torch.arange(int(lengths[paired].max()), device=zero.device)[None]
         for lengths in (q_lengths, k_lengths)
     )
     column, row = (

@@ -34,7 +34,7 @@ class Side(NamedTuple):
         last = offsets[members + 1, None] - starts - 1
         steps = torch.arange(longest, device=offsets.device)
         positions = torch.minimum(steps, last)
-        return cls(positions.int(), starts + positions, steps <= last)
+        return cls(positions, starts + positions, steps <= last)
 
     def cut(self, span: slice) -> "Side":
         return Side(*(field[:, span] for field in self))
@@ -96,7 +96,7 @@ class FlexPlan(NamedTuple):
             cells = self.heads * max(rows * max_k, (rows + max_k) * features)
             for members in alike.split(max(1, self.tile_cells // cells)):
                 queries = Side.of(self.q_offsets, members, max_q)
-                yield members.int(), queries, Side.of(self.k_offsets, members, max_k)
+                yield members, queries, Side.of(self.k_offsets, members, max_k)
 
     def tiles(
         self,
@@ -107,7 +107,7 @@ class FlexPlan(NamedTuple):
         least_rows: int = 8,
     ) -> Iterator[FlexTile]:
         """The tiles of one group, but for those in which no key is seen."""
-        h = torch.arange(self.heads, dtype=torch.int32, device=members.device)
+        h = torch.arange(self.heads, device=members.device)
         step = self.tile_cells // (self.heads * keys.rows.numel())
         step = min(max(step, least_rows), self.max_tile_rows)
         for start in range(0, queries.rows.shape[1], step):

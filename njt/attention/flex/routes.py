@@ -12,6 +12,7 @@ from njt._torch.dispatch import reaches_kernel_unchanged, without_any_torch_func
 from njt.attention.flex import fused, intervals, tiled
 from njt.attention.flex.plan import FlexPlan, wide_dtype
 from njt.attention.flex.trace import Recording
+from njt.core.structure.sizes import guard_or_false
 from njt.kernels.attention.inputs import Incoming
 from njt.kernels.attention.options import Options
 from njt.kernels.common import native
@@ -38,8 +39,8 @@ def make_plan(
     paired = ((q_offsets.diff() > 0) & (k_offsets.diff() > 0)).nonzero()
     if not len(paired):  # there is no position at which to try the functions
         return plan
-    zero = q.new_zeros((), dtype=torch.int32)
-    first = paired[0, 0].int(), zero, zero.clone(), zero.clone()
+    zero = q_offsets.new_zeros(())
+    first = paired[0, 0], zero, zero.clone(), zero.clone()
     if score_mod is not None:
         score = q.new_zeros((), dtype=wide_dtype(q.dtype))
         plan = plan._replace(score_mod=Recording("score_mod", score_mod, (score, *first)))
@@ -75,16 +76,29 @@ def gradients(
     return [*grads, *(sums[t].to(t.dtype) if t.requires_grad else None for t in captured)]
 
 
+def _may_change_unseen(tensor: Tensor) -> bool:
+    """Whether NumPy or another library shares its memory. Autograd counts no write of theirs."""
+    return tensor.layout is torch.strided and not tensor.untyped_storage().resizable()
+
+
+def snapshot(tensor: Tensor) -> Tensor:
+    """A copy, in which the dims that were expanded take no memory either."""
+    own = tuple(slice(1 if guard_or_false(step == 0) else None) for step in tensor.stride())
+    return tensor[own].clone(memory_format=torch.contiguous_format).expand(tensor.shape)
+
+
 class _Flex(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plan: FlexPlan, *operands: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         route = route_for(plan, *operands)
         out, lse, max_scores = route.forward(plan, *operands[:3], operands[3:])
         ctx.plan = plan
-        kept = None
-        if route is fused and any(ctx.needs_input_grad):
-            kept = native.empty(out.shape, out.dtype).copy_(out)  # the caller may change `out`
-        ctx.save_for_backward(kept, lse, *operands)
+        kept, captured = None, operands[3:]
+        if any(ctx.needs_input_grad):
+            if route is fused:
+                kept = native.empty(out.shape, out.dtype).copy_(out)  # the caller may change `out`
+            captured = tuple(snapshot(t) if _may_change_unseen(t) else t for t in captured)
+        ctx.save_for_backward(kept, lse, *operands[:3], *captured)
         ctx.mark_non_differentiable(max_scores)
         return out, lse, max_scores
 

@@ -5,6 +5,8 @@ that it closes over, such as a loop's layer number, may have moved on. The recor
 tensors that the function captures, so that autograd can reach them.
 """
 
+import array
+import copy
 import functools
 import math
 import operator
@@ -18,6 +20,9 @@ from torch.overrides import TorchFunctionMode
 from njt._torch.functorch import is_vmapped
 from njt._torch.tensors import tree_leaves, tree_map
 from njt.core.tensor import JaggedTensor
+
+_BUFFERS = array.array, bytearray
+_SAFE_SHIFT = 2**62  # an index can be added to anything smaller, with no overflow
 
 
 class _Slot:
@@ -82,7 +87,8 @@ class _Recorder(TorchFunctionMode):
 
     def slot_of(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
-            return value
+            is_array = hasattr(type(value), "__array__") or isinstance(value, _BUFFERS)
+            return copy.deepcopy(value) if is_array else value  # it may be refilled before backward
         if id(value) not in self.slots:
             if is_vmapped(value):
                 raise NotImplementedError(f"cannot trace where {self.name} got one of its values")
@@ -167,7 +173,7 @@ class Recording:
             for step in self._steps
         )
 
-    def depends_only_on_distance(self) -> bool:
+    def depends_only_on_distance(self, zero: Tensor) -> bool:
         """For a `mask_mod`: whether its calls prove that moving both i and j changes nothing."""
         # How far each value moves when both do by one. Those that are missing may do anything.
         moves = {2: 1, 3: 1} | dict.fromkeys(self._captured_slots, 0)
@@ -182,7 +188,11 @@ class Recording:
                 is_exact = not any(isinstance(x, float) for x in operands) and not self._has_floats
                 move = _MOVES[name](a, b) if name in _MOVES and is_exact else move
             moves |= {} if move is None else dict.fromkeys(results, move)
-        return moves.get(self._result) == 0 and not self._changes_values
+        if moves.get(self._result) != 0 or self._changes_values:
+            return False
+        values = self._values(self.captured, zero, zero, zero, zero)
+        shifts = (values[at].flatten().tolist() for at, move in moves.items() if move)
+        return all(abs(shift) < _SAFE_SHIFT for each in shifts for shift in each)
 
     def only_adds_to_the_score(self) -> bool:
         """For a `score_mod`: whether its calls prove that it is the score plus a bias, or -inf."""
@@ -258,6 +268,9 @@ class Recording:
         return mapped(b, h, i, j)
 
     def _replay(self, captured: Sequence[Tensor], *arguments: Tensor) -> Tensor:
+        return self._values(captured, *arguments)[self._result].reshape(())
+
+    def _values(self, captured: Sequence[Tensor], *arguments: Tensor) -> dict[int, Tensor]:
         if self._changes_values:  # other tiles and the other function read the same arguments
             arguments = tuple(argument.clone() for argument in arguments)
         values = dict(enumerate(arguments)) | dict(zip(self._captured_slots, captured))
@@ -267,7 +280,7 @@ class Recording:
             )
             leaves = tree_leaves(function(*args, **kwargs))
             values.update(zip(slots, (leaf for leaf in leaves if isinstance(leaf, Tensor))))
-        return values[self._result].reshape(())
+        return values
 
 
 # Which of b, h, i and j vary along each dim of a tile.
