@@ -18,6 +18,7 @@ from njt.attention.operands import shared
 from njt.attention.sdpa import check_dropout
 from njt.core.autograd.link import to_packed, wrap
 from njt.core.rules import Op, rule
+from njt.core.structure.checks import first_failure
 from njt.core.structure.grid import Grid
 from njt.core.structure.layout import Layout
 from njt.core.structure.ragged import Ragged
@@ -26,6 +27,12 @@ from njt.core.tensor import JaggedTensor
 from njt.kernels.attention.options import Options
 from njt.kernels.products import pair_apply, pair_product
 from njt.kernels.segments import segment_softmax
+
+_HIDING_BIAS = -9984.0  # -1e4, the mildest in common use, as bfloat16 rounds it
+_NOT_CAUSAL = (
+    "is_causal=True says that attn_mask is the fixed causal mask, and it is another. Leave "
+    "is_causal out, and pass a jagged mask, of shape (B, j, j) or (B, H, j, j)"
+)
 
 
 class _Input(NamedTuple):
@@ -108,9 +115,12 @@ def _multi_head_attention_forward(
 
     # As in the dense function, the hint replaces the mask only where nothing else needs one.
     hint_suffices = key_padding_mask is None and not need_weights
-    causal = is_causal and (hint_suffices or not isinstance(attn_mask, JaggedTensor))
+    causal = is_causal and (hint_suffices or not isinstance(attn_mask, (JaggedTensor, BandMask)))
     options = Options(right=0 if causal else -1, dropout_p=dropout_p)
     call = Call(q, k, v, q_ragged, shared(q_ragged, keys.sequences), options, qkv=qkv)
+    # Without gradients the dense module may take its fast path, which reads the mask in any case.
+    if causal and attn_mask is not None and not (hint_suffices and q.requires_grad):
+        _require_causal(call, attn_mask, hides_more=key_padding_mask is not None)
     call = _with_masks(call, key_padding_mask, None if causal else attn_mask)
     if bias_k is not None or bias_v is not None or add_zero_attn:
         if causal and not hint_suffices:
@@ -172,6 +182,29 @@ def _with_masks(call: Call, key_padding_mask: Tensor | None, attn_mask: Tensor |
 
 def _later_keys(grid: Grid) -> Tensor:
     return grid.lines.positions > grid.major.positions.index_select(0, grid.major_rows)
+
+
+def _require_causal(call: Call, mask: Tensor | BandMask, hides_more: bool) -> None:
+    """Raise unless the hint can stand for `mask`."""
+    if isinstance(mask, BandMask):
+        if (mask.left, mask.right) != (-1, 0) or mask.alibi_slopes is not None:
+            raise RuntimeError(_NOT_CAUSAL)
+        return
+    if mask.requires_grad and torch.is_grad_enabled():
+        raise RuntimeError(_NOT_CAUSAL)
+    if isinstance(mask, JaggedTensor):
+        per_key, pairs = (masked := _with_masks(call, None, mask)).key_bias, masked.pair_bias
+        grid = Grid(call.queries, call.keys, None if pairs is None else pairs.shape[1])
+        bias = pairs if per_key is None else per_key.index_select(0, grid.minor_rows).mT
+        assert bias is not None
+        later = _later_keys(grid)
+    else:
+        bias = torch.where(mask, -math.inf, 0.0) if mask.dtype is torch.bool else mask
+        later = torch.ones(mask.shape[-2:], dtype=torch.bool, device=mask.device).triu(1)
+    # A finite bias hides a key only from a query that sees another.
+    hidden = bias <= (-math.inf if hides_more else _HIDING_BIAS)
+    if first_failure(torch.where(later, hidden, bias == 0), _NOT_CAUSAL) is not None:
+        raise RuntimeError(_NOT_CAUSAL)
 
 
 def _with_causal_mask_as_bias(call: Call) -> Call:

@@ -123,6 +123,54 @@ def test_a_dense_mask_without_the_causal_hint_is_refused():
         attention_module()(x, x, x, attn_mask=causal_mask(11))
 
 
+def window_mask(length):
+    at = torch.arange(length)
+    return (at > at[:, None]) | (at[:, None] - at > 1)
+
+
+def jagged_mask(mask_for):
+    return jagged([mask_for(n) for n in Q_LENGTHS], jagged_dim=(1, 2))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_another_mask_beside_the_hint_is_refused_where_the_dense_module_reads_it(compiled):
+    module, x = attention_module(), jagged(dense.sequences(Q_LENGTHS, WIDTH))
+
+    def attend(mask, **options):
+        return module(x, x, x, attn_mask=mask, is_causal=True, **options)[0]
+
+    run = torch.compile(attend, backend="aot_eager") if compiled else attend
+    window = torch.where(window_mask(11), -torch.inf, 0.0)
+    for mask, options in (
+        (window, {}),
+        (window_mask(11), {"need_weights": False, "key_padding_mask": x[..., 0] > 9}),
+        (causal_mask(11).requires_grad_(), {}),
+    ):
+        with pytest.raises(RuntimeError, match="it is another"):
+            run(mask, **options)
+    with torch.no_grad(), pytest.raises(RuntimeError, match="it is another"):
+        run(window, need_weights=False)
+
+
+def test_a_layer_in_inference_takes_only_a_causal_mask_beside_the_hint():
+    layer = randomised(nn.TransformerEncoderLayer(WIDTH, 2, 16, batch_first=True)).eval()
+    xs = dense.sequences(Q_LENGTHS, WIDTH)
+    with torch.no_grad():
+        want = [(layer(x[None], causal_mask(len(x)).isinf(), is_causal=True), None) for x in xs]
+        for mask in causal_mask(11), causal_mask(11).clamp(min=-1e9), jagged_mask(causal_mask):
+            check(layer, (layer(jagged(xs), mask, is_causal=True), None), want)
+        for mask in window_mask(11), jagged_mask(window_mask):
+            with pytest.raises(RuntimeError, match="it is another"):
+                layer(jagged(xs), mask, is_causal=True)
+
+
+def test_the_hint_replaces_any_mask_where_it_does_in_the_dense_module():
+    module, xs = attention_module(), dense.sequences(Q_LENGTHS, WIDTH)
+    x, call = jagged(xs), {"is_causal": True, "need_weights": False}
+    want = [module(*[t[None]] * 3, attn_mask=window_mask(len(t)), **call) for t in xs]
+    check(module, module(x, x, x, attn_mask=window_mask(11), **call), want, xs)
+
+
 def test_a_module_that_is_not_batch_first_is_refused():
     x = jagged(dense.sequences(Q_LENGTHS, WIDTH))
     with pytest.raises(RuntimeError, match="batch_first=True"):
