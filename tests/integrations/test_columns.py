@@ -95,3 +95,33 @@ def test_a_datasets_column_is_read_as_its_data_set_shows_it():
     assert njt.from_arrow(data.with_format("torch")["user"]["ids"]).tolist() == [[4], [1, 2, 3]]
     cut = data.with_transform(lambda rows: {"x": [user["ids"][:2] for user in rows["user"]]})
     assert njt.from_arrow(cut["x"]).tolist() == [[4], [1, 2]]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [[], [1, 2, 3], [4]],
+        [[0.5], [], [1.5, 2.0]],
+        [[True], [], [False, True]],
+        [[], []],
+        [[[1, 2], [3, 4]], [], [[5, 6]]],
+        [[[1, 2, 3], []], [], [[5]]],
+        [[], [[[1, 2]], [[3, 4]]], [[[5, 6]]]],
+    ],
+    ids=str,
+)
+def test_nested_tensor_takes_the_rows_of_a_column(rows):
+    file = io.BytesIO()
+    pq.write_table(pa.table({"rows": rows}), file)
+    column, want = pd.read_parquet(file)["rows"], njt.nested_tensor(rows)
+    for source in column, column.to_numpy(), list(column), pl.Series(rows), list(pl.Series(rows)):
+        x = njt.nested_tensor(source)
+        assert (type(x), x.ndim, x.tolist()) == (type(want), want.ndim, rows)
+    assert njt.nested_tensor(pl.Series(rows)).dtype == want.dtype
+
+
+def test_nested_tensor_takes_rows_that_are_pandas_series():
+    frame = pd.DataFrame({"user": [0, 1, 1, 0, 1], "item": [5, 6, 7, 8, 9]})
+    rows = [items for _, items in frame.groupby("user")["item"]]
+    assert njt.nested_tensor(rows).tolist() == [[5, 8], [6, 7, 9]]

@@ -15,7 +15,7 @@ from njt._torch.functorch import outside_transforms
 from njt.core.compile.graph_op import graph_op
 from njt.core.construction.arguments import check_dense, ragged_dims
 from njt.core.construction.dense import from_jagged
-from njt.core.construction.lists import checked_tensor
+from njt.core.construction.lists import checked_tensor, plain_row
 from njt.core.construction.trusted import from_values, join
 from njt.core.structure.layout import Layout
 from njt.core.structure.ragged import Ragged
@@ -30,6 +30,8 @@ def from_sequences(
     if isinstance(sequences, Tensor):
         raise TypeError("expected a list of sequences; for a tensor, use njt.as_nested_tensor")
     sequences = list(sequences)
+    if sequences and not (isinstance(sequences[0], Tensor) or torch.compiler.is_dynamo_compiling()):
+        sequences = [row if type(row) is list else plain_row(row) for row in sequences]
     if are_documents(sequences, dims):
         return from_documents(sequences, dtype, device, dims, from_sequences)
     if not sequences and dims not in ([], [1], [-1]):

@@ -1,6 +1,7 @@
-"""Python lists as dense tensors."""
+"""Python lists, and the rows of data frames, as dense tensors."""
 
 import itertools
+import sys
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from torch import Tensor
 
 def checked_tensor(data: Any, dtype: torch.dtype | None = None, device: Any = None) -> Tensor:
     """`torch.as_tensor`, which alone would make `[[], [1, 2]]` a `(2, 0)` tensor, with no error."""
+    if isinstance(data, list) and not torch.compiler.is_dynamo_compiling() and _holds_arrays(data):
+        data = sys.modules["numpy"].array(data)  # PyTorch would read them number by number
     tensor = torch.as_tensor(data, dtype=dtype, device=device)
     if isinstance(data, (list, tuple)) and tensor.ndim > 1 and tensor.numel() == 0:
         level = [data]
@@ -18,3 +21,27 @@ def checked_tensor(data: Any, dtype: torch.dtype | None = None, device: Any = No
                     raise ValueError(f"the lists at dim {dim} have lengths {size} and {len(item)}")
             level = [*itertools.chain(*level)]
     return tensor
+
+
+def _holds_arrays(data: object) -> bool:
+    while isinstance(data, list) and data:
+        if not isinstance(data[0], list):
+            return all(_is_a(item, "numpy", "ndarray") for item in data)
+        data = data[0]
+    return False
+
+
+def plain_row(row: object) -> object:
+    """A row of polars or pandas, or an array of objects, as lists and arrays of numbers."""
+    if _is_a(row, "polars", "Series"):
+        return row.to_list()  # type: ignore[attr-defined]
+    if _is_a(row, "pandas", "Series"):
+        row = row.to_numpy()  # type: ignore[attr-defined]
+    if _is_a(row, "numpy", "ndarray") and row.dtype == object and row.ndim:  # type: ignore[attr-defined]
+        return [*map(plain_row, row)]  # type: ignore[call-overload]
+    return row
+
+
+def _is_a(value: object, library: str, name: str) -> bool:
+    """A library that is not imported has made no value."""
+    return isinstance(value, getattr(sys.modules.get(library), name, ()))
