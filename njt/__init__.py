@@ -32,6 +32,7 @@ from njt.core.tensor import JaggedTensor
 from njt.core.two_level.tensor import TwoLevelTensor
 from njt.export import decomposition_table
 from njt.migrations import keep_old_names as _keep_old_names
+from njt.migrations import load_format_1
 from njt.ops.common.fallback import PerformanceWarning, strict
 from njt.ops.conversions import to_padded_tensor
 from njt.ops.grouping import compress, group_by
@@ -57,6 +58,7 @@ __all__ = [
     "from_torch",
     "group_by",
     "linear_scan",
+    "load_format_1",
     "map",
     "masked_select",
     "narrow",

@@ -1,11 +1,16 @@
 """All that only serves to open what an earlier release saved."""
 
 import enum
+import os
 import sys
 import types
 from collections.abc import Callable
+from contextvars import ContextVar
+from typing import IO
 
+import torch
 from torch import nn
+from torch.serialization import MAP_LOCATION
 
 from njt._torch.tensors import is_reading_the_older_container
 
@@ -26,9 +31,13 @@ _MOVED = {
 }
 _OLDER_CONTAINER = (
     "this jagged tensor was saved in format 1 with _use_new_zipfile_serialization=False, so its "
-    "offsets come later in the file. Load it under unittest.mock.patch('njt.rebuild', lambda "
-    "*args: args) with weights_only=False, and then call njt.rebuild(*args) on each"
+    "offsets come later in the file. Open it with njt.load_format_1, in place of torch.load"
 )
+_INDICES = ("offsets", "lengths", "minor_offsets")
+
+_State = dict[str, object]
+# While `load_format_1` reads a file: what it does with the stored form of each batch.
+_reading: ContextVar[Callable[[_State], _State] | None] = ContextVar("reading", default=None)
 
 
 def keep_old_names(*packages: str) -> None:
@@ -40,7 +49,43 @@ def keep_old_names(*packages: str) -> None:
             setattr(home, old_name, getattr(sys.modules[module], name))
 
 
-def batch_state(version: int, state: dict[str, object]) -> dict[str, object]:
+def load_format_1(
+    f: str | os.PathLike[str] | IO[bytes],
+    map_location: MAP_LOCATION = None,
+    *,
+    weights_only: bool = True,
+) -> object:
+    """Open a file of format 1 that `torch.load` refuses, with the same arguments.
+
+    That is one in PyTorch's older container, or one with gaps that goes to the meta device. The
+    file is read twice: first for the indices of its batches, and then for all else.
+    """
+    indices: list[_State] = []
+
+    def collect(state: _State) -> _State:
+        indices.append({name: state[name] for name in _INDICES if name in state})
+        no_sequences = {"offsets": bytes(8), "lengths": None, "minor_offsets": None, "dims": (1,)}
+        return state | no_sequences
+
+    def read(location: MAP_LOCATION, step: Callable[[_State], _State]) -> object:
+        token = _reading.set(step)
+        try:
+            return torch.load(f, location, weights_only=weights_only)
+        finally:
+            _reading.reset(token)
+
+    start = 0 if isinstance(f, (str, os.PathLike)) else f.tell()
+    read("cpu", collect)
+    if not isinstance(f, (str, os.PathLike)):
+        f.seek(start)
+    in_order = iter(indices)
+    return read(map_location, lambda state: state | next(in_order))
+
+
+load_format_1.__module__ = "njt"
+
+
+def batch_state(version: int, state: _State) -> _State:
     """The stored form of a batch, with the fields that its format lacked.
 
     Format 1 holds the indices as tensors, which have no data yet while PyTorch's older container is
@@ -48,14 +93,21 @@ def batch_state(version: int, state: dict[str, object]) -> dict[str, object]:
     """
     if version != 1:
         return state
-    if is_reading_the_older_container():
+    if (step := _reading.get()) is not None:
+        state = step(state)
+    elif is_reading_the_older_container():
         raise RuntimeError(_OLDER_CONTAINER)
     return state | {"attributes": {}}
 
 
 def sampler_state(state: dict[str, object]) -> dict[str, object]:
     """The state of a `TokenBatchSampler`, with the fields that its release lacked."""
-    return {"shard": True, "_step_count": None, "_assumes_one_rank": False} | state
+    if "_ranks" in state:
+        return state
+    state = {"shard": True, "_step_count": None} | state
+    ranks = state.pop("rank"), state.pop("world_size")
+    given = (None, None) if state.pop("_assumes_one_rank", False) else ranks
+    return state | {"_ranks": ranks, "_given": given}
 
 
 # In format 1, an unpadded model was a stock one with an object as its own `forward`.

@@ -36,6 +36,7 @@ def parallel_for_address() -> int:
 
 make_wrapper_subclass: Callable[..., Any] = Tensor._make_wrapper_subclass
 dispatch_mode_count: Callable[[], int] = torch._C._len_torch_dispatch_stack
+refuse_data_pointer = torch._C._set_throw_on_mutable_data_ptr
 without_torch_function = torch._C.DisableTorchFunctionSubclass
 without_any_torch_function = torch._C.DisableTorchFunction
 disabled_torch_function: Any = torch._C._disabled_torch_function_impl

@@ -1,8 +1,8 @@
 """An Arrow column as a batch. Each level of lists is read from the numbers outward."""
 
+import ctypes
 import math
 import numbers
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -15,8 +15,8 @@ from njt.core.construction import nested_tensor_from_jagged
 from njt.core.errors import public
 
 _CANNOT_SHARE = (
-    "copy=False cannot share booleans, or values that are in several chunks, coded, out of order "
-    "or filled in"
+    "copy=False cannot share booleans, or values that are in several chunks, coded, out of order, "
+    "misaligned or filled in"
 )
 
 
@@ -26,7 +26,7 @@ def from_arrow(
     *,
     nulls: Literal["error", "empty"] | float = "error",
     jagged_dim: int | Sequence[int] | None = None,
-    copy: bool | None = None,
+    copy: bool = True,
 ) -> Any:
     """The batch that a column of lists holds, with one sequence per row.
 
@@ -39,9 +39,8 @@ def from_arrow(
         nulls: "error" names the row of the first null. "empty" takes a null list for an empty one.
             A number does so too, and stands in for null numbers and null fixed-size inner lists.
         jagged_dim: 1 for one level, or (1, 2) for two, whatever the inner sizes happen to be.
-        copy: By default the values are shared, unless they have to be converted or joined, or are
-            in read-only memory, such as a mapped file. False shares read-only memory too, and a
-            write to it may then crash the process; it raises if nothing can be shared. True copies.
+        copy: False shares the values with Arrow, or raises if it cannot. A change in place then
+            reaches all that hold the column, and in a mapped file it may crash the process.
     """
     pa = pyarrow()
     if not (
@@ -55,7 +54,7 @@ def from_arrow(
         column = as_chunked_array(array)
         chunks = [chunk for chunk in column.chunks if len(chunk)] or [pa.nulls(0, column.type)]
         levels = None if jagged_dim is None else len(dims)
-        return _Reader(chunks, nulls, levels, copy).read(chunks, [])
+        return _Reader(chunks, nulls, levels, copy is not False).read(chunks, [])
     except (pa.ArrowException, OverflowError) as error:
         kind = TypeError if isinstance(error, (TypeError, NotImplementedError)) else ValueError
         raise kind(f"pyarrow cannot convert it: {str(error).splitlines()[0]}") from error
@@ -64,9 +63,7 @@ def from_arrow(
 class _Reader:
     """`above` holds the lengths of each level of lists around some chunks, from the rows inward."""
 
-    def __init__(
-        self, chunks: list[Any], nulls: Any, levels: int | None, copy: bool | None
-    ) -> None:
+    def __init__(self, chunks: list[Any], nulls: Any, levels: int | None, copy: bool) -> None:
         self.source, self.nulls, self.levels, self.copy = chunks[0], nulls, levels, copy
 
     def read(self, chunks: list[Any], above: list[Tensor]) -> Any:
@@ -152,15 +149,18 @@ class _Reader:
     def _joined(self, chunks: list[Any], dtype: torch.dtype) -> Tensor:
         if dtype is torch.bool:
             chunks = [chunk.cast(pyarrow().uint8()) for chunk in chunks]  # Arrow packs them in bits
-        if self.copy is False and (len(chunks) > 1 or not self._is_shared(chunks[0])):
+        if not self.copy and (len(chunks) > 1 or not self._is_shared(chunks[0], dtype)):
             raise ValueError(_CANNOT_SHARE)
         if len(chunks) == 1:
             return _as_tensor(chunks[0], dtype, self.copy)
         return torch.cat([_as_tensor(chunk, dtype, False) for chunk in chunks])
 
-    def _is_shared(self, chunk: Any) -> bool:
+    def _is_shared(self, chunk: Any, dtype: torch.dtype) -> bool:
+        if len(chunk) == 0:
+            return True
+        start = chunk.buffers()[1].address
         addresses = (buffer.address for buffer in self.source.buffers() if buffer is not None)
-        return len(chunk) == 0 or chunk.buffers()[1].address in addresses
+        return start in addresses and start % dtype.itemsize == 0
 
     def _missing(self, chunks: list[Any], above: list[Tensor], needs_number: bool) -> Tensor | None:
         """Where the nulls are, if there are any. Raises unless the policy takes them."""
@@ -176,7 +176,7 @@ class _Reader:
         return missing
 
     def _filled(self, values: Tensor, missing: Tensor) -> Tensor:
-        if self.copy is False:
+        if not self.copy:
             raise ValueError(_CANNOT_SHARE)
         if not _holds(values.dtype, self.nulls):
             raise ValueError(f"nulls={self.nulls} does not fit the column's {values.dtype}")
@@ -212,20 +212,19 @@ def _one_line(kind: Any) -> str:
     return " ".join(str(kind).split())
 
 
-def _as_tensor(array: Any, dtype: torch.dtype, copy: bool | None) -> Tensor:
+def _as_tensor(array: Any, dtype: torch.dtype, copy: bool) -> Tensor:
     if len(array) == 0:
         return torch.empty(0, dtype=dtype, device="cpu")
     buffer = array.buffers()[1]
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The given buffer is not writable")
-        # The memoryview keeps Arrow's memory alive for as long as the tensor.
-        raw = torch.frombuffer(
-            memoryview(buffer),
-            dtype=torch.uint8,
-            count=len(array) * dtype.itemsize,
-            offset=array.offset * dtype.itemsize,
-        )
-    aligned = raw.data_ptr() % dtype.itemsize == 0
-    if copy or not aligned or (copy is None and not buffer.is_mutable):
+    # By address, because PyTorch warns of a buffer that is read-only.
+    memory = (ctypes.c_char * buffer.size).from_address(buffer.address)
+    vars(memory)["owner"] = buffer  # alive for as long as the tensor
+    raw = torch.frombuffer(
+        memory,
+        dtype=torch.uint8,
+        count=len(array) * dtype.itemsize,
+        offset=array.offset * dtype.itemsize,
+    )
+    if copy or raw.data_ptr() % dtype.itemsize:
         raw = raw.clone()
     return raw.view(dtype)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from njt.arrow.layouts import ARROW_NAMES, nested_by, pyarrow
@@ -12,7 +13,7 @@ from njt.core.two_level.tensor import TwoLevelTensor
 
 
 @rule("JaggedTensor.to_arrow TwoLevelTensor.to_arrow")
-def _to_arrow(op: Op, x: JaggedTensor | TwoLevelTensor) -> Any:
+def _to_arrow(op: Op, x: JaggedTensor | TwoLevelTensor, copy: bool) -> Any:
     pa = pyarrow()
     call = f"to_arrow() of jagged{list(x.shape)}"
     inner = x.values() if isinstance(x, TwoLevelTensor) else x
@@ -26,7 +27,11 @@ def _to_arrow(op: Op, x: JaggedTensor | TwoLevelTensor) -> Any:
     if x.dtype not in ARROW_NAMES:
         raise TypeError(f"{call}: Arrow has no type for {x.dtype}")
     data, layout = to_packed(inner.detach())  # type: ignore[arg-type]
-    numbers = pa.array(data.contiguous().view(-1).numpy(force=True))
+    if copy:
+        data = data.to("cpu", copy=True, memory_format=torch.contiguous_format)
+    elif not (inner.is_contiguous() and data.is_cpu) or data.is_neg() or x.dtype is torch.bool:
+        raise ValueError(f"{call}: copy=False can share only contiguous numbers on the CPU")
+    numbers = pa.array(data.view(-1).numpy())
     array = _lists(layout.ragged.offsets, nested_by(numbers, data.shape[1:]))
     return array if inner is x else _lists(x.offsets(), array)
 

@@ -57,7 +57,7 @@ _FIELDS: dict[str, Any] = {
 _INDICES = ("offsets", "lengths", "minor_offsets")
 _NO_LENGTHS = (
     "this jagged tensor has gaps or two ragged dims, and its lengths are on the meta device. If it "
-    "was saved from there, they are lost. Otherwise load it to the CPU, and use to('meta')"
+    "was saved from there, they are lost. Otherwise open it with njt.load_format_1"
 )
 
 
@@ -142,11 +142,13 @@ def _state(x: JaggedTensor) -> dict[str, Any]:
         plain = standard_form(plain)
     layout = plain._layout
     ragged, gaps, grid = layout.ragged, layout.gaps, layout.grid
+    # With no sequences the offsets say all, and the default `torch.load` refuses empty bytes.
+    has_lengths = gaps is not None and (ragged.traced or ragged.count > 0)
     dropped_dims = (0, *layout.dims[1:])
     return {
         "values": plain._data.squeeze(dropped_dims).detach(),
         "offsets": _as_bytes(_offsets(ragged) if gaps is None else gaps.offsets),
-        "lengths": None if gaps is None else _as_bytes(_offsets(ragged).diff()),
+        "lengths": _as_bytes(_offsets(ragged).diff()) if has_lengths else None,
         "dims": layout.dims,
         "minor_offsets": None if grid is None else _as_bytes(_offsets(grid.minor)),
         "requires_grad": x.requires_grad,

@@ -18,6 +18,7 @@ from njt._torch.dispatch import (
     as_if_called_from_python,
     is_python_composite,
     make_wrapper_subclass,
+    refuse_data_pointer,
     run_composite,
 )
 from njt._torch.functorch import functorch_is_active, inside_torch_func_grad
@@ -240,9 +241,9 @@ class JaggedTensor(InnerTensors):
         return rules.run_method(JaggedTensor.to_torch, self)
 
     @own_method
-    def to_arrow(self) -> Any:
-        """The same batch as a `pyarrow` large-list array."""
-        return rules.run_method(JaggedTensor.to_arrow, self)
+    def to_arrow(self, *, copy: bool = True) -> Any:
+        """A copy as a `pyarrow` large-list array. `copy=False` shares the values, or raises."""
+        return rules.run_method(JaggedTensor.to_arrow, self, copy)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return rules.run_method(JaggedTensor.__repr__, self)
@@ -353,5 +354,6 @@ def make_wrapper(data: Tensor, layout: Layout) -> JaggedTensor:
         None, None, data.dtype, torch.strided, data.device, False, False, None, False, False,
         NESTED_KEYS, 0,
     )  # fmt: skip
+    refuse_data_pointer(x)  # it is null, and `torch.to_dlpack` would hand it out
     x.__dict__ = {"_data": data, "_layout": layout}
     return x

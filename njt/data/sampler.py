@@ -22,10 +22,6 @@ _SHARDED_TWICE = (
     "TokenBatchSampler gives this rank only its share, and accelerate shards that again, so "
     "samples would be lost. Under accelerate or Trainer, pass shard=False"
 )
-_MADE_TOO_EARLY = (
-    "this TokenBatchSampler was made before torch.distributed was initialised, so it gives every "
-    "rank all the batches. Make it later, or pass world_size"
-)
 
 
 class TokenBatchSampler(Sampler[list[int]]):
@@ -40,7 +36,7 @@ class TokenBatchSampler(Sampler[list[int]]):
         max_sequences: If given, the most sequences in a batch.
         shuffle, seed: The order depends only on the seed, which all ranks must share, and on
             `set_epoch`.
-        rank, world_size: By default, those of `torch.distributed`, if it has been initialised.
+        rank, world_size: By default, those that `torch.distributed` has when the sampler is read.
         shard: False gives every rank's batches in turn, for a library that deals them out itself,
             as accelerate and Trainer do.
         too_long: For a sequence over the budget: "error"; "alone" gives it a batch of its own, and
@@ -60,14 +56,8 @@ class TokenBatchSampler(Sampler[list[int]]):
         shard: bool = True,
         too_long: Literal["error", "alone", "skip"] = "error",
     ) -> None:
-        grouped = _is_grouped()
-        self._assumes_one_rank = shard and world_size is None and not grouped
-        if world_size is None:
-            world_size = dist.get_world_size() if grouped else 1
-        if rank is None and (grouped or world_size == 1 or not shard):
-            rank = dist.get_rank() if grouped and world_size > 1 and shard else 0
-        if rank is None or not 0 <= rank < world_size:
-            raise ValueError(f"rank must be from 0 to {world_size - 1}, got {rank}")
+        self.shard, self._given = shard, (rank, world_size)
+        self._ranks = self._find_ranks()
         for name, limit in (("max_tokens", max_tokens), ("max_sequences", max_sequences)):
             if limit is not None and operator.index(limit) < 1:
                 raise ValueError(f"{name} must be at least 1, got {limit}")
@@ -79,8 +69,6 @@ class TokenBatchSampler(Sampler[list[int]]):
         self.max_tokens, self.max_sequences = max_tokens, max_sequences
         self.shuffle, self.seed = shuffle, _as_number("seed", seed)
         self.epoch: float = 0
-        self.rank, self.world_size = operator.index(rank), operator.index(world_size)
-        self.shard = shard
         self.over_budget: list[int] = (lengths > max_tokens).nonzero().flatten().tolist()
         self._lengths: list[int] = lengths.tolist()
         self._kept = ((lengths <= max_tokens) | (too_long != "skip")).nonzero().flatten()
@@ -101,15 +89,37 @@ class TokenBatchSampler(Sampler[list[int]]):
         """Itself: Lightning and accelerate call `batch_sampler.sampler.set_epoch`."""
         return self
 
+    @property
+    def rank(self) -> int:
+        return self._current_ranks()[0]
+
+    @property
+    def world_size(self) -> int:
+        return self._current_ranks()[1]
+
     def __len__(self) -> int:
         return len(self._batches())
 
     def __iter__(self) -> Iterator[list[int]]:
         if self.shard and self.world_size > 1 and accelerate_is_sharding():
             raise RuntimeError(_SHARDED_TWICE)
-        if self._assumes_one_rank and _is_grouped() and dist.get_world_size() > 1:
-            warnings.warn(_MADE_TOO_EARLY, stacklevel=2)
         return map(list, self._batches())
+
+    def _find_ranks(self) -> tuple[int, int]:
+        (rank, world_size), grouped = self._given, _is_grouped()
+        if world_size is None:
+            world_size = dist.get_world_size() if grouped else 1
+        if rank is None and (grouped or world_size == 1 or not self.shard):
+            rank = dist.get_rank() if grouped and world_size > 1 and self.shard else 0
+        if rank is None or not 0 <= rank < world_size:
+            raise ValueError(f"rank must be from 0 to {world_size - 1}, got {rank}")
+        return operator.index(rank), operator.index(world_size)
+
+    def _current_ranks(self) -> tuple[int, int]:
+        """With no process group, as in a rank's child process, the last ones hold."""
+        if _is_grouped() and (ranks := self._find_ranks()) != self._ranks:
+            self._ranks, self._planned, self._step_count = ranks, None, None
+        return self._ranks
 
     def _report_over_budget(self, too_long: str) -> None:
         first = self.over_budget[0]
@@ -123,8 +133,9 @@ class TokenBatchSampler(Sampler[list[int]]):
         warnings.warn(f"{report}. {outcome}", stacklevel=3)
 
     def _batches(self) -> list[list[int]]:
+        own, world_size = self._current_ranks()
         if self._planned is None or self._planned[0] != self.epoch:
-            ranks = [self.rank] if self.shard else range(self.world_size)
+            ranks = [own] if self.shard else range(world_size)
             self._planned = self.epoch, [step[rank] for step in self._steps() for rank in ranks]
         return self._planned[1]
 
@@ -149,12 +160,12 @@ class TokenBatchSampler(Sampler[list[int]]):
     def _plan(self, order: list[int]) -> list[_Step]:
         """Every rank computes all ranks' batches, so that none has to ask another."""
         steps: list[_Step] = []
-        start = 0
+        start, ranks = 0, self.world_size
         while start < len(order):
-            step, end = self._deal(order, start, self.world_size)
-            if self.world_size > 1:
-                step = self._deal_evenly(order[start:end], self.world_size) or step
-                turn = len(steps) % self.world_size  # or rank 0 would always get the longest
+            step, end = self._deal(order, start, ranks)
+            if ranks > 1:
+                step = self._deal_evenly(order[start:end], ranks) or step
+                turn = len(steps) % ranks  # or rank 0 would always get the longest
                 step = step[turn:] + step[:turn]
             steps.append(step)
             start = end

@@ -96,7 +96,7 @@ def _true_stride(x: JaggedTensor, dim: int | None = None) -> Any:
 def _of_the_storage(op: Op, x: JaggedTensor) -> Any:
     if x._layout.ragged.traced or dynamo.is_compiling():
         with without_torch_function():
-            return op(x)
+            return 0 if op is Tensor.data_ptr else op(x)
     return op(x._data)
 
 

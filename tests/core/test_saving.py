@@ -99,3 +99,18 @@ def test_a_damaged_file_is_refused(form, damage, message):
 def test_a_newer_file_asks_for_an_upgrade():
     with pytest.raises(RuntimeError, match="format 4 by a newer njt"):
         njt.rebuild(4, {})
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("build", [packed, gapped])
+def test_a_slice_with_no_sequences_loads(form, build):
+    empty = form(build(sequences()))[9:]
+    loaded = through_a_file(empty)
+    assert (len(loaded), loaded.ndim, loaded.numel()) == (0, empty.ndim, 0)
+
+
+def test_to_dlpack_raises():
+    x = packed(sequences())
+    for batch in x, x[:, 1:], x.detach().requires_grad_() * 2:
+        with pytest.raises(RuntimeError, match="data pointer"):
+            torch.to_dlpack(batch)

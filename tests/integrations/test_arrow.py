@@ -1,5 +1,6 @@
 import gc
 import sys
+import warnings
 
 import numpy as np
 import pyarrow as pa
@@ -64,7 +65,7 @@ def test_slices_and_chunks_give_their_own_rows(array):
 
 def test_inner_sizes_decide_the_form_unless_it_is_named():
     points = pa.array([[[1, 2], [3, 4]], [], [[5, 6]]])
-    x = njt.from_arrow(points)
+    x = njt.from_arrow(points, copy=False)
     assert isinstance(x, njt.JaggedTensor) and x.shape[2] == 2
     assert x.values().data_ptr() == address(points)
     for array, named in ((pa.array(DOCS), None), (points, (1, 2)), (points[1:2], (1, 2))):
@@ -151,12 +152,43 @@ def test_batches_without_elements_keep_their_shape_and_dtype():
     assert njt.from_arrow(pa.array([[], []])).tolist() == [[], []]
 
 
-def test_values_are_shared_and_outlive_their_source():
+def test_both_ways_copy_by_default():
     array = pa.array(NESTED, NESTED_TYPE)
-    x = njt.from_arrow(pa.chunked_array([array[2:]]))
-    assert x.values().data_ptr() == address(array) + 4 * 4
-    assert njt.from_arrow(array, copy=True).values().data_ptr() != address(array)
+    x = njt.from_arrow(array)
     back = x.to_arrow()
+    x.zero_()
+    assert array.to_pylist() == back.to_pylist() == NESTED
+    documents = njt.nested_tensor([[[1, 2], [3]], [[4]]])
+    back = documents.to_arrow()
+    documents.zero_()
+    assert back.to_pylist() == [[[1, 2], [3]], [[4]]]
+
+
+def test_to_arrow_raises_if_it_is_to_share_and_cannot():
+    x = njt.nested_tensor([torch.ones(3, 2), torch.ones(2, 2)])
+    for other in x[:, 1:], x[..., 0], x > 0:
+        with pytest.raises(ValueError, match="copy=False can share only"):
+            other.to_arrow(copy=False)
+
+
+@pytest.mark.parametrize("copy", [False, True])
+def test_python_still_knows_which_warnings_it_has_shown(copy):
+    numbers = pa.Array.from_buffers(pa.int8(), 2, [None, pa.py_buffer(b"ab")])  # read-only
+    array = pa.ListArray.from_arrays([0, 2], numbers)
+    njt.from_arrow(array)
+    with warnings.catch_warnings(record=True) as shown:
+        warnings.simplefilter("default")
+        for _ in range(3):
+            warnings.warn("once", stacklevel=1)
+            assert njt.from_arrow(array, copy=copy).tolist() == [[97, 98]]
+    assert len(shown) == 1
+
+
+def test_values_are_shared_on_request_and_outlive_their_source():
+    array = pa.array(NESTED, NESTED_TYPE)
+    x = njt.from_arrow(pa.chunked_array([array[2:]]), copy=False)
+    assert x.values().data_ptr() == address(array) + 4 * 4
+    back = x.to_arrow(copy=False)
     assert address(back) == x.values().data_ptr()
     del array, x
     gc.collect()

@@ -377,3 +377,21 @@ def test_too_few_sequences_are_repeated_with_a_warning():
 def test_bad_sampler_arguments_are_refused(lengths, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         TokenBatchSampler(lengths, 4, **options)
+
+
+@pytest.mark.parametrize("shard", [True, False])
+def test_the_sampler_reads_the_ranks_when_it_is_iterated(shard):
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    lengths = [3, 9, 1, 4, 7, 2, 8, 5, 6]
+    early = TokenBatchSampler(lengths, 12, shard=shard)
+    fixed = TokenBatchSampler(lengths, 12, world_size=1)
+    alone = list(early)
+    want = list(TokenBatchSampler(lengths, 12, rank=1, world_size=3, shard=shard))
+    torch.distributed.init_process_group("fake", rank=1, world_size=3, store=FakeStore())
+    try:
+        assert (len(early), list(early), early.world_size) == (len(want), want, 3)
+        assert list(fixed) == alone
+    finally:
+        torch.distributed.destroy_process_group()
+    assert list(pickle.loads(pickle.dumps(early))) == want

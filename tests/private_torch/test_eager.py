@@ -263,3 +263,10 @@ def test_dispatch_modes_are_counted():
     assert dispatch.dispatch_mode_count() == 0
     with torch.utils.flop_counter.FlopCounterMode(display=False):
         assert dispatch.dispatch_mode_count() == 1
+
+
+def test_a_tensor_can_refuse_its_data_pointer():
+    tensor = torch.ones(2)
+    dispatch.refuse_data_pointer(tensor)
+    with pytest.raises(RuntimeError, match="data pointer"):
+        torch.to_dlpack(tensor)

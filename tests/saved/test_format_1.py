@@ -1,7 +1,7 @@
 """What only format 1 needs: it holds its indices as tensors."""
 
+import io
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
@@ -25,16 +25,23 @@ def test_small_batches():
 
 
 def test_loading_to_the_meta_device():
-    with pytest.raises(NotImplementedError, match=r"load it to the CPU, and use to\('meta'\)"):
+    with pytest.raises(NotImplementedError, match=r"njt\.load_format_1"):
         torch.load(FOLDER / "batches.pt", "meta")
+    saved = njt.load_format_1(FOLDER / "batches.pt", "meta")
+    for name, form in FORMS.items():
+        want = [form(part[None])[0].shape for part in sequences()]
+        assert saved[name].is_meta and [part.shape for part in saved[name]] == want
     x = torch.load(FOLDER / "packed.pt", "meta")
     assert x.is_meta and x.sum(1).shape == (4, 8)
 
 
-def test_the_older_container_opens_by_the_recipe_in_its_error():
-    with pytest.raises(RuntimeError, match="_use_new_zipfile_serialization=False"):
-        torch.load(FOLDER / "older_container.pt", weights_only=False)
-    with mock.patch("njt.rebuild", lambda *args: args):
-        saved = torch.load(FOLDER / "older_container.pt", weights_only=False)
-    for name, form in FORMS.items():
-        assert_sequences(njt.rebuild(*saved[name]), [form(part[None])[0] for part in sequences()])
+def test_the_older_container_opens_with_the_function_that_its_error_names():
+    path = FOLDER / "older_container.pt"
+    with pytest.raises(RuntimeError, match=r"njt\.load_format_1"):
+        torch.load(path, weights_only=False)
+    file = io.BytesIO(b"before" + path.read_bytes())
+    file.seek(len(b"before"))
+    for source in path, file:
+        saved = njt.load_format_1(source, weights_only=False)
+        for name, form in FORMS.items():
+            assert_sequences(saved[name], [form(part[None])[0] for part in sequences()])

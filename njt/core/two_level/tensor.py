@@ -201,9 +201,9 @@ class TwoLevelTensor(TwoLevelBase):
 
     # Conversions
 
-    def to_arrow(self) -> Any:
-        """The same batch as a `pyarrow` large-list array of large lists."""
-        return rules.run_method(TwoLevelTensor.to_arrow, self)
+    def to_arrow(self, *, copy: bool = True) -> Any:
+        """A copy as a `pyarrow` array of large lists. `copy=False` shares the values, or raises."""
+        return rules.run_method(TwoLevelTensor.to_arrow, self, copy)
 
     def __repr__(self) -> str:
         return rules.run_method(TwoLevelTensor.__repr__, self)
