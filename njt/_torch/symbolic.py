@@ -21,6 +21,7 @@ def is_traced(tensor: torch.Tensor) -> bool:
 constant_bool_node = torch._C._get_constant_bool_symnode
 constant_int_node = ConstantIntNode
 assert_on_device = torch._assert_async
+ASSERT_OP = torch.ops.aten._assert_async.msg  # what a graph records for it
 check_symbolic = torch._check
 
 

@@ -12,6 +12,7 @@ from njt._torch.tensors import torch_nested_in_a_graph
 from njt.core.autograd.link import buffer_of, standard_form, to_packed, wrap
 from njt.core.errors import public, warn_once
 from njt.core.rules import Op, rule
+from njt.core.structure.checks import after_checks
 from njt.core.structure.layout import Layout
 from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import require
@@ -173,4 +174,4 @@ def _contiguous(op: Op, x: JaggedTensor, memory_format: Any = torch.contiguous_f
 @rule("JaggedTensor.packed")
 def _packed(op: Op, x: JaggedTensor) -> tuple[Tensor, Tensor]:
     without_gaps: Any = standard_form(x)
-    return _as_values(*_exposed(without_gaps)), without_gaps.offsets()
+    return after_checks(_as_values(*_exposed(without_gaps))), after_checks(without_gaps.offsets())

@@ -120,3 +120,68 @@ def test_a_batch_of_one_after_new_lengths(change):
     for lengths in (7,), (4, 2):
         wanted = torch.cat([change(part[None]).sum(1) for part in sequences(lengths)])
         assert_close(program.module()(*inputs(lengths)), wanted)
+
+
+class OnABatch(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, values, offsets):
+        return self.function(njt.nested_tensor_from_jagged(values, offsets))
+
+
+def in_onnx(model, *example):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    program = torch.export.export(model, example, dynamic_shapes=DYNAMIC)
+    proto = torch.onnx.export(program.run_decompositions(njt.decomposition_table())).model_proto
+    session = onnxruntime.InferenceSession(proto.SerializeToString())
+
+    def run(values, offsets):
+        feed = {"values": values.numpy(), "offsets": torch.tensor(offsets).numpy()}
+        return torch.from_numpy(session.run(None, feed)[0])
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("function", "dense"),
+    [
+        (lambda x: x.sum(1), lambda parts: torch.stack([part.sum(0) for part in parts])),
+        (lambda x: x.sum(), lambda parts: torch.cat(parts).sum()),
+        (lambda x: (x > 0).packed()[0], lambda parts: torch.cat(parts) > 0),
+        (lambda x: x.to(torch.int8).values(), lambda parts: torch.cat(parts).to(torch.int8)),
+        (lambda x: x.lengths(), lambda parts: torch.tensor([*map(len, parts)])),
+    ],
+)
+def test_onnx_refuses_offsets_that_do_not_rise_from_zero_to_the_end(function, dense):
+    values = torch.randn(9, 2)
+    run = in_onnx(OnABatch(function).eval(), values, torch.tensor([0, 3, 5, 9]))
+    assert_close(run(values, [0, 4, 9]), dense(values.split([4, 5])))
+    for offsets in [3, 5, 9], [0, 5, 7], [0, 6, 4, 9]:
+        with pytest.raises(Exception, match="ONNXRuntimeError"):
+            run(values, offsets)
+
+
+@pytest.mark.parametrize(
+    ("function", "offsets"), [(lambda x: x[:, 2], [0, 2, 9]), (lambda x: x.amax(1), [0, 0, 9])]
+)
+def test_onnx_refuses_a_sequence_that_the_dense_op_refuses(function, offsets):
+    values = torch.randn(9, 2)
+    run = in_onnx(OnABatch(function).eval(), values, torch.tensor([0, 3, 6, 9]))
+    want = torch.cat([function(part[None]) for part in values.split([4, 5])])
+    assert_close(run(values, [0, 4, 9]), want)
+    with pytest.raises(Exception, match="ONNXRuntimeError"):
+        run(values, offsets)
+
+
+def test_a_write_through_a_view_stays_in_a_decomposed_program():
+    def doubled(x):
+        x = x.mT * 1
+        x.values().mT.view(-1).mul_(2)
+        return x.sum(2)
+
+    values, offsets = torch.randn(9, 2), torch.tensor([0, 3, 5, 9])
+    program = torch.export.export(OnABatch(doubled), (values, offsets), dynamic_shapes=DYNAMIC)
+    got = program.run_decompositions(njt.decomposition_table()).module()(values, offsets)
+    assert_close(got, torch.stack([2 * part.sum(0) for part in values.split([3, 2, 4])]))

@@ -12,6 +12,7 @@ from torch import Tensor
 from njt._torch.autograd import bare_apply, base_of, storage_id
 from njt._torch.functorch import forward_ad_is_active, functorch_is_active
 from njt._torch.tensors import tree_leaves
+from njt.core.structure.checks import after_checks
 
 _MOST_RESULTS = 4  # more are the pieces of a split
 _CHEAP_TO_COPY = 1 << 15
@@ -36,6 +37,8 @@ def _own(result: Any, arguments: Any) -> Tensor:
         if views is not None and result._is_a_view:
             given = (getattr(leaf, "_views", None) for leaf in tree_leaves(arguments))
             result._is_a_view = any(views is theirs for theirs in given)  # see hooks.py
+        elif torch.compiler.is_exporting() and all(x is not result for x in tree_leaves(arguments)):
+            return after_checks(result)
         return result
     if not result.requires_grad or base_of(result) is result or not torch.is_grad_enabled():
         return result

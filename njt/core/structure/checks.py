@@ -17,6 +17,12 @@ def first_failure(holds: Tensor, requirement: str) -> tuple[int, ...] | None:
     return None if holds.all() else tuple(holds.logical_not().nonzero()[0].tolist())
 
 
+def after_checks(tensor: Tensor) -> Tensor:
+    """`tensor`, marked in an export so that `njt.export` can make it depend on the checks."""
+    is_exported = torch.compiler.is_exporting() and is_traced(tensor)
+    return torch.ops.aten.alias(tensor) if is_exported else tensor
+
+
 def require_all(
     holds: Tensor,
     requirement: str,

@@ -12,7 +12,7 @@ from njt._torch import dynamo
 from njt._torch.autograd import version_of
 from njt._torch.functorch import outside_transforms
 from njt._torch.symbolic import is_traced
-from njt.core.structure.checks import first_failure
+from njt.core.structure.checks import after_checks, first_failure
 from njt.core.structure.derived import make_cacheable
 from njt.core.structure.layout import Gaps
 from njt.core.structure.ragged import Ragged
@@ -125,14 +125,14 @@ def _validate(
         spans = (offsets[:1] == 0) & (offsets[-1:] == buffer_rows)
         require_each(spans, "offsets must span the values here; for gaps, give lengths too", str)
         bound = max_length if isinstance(max_length, int) else None
-        return Ragged(offsets, buffer_rows, max_length_bound=bound), None
+        return Ragged(after_checks(offsets), buffer_rows, max_length_bound=bound), None
     else:
         lengths = offsets.diff()
     total = read_size(lengths.sum())
     require(total <= buffer_rows, lambda: "the lengths overlap")
     if isinstance(total, int) and total == buffer_rows:
         return Ragged(offsets, buffer_rows), None
-    ragged = Ragged.from_lengths(lengths, total)
+    ragged = Ragged.from_lengths(after_checks(lengths), total)
     return ragged, Gaps(ragged, offsets=offsets)
 
 
