@@ -76,3 +76,15 @@ def test_sequences_that_do_not_fit_are_named(named, error, message):
 def test_a_batch_must_agree_with_the_named_dims():
     with pytest.raises(ValueError, match=r"already ragged in dims \[1\]"):
         njt.as_nested_tensor(njt.nested_tensor([[[1]], [[2], [3]]]), jagged_dim=2)
+
+
+@pytest.mark.filterwarnings("ignore::njt.PerformanceWarning")
+@pytest.mark.parametrize("options", [{"size": (3, 1)}, {"scale_factor": 0.5}], ids=str)
+def test_antialias_to_a_width_of_one(options):
+    images = [torch.randn(2, height, width) for height, width in ((8, 3), (6, 7))]
+
+    def resize(x):
+        return torch.nn.functional.interpolate(x, mode="bilinear", antialias=True, **options)
+
+    got = resize(njt.nested_tensor(images, jagged_dim=(2, 3)))
+    torch.testing.assert_close(list(got), [resize(image[None])[0] for image in images])

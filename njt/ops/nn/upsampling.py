@@ -12,7 +12,7 @@ from njt.core.autograd.link import wrap
 from njt.core.rules import RULES, Op, find, name_of, rule
 from njt.core.structure.nested_int import is_ragged_size
 from njt.core.structure.ragged import Ragged
-from njt.core.structure.sizes import guard_or_false
+from njt.core.structure.sizes import Size, guard_or_false
 from njt.core.tensor import JaggedTensor
 from njt.kernels.common.dtypes import autocast_to_float32, upcast_to_float32
 from njt.ops.common.fallback import run_per_sequence
@@ -26,6 +26,7 @@ _NEAREST = ("nearest", "nearest-exact")
 _MODES = (*_NEAREST, "area", "linear", "bilinear", "bicubic", "lanczos")
 # On the CPU, a result whose height and width add up to no more comes from another dense kernel.
 _SMALL_IMAGE = 128
+_WIDTH_ONE = "with antialias, no result may have width 1 here"
 
 
 def _ragged_dims(x: Tensor) -> tuple[int, ...]:
@@ -59,9 +60,23 @@ def _interpolate(op: Op, x: JaggedTensor, **options: Any) -> Tensor:
     stand_in = torch.zeros([1] * x.ndim, dtype=x.dtype, device=x.device)
     x = x.to(op(stand_in, **{**options, **checked}).dtype)  # type: ignore[assignment]
     sizes, factors = _sizes(x, size, factor), per_dim(factor, x.ndim - 2)
+    if options["antialias"] and x.device.type == "cpu" and _has_width_one(x, sizes[-1]):
+        if size is not None and any(isinstance(own, Ragged) for own in sizes):
+            raise RuntimeError(_WIDTH_ONE)
+        return run_per_sequence(op, (x,), options)
     if options["recompute_scale_factor"]:
         factors = [None] * len(factors)
     return _resized(x, sizes, factors, mode, bool(options["align_corners"]), options["antialias"])
+
+
+def _has_width_one(x: JaggedTensor, width: Size | Ragged) -> bool:
+    """With antialias, the dense op on the CPU then repeats the first row in place of filtering."""
+    if not isinstance(width, Ragged):
+        return guard_or_false(width == 1) and guard_or_false(x.size(0) > 0)
+    if width.traced:
+        width.require(lambda lengths: lengths != 1, _WIDTH_ONE)
+        return False
+    return 1 in width.length_list()
 
 
 def _sizes(x: JaggedTensor, size: Any, factor: Any) -> list[Any]:

@@ -59,8 +59,7 @@ def test_images(rng, mode, dtype):
             options.update(align_corners=rng.random() < 0.5, antialias=rng.random() < 0.5)
         if mode == "lanczos":  # an older torch refuses it, and so must njt
             options["antialias"] = True
-        # With antialias, the dense op fills a result of width 1 with copies of its first row.
-        if "size" in options and options.get("antialias"):
+        if "size" in options and options.get("antialias"):  # width 1 runs once per image
             options["size"][1] += 1
         x = signals(rng, 2, 7 if options.get("antialias") else 1, 70, dtype).detach()
         if options.get("antialias") and isinstance(x.size(3), int):
