@@ -125,7 +125,7 @@ def _attend(
     operands = pack_operands(query, key, value, grouped=True).without_gaps()
     q, k, v, queries, keys, *_ = operands
     if torch.is_grad_enabled() and any(t.requires_grad for t in (q, k, v, *captured)):
-        captured = [*map(_snapshot, captured)]
+        captured = [_snapshot(tensor, source_hash()) for tensor in captured]
     results = _forward(q, k, v, queries.offsets, keys.offsets, captured, mods, scale, source_hash())
     return [operands.restore(result) for result in results]
 
@@ -202,13 +202,13 @@ GRAPH_PASSES.append(_move_mods_out)
 
 
 @torch.library.custom_op("njt::flex_snapshot", mutates_args=())
-def _snapshot(tensor: Tensor) -> Tensor:
+def _snapshot(tensor: Tensor, source_hash: str) -> Tensor:
     """A copy that the compiler keeps. A graph cannot tell which inputs NumPy may refill."""
     return routes.snapshot(tensor)
 
 
-_snapshot.register_fake(routes.snapshot)
-_snapshot.register_autograd(lambda ctx, gradient: gradient)
+_snapshot.register_fake(lambda tensor, _: routes.snapshot(tensor))
+_snapshot.register_autograd(lambda ctx, gradient: (gradient, None))
 
 
 def _plan(
