@@ -41,8 +41,7 @@ of a random result only the shape and dtype. The counts on torch {torch}, on the
   across the batch. Calls that both sides refuse, and samples with under two dims, are left out.
 - Names that change global state or touch files are not called. For those that describe storage,
   such as `stride`, only a crash counts.
-- Two calls never reach njt, so it cannot refuse them. `torch.to_dlpack(x)` exports a null pointer,
-  which crashes its reader, and is left out. `dense.data = x` leaves `dense` unusable.
+- `dense.data = x` never reaches njt, so it cannot refuse it. The next op on `dense` crashes.
 """
 COMMANDS = """\
 ## Running the database

@@ -22,14 +22,13 @@ _UNINITIALISED = re.compile(r"empty|resize|\.new$")
 # Which of several equal integers these pick is not defined.
 _BREAK_TIES = ("topk", "kthvalue")
 
-# These change global state, touch files or devices, or take code and not data. `to_dlpack` reads
-# the memory of any wrapper subclass without asking it, and exports a null pointer.
+# These change global state, touch files or devices, or take code and not data.
 _NOT_CALLED = re.compile(
     r"""torch\.(
         set_.* | use_deterministic_algorithms | manual_seed | seed | fork | wait | init_num_threads
         | autocast_.* | clear_autocast_cache | prepare_multiprocessing_environment
         | save | load | from_file | import_ir_module.* | parse_.* | read_vitals | get_device_module
-        | compile | cond | while_loop | vmap | classproperty | thread_safe_generator | to_dlpack
+        | compile | cond | while_loop | vmap | classproperty | thread_safe_generator
     ) | Tensor\.(
         share_memory_ | __class__ | __init.* | __new__ | __subclasshook__ | __(set|del|get)attr.*
         | __[gs]etstate__ | __torch_.*

@@ -2,13 +2,14 @@
 
 It is a call of `njt.rebuild(version, state)`, where `state` is a dict:
 
-    values         as `values()` gives them
-    offsets        as `offsets()` gives them; with two ragged dims, those of the first
+    values         the buffer, gaps included, without the batch dim
+    offsets        where each sequence starts in it; with two ragged dims, those of the first
     lengths        None, unless there are gaps
     dims           a tuple of the one or two ragged dims
     minor_offsets  None, or the offsets of the second ragged dim
     requires_grad, is_parameter
     attributes     a dict of what the user has set on the tensor; since format 2
+    is_slice       True if a slice made the gaps, and otherwise absent. Any reader may ignore it
 
 The indices are bytes, in little-endian int64, which have their data whenever and wherever the file
 is read. In format 1 they are tensors.
@@ -35,7 +36,7 @@ from njt.core.construction.trusted import from_values
 from njt.core.rules import Op, rule
 from njt.core.structure import validation
 from njt.core.structure.grid import Grid
-from njt.core.structure.layout import Layout
+from njt.core.structure.layout import Gaps, Layout
 from njt.core.structure.ragged import Ragged
 from njt.core.tensor import JaggedTensor
 from njt.core.two_level.construction import from_inner_batch
@@ -104,7 +105,11 @@ def _from_state(state: dict[str, Any]) -> JaggedTensor:
         raise NotImplementedError(_NO_LENGTHS)
     if minor_offsets is None:
         (dim,) = dims
-        return nested_tensor_from_jagged(values, offsets, lengths, dim)
+        x = nested_tensor_from_jagged(values, offsets, lengths, dim)
+        if state.get("is_slice") is True and x._layout.gaps is not None:
+            gaps = Gaps(x._layout.ragged, offsets=x._layout.gaps.offsets, from_slice=True)
+            return from_values(values, x._layout.with_gaps(gaps))
+        return x
     major_dim, minor_dim = dims
     if not 0 < major_dim < minor_dim <= values.ndim + 1:
         raise ValueError(f"its ragged dims {dims} do not fit values of shape {list(values.shape)}")
@@ -154,7 +159,7 @@ def _state(x: JaggedTensor) -> dict[str, Any]:
         "requires_grad": x.requires_grad,
         "is_parameter": is_parameter(x),
         "attributes": _attributes(x),
-    }
+    } | ({"is_slice": True} if gaps is not None and gaps.from_slice else {})
 
 
 def _offsets(ragged: Ragged) -> Tensor:

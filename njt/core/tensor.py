@@ -182,7 +182,8 @@ class JaggedTensor(InnerTensors):
     def offsets(self) -> Tensor:
         """Where each sequence starts in `values()`, and last an end: int64, of size B + 1."""
         layout = self._layout
-        if layout.gaps is not None and layout.gaps.offsets is not None:
+        if layout.gaps is not None and layout.gaps.are_the_user_s:
+            assert layout.gaps.offsets is not None
             return layout.gaps.offsets.clone()
         offsets = layout.blocks.offsets.clone()
         validation.remember(offsets, layout.blocks)
@@ -237,7 +238,7 @@ class JaggedTensor(InnerTensors):
 
     @own_method
     def to_torch(self) -> Tensor:
-        """The same batch as a `torch.nested` tensor, sharing its values and its gradient."""
+        """The batch as a `torch.nested` tensor: a view, but a copy of a slice. Gradients flow."""
         return rules.run_method(JaggedTensor.to_torch, self)
 
     @own_method

@@ -10,7 +10,7 @@ from njt._torch import dynamo
 from njt._torch.autograd import version_of
 from njt._torch.tensors import torch_nested_in_a_graph
 from njt.core.autograd.link import buffer_of, standard_form, to_packed, wrap
-from njt.core.errors import public, warn_once
+from njt.core.errors import public
 from njt.core.rules import Op, rule
 from njt.core.structure.checks import after_checks
 from njt.core.structure.layout import Layout
@@ -18,40 +18,38 @@ from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import require
 from njt.core.tensor import JaggedTensor
 from njt.core.two_level.tensor import TwoLevelTensor
+from njt.core.views.copied_views import copied_view
+from njt.core.views.dense_views import dense_view
 from njt.kernels.padding import to_padded
 from njt.ops.common.dims import packed_to_rows
 from njt.ops.common.sequences import sequences
 from njt.ops.common.tensor_options import as_template, drop_jagged_layout
-
-_DROPPED_TOKENS = (
-    "values() of a slice such as x[:, :-1] is the whole buffer, with the tokens that the slice "
-    "dropped. For the slice's own tokens, use x.packed()"
-)
 
 # torch.nested combines two batches only if they hold the same offsets object.
 _offsets_given_to_torch: weakref.WeakKeyDictionary[Ragged, tuple[Tensor, int]]
 _offsets_given_to_torch = weakref.WeakKeyDictionary()
 
 
-def _exposed(x: JaggedTensor) -> tuple[Tensor, Layout]:
-    """The data and layout that `values()` and `offsets()` describe.
-
-    That is the storage itself, unless no offsets can describe it: after a slice with a step, or
-    with two ragged dims that were swapped. Then it is a packed copy.
-    """
-    layout = x._layout
-    if layout.grid is None and (layout.gaps is None or layout.gaps.offsets is not None):
-        return buffer_of(x), layout
-    data, layout = to_packed(x)
-    return layout.with_major(min(layout.dims), data)
+def _is_its_own_buffer(layout: Layout) -> bool:
+    """Whether `values()` is the storage. It is not after a slice, or a swap of two ragged dims."""
+    return layout.dim == min(layout.dims) and (layout.gaps is None or layout.gaps.are_the_user_s)
 
 
 @rule("Tensor.values aten.values")
 def _values(op: Op, x: JaggedTensor) -> Tensor:
-    data, layout = _exposed(x)
-    if layout.gaps is not None and layout.gaps.from_slice:
-        warn_once(_DROPPED_TOKENS)
-    return _as_values(data, layout)
+    if _is_its_own_buffer(x._layout):
+        return _as_values(buffer_of(x), x._layout)
+    copy = copied_view(x, _packed_copy, JaggedTensor.copy_)
+    return dense_view(_as_values(buffer_of(copy), copy._layout), copy)
+
+
+def _packed_copy(x: JaggedTensor) -> JaggedTensor:
+    if not torch.is_inference_mode_enabled():
+        return standard_form(x)  # type: ignore[return-value]
+    data, layout = to_packed(x)
+    with torch.inference_mode(False), torch.no_grad():  # an inference tensor counts no writes
+        data, layout = layout.with_major(min(layout.dims), data)
+        return wrap(data.clone(), layout)
 
 
 def _as_values(data: Tensor, layout: Layout) -> Tensor:
@@ -121,9 +119,9 @@ def _to_padded(op: Op, x: JaggedTensor, padding: Any = 0, output_size: Any = Non
 
 @rule("JaggedTensor.to_torch")
 def _to_torch(op: Op, x: JaggedTensor) -> Tensor:
-    data, layout = _exposed(x)
-    if layout.grid is not None:
+    if x._layout.grid is not None:
         raise RuntimeError("torch.nested cannot hold two ragged dims")
+    data, layout = (buffer_of(x), x._layout) if _is_its_own_buffer(x._layout) else to_packed(x)
     ragged, lengths = layout.ragged, None
     if layout.gaps is not None:
         offsets, lengths = x.offsets(), x.lengths()
@@ -174,4 +172,5 @@ def _contiguous(op: Op, x: JaggedTensor, memory_format: Any = torch.contiguous_f
 @rule("JaggedTensor.packed")
 def _packed(op: Op, x: JaggedTensor) -> tuple[Tensor, Tensor]:
     without_gaps: Any = standard_form(x)
-    return after_checks(_as_values(*_exposed(without_gaps))), after_checks(without_gaps.offsets())
+    values = _as_values(buffer_of(without_gaps), without_gaps._layout)
+    return after_checks(values), after_checks(without_gaps.offsets())

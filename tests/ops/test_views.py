@@ -1,13 +1,10 @@
 """A change to a view reaches its base, or raises."""
 
-import warnings
-
 import pytest
 import torch
 from torch.testing import assert_close
 
 import njt
-from njt.core import errors
 from njt.core.autograd import link
 from njt.core.views import mutation
 from tests.support import (
@@ -17,7 +14,6 @@ from tests.support import (
     assert_same,
     assert_sequences,
     every_storage,
-    gapped,
     make_batch,
     offsets_of,
     on_each,
@@ -129,16 +125,9 @@ def test_changing_each_of_many_views_takes_linear_work(monkeypatch):
 
 
 @pytest.mark.parametrize("piece", [lambda x: x[:, :-1], lambda x: x[::2], lambda x: x[:, 1:].mT])
-def test_values_of_a_slice_warns_once_and_packed_drops_the_rest(monkeypatch, piece):
-    monkeypatch.setattr(errors, "_warned", set())
+def test_packed_of_a_slice_drops_the_rest(piece):
     x = packed(sequences())
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        gapped(sequences()).values()
-        values, offsets = piece(x).packed()
-        assert not caught
-        assert piece(x).values().numel() == piece(x).values().numel() == x.numel()
-    assert [(w.filename, "x.packed()" in str(w.message)) for w in caught] == [(__file__, True)]
+    values, offsets = piece(x).packed()
     dim = int(values.shape[1] != 8)
     assert_close(values, torch.cat(piece(x).unbind(), dim))
     assert offsets.tolist() == offsets_of(part.shape[dim] for part in piece(x)).tolist()

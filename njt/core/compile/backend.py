@@ -22,7 +22,9 @@ from njt.core.compile.guards import (
 from njt.core.compile.returned_sizes import read_sizes, return_size_carriers
 from njt.core.compile.returned_views import ReturnedViews, viewed_data
 from njt.core.errors import warn_once
+from njt.core.rules import Op, rule
 from njt.core.tensor import JaggedTensor
+from njt.core.views.dense_views import DenseView, as_plain, copy_behind, kept_in_step
 from njt.core.views.mutation import changed_unseen
 
 _STORED_GRAPH = (
@@ -55,13 +57,18 @@ def enter_graph() -> None:
     dynamo.wrap_backend(_compile)
 
 
+@rule("DenseView.enter_graph")
+def _enter_with_a_dense_view(op: Op) -> None:
+    enter_graph()
+
+
 def _compile(backend: Callable[..., Any], module: GraphModule, *args: Any, **kwargs: Any) -> Any:
     for part, rewrite in itertools.product(module.modules(), GRAPH_PASSES):
         if isinstance(part, GraphModule):
             rewrite(part)
     if all(_is_ours_or_plain(tensor) for tensor in args[0]):
         dynamo.keep_torch_functions_on()  # what was inlined belongs to a batch with two levels
-    if changes_a_shared_input():
+    if changes_a_shared_input() or _leaves_a_dense_view_behind(module):
         if dynamo.graph_is_stored():
             raise RuntimeError(_SHARED_INPUT)
         return module.forward  # eagerly, where the change reaches both
@@ -103,12 +110,25 @@ def _compile(backend: Callable[..., Any], module: GraphModule, *args: Any, **kwa
         with torch.set_grad_enabled(grad_mode), with_torch_function():
             return take_views(*inputs, *results)
 
-    return run
+    dense_views = [at for at, value in enumerate(args[0]) if isinstance(value, DenseView)]
+
+    def run_in_step(*inputs: Tensor) -> object:
+        with kept_in_step(inputs[at] for at in dense_views):  # type: ignore[misc]
+            return run(*map(as_plain, inputs))
+
+    return run_in_step if dense_views else run
+
+
+def _leaves_a_dense_view_behind(module: GraphModule) -> bool:
+    """Whether the graph takes `values()` of a slice, and then changes either of the two."""
+    graphs = (part.graph for part in module.modules() if isinstance(part, GraphModule))
+    copies = (copy_behind(dynamo.example_value(node)) for graph in graphs for node in graph.nodes)
+    return any(copy is not None and not copy._copied_view.is_in_step() for copy in copies)
 
 
 def _is_ours_or_plain(value: Any) -> bool:
     is_subclass = isinstance(value, Tensor) and torch.overrides.has_torch_function((value,))
-    return isinstance(value, JaggedTensor) or not is_subclass
+    return isinstance(value, (JaggedTensor, DenseView)) or not is_subclass
 
 
 def _refresh_returned_copies(graph: Graph) -> None:

@@ -21,6 +21,7 @@ from njt._torch.autograd import storage_id, version_of
 from njt._torch.dispatch import HigherOrderOperator
 from njt._torch.tensors import torch_nested_values
 from njt.core.tensor import JaggedTensor
+from njt.core.views.dense_views import copy_behind
 from njt.core.views.mutation import read_only_view
 
 # Calls that do nothing but take a view, if their result shares memory with an argument.
@@ -178,6 +179,8 @@ def _is_jagged(node: Node) -> bool:
 
 
 def viewed_data(tensor: Tensor) -> Tensor:
+    if (copy := copy_behind(tensor)) is not None:
+        return viewed_data(copy)
     if isinstance(tensor, JaggedTensor):  # a copy that stands for a view counts as that view
         return (
             tensor._data if tensor._copied_view is None else viewed_data(tensor._copied_view.base)

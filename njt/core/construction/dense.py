@@ -17,6 +17,8 @@ from njt.core.structure.layout import Gaps, Layout
 from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import Size, guard_or_false, read_size, wrap_dim
 from njt.core.tensor import JaggedTensor
+from njt.core.views.dense_views import DenseView, as_plain
+from njt.core.views.mutation import register_view
 from njt.kernels import padding
 from njt.kernels.common.streams import upload
 
@@ -42,7 +44,11 @@ def _view_of_values(
     dim = wrap_dim(dim, values.ndim + 1)
     rows = values.shape[dim - 1]
     ragged, gaps = validation.structure(offsets, lengths, rows, values.device, least, most)
-    return as_view(from_values(values, Layout(ragged, dim, gaps)))
+    if not isinstance(values, DenseView):
+        return as_view(from_values(values, Layout(ragged, dim, gaps)))
+    x = from_values(as_plain(values), Layout(ragged, dim, gaps))
+    register_view(values._copy, x)
+    return x
 
 
 def _checked_windows(

@@ -73,6 +73,11 @@ class Gaps:
         return self.rows if self.traced else self.rows.cpu()
 
     @property
+    def are_the_user_s(self) -> bool:
+        """Whether the user built the batch with these gaps, so that `values()` shows them."""
+        return self.offsets is not None and not self.from_slice
+
+    @property
     def is_on_host(self) -> bool:
         """Whether Python can read `offsets` without waiting."""
         return "host_offsets" in vars(self)

@@ -64,6 +64,12 @@ class _CopiedView:
     def record_versions(self) -> None:
         self.own_version, self.base_version = version_of(self.data), self._base_version()
 
+    def is_in_step(self) -> bool:
+        return (version_of(self.data), self._base_version()) == (
+            self.own_version,
+            self.base_version,
+        )
+
     def require_writable(self) -> None:
         if self.put is None:
             raise RuntimeError(_READ_ONLY)

@@ -1,0 +1,130 @@
+"""Dense tensors that view a copy which stands for a view, as `values()` of a slice does.
+
+The copy falls in step with its base whenever it is read. So each call on such a tensor reads it
+before, for a change to the base, and again after, to pass a write on.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from copy import deepcopy
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from njt._torch import dynamo
+from njt._torch.autograd import storage_id
+from njt._torch.dispatch import without_torch_function
+from njt._torch.functorch import functorch_is_active
+from njt._torch.symbolic import is_traced
+from njt._torch.tensors import tree_leaves, tree_map
+from njt.core import rules
+from njt.core.bases import JaggedBase
+from njt.core.tensor import JaggedTensor
+from njt.core.views.mutation import catch_up
+
+_T = TypeVar("_T")
+
+
+class DenseView(Tensor):
+    """To its user a plain tensor. Only its views are of this class too."""
+
+    _copy: JaggedTensor
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        called: Callable[..., object],
+        types: tuple,
+        args: tuple = (),
+        kwargs: dict | None = None,
+    ) -> object:
+        kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling():
+            _enter_graph()
+            if any(issubclass(kind, JaggedBase) for kind in types):
+                return NotImplemented
+            with without_torch_function():
+                return called(*args, **kwargs)
+        views = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, DenseView)]
+        with kept_in_step(views):
+            if len(types) > 1:  # the other class needs its own torch function
+                args, kwargs = tree_map(as_plain, (args, kwargs))
+                result = called(*args, **kwargs)
+            else:
+                with without_torch_function():
+                    result = called(*args, **kwargs)
+        if isinstance(result, (tuple, list)) and result and type(result[0]) is Tensor:
+            return type(result)([_linked(part, views) for part in result])
+        is_of_autograd = called in torch.overrides.get_default_nowrap_functions()
+        return result if is_of_autograd else _linked(result, views)
+
+    @staticmethod
+    def enter_graph() -> None:
+        """Names the rule by which a compiled graph keeps such an input in step."""
+
+    def __reduce_ex__(self, protocol: int) -> object:  # type: ignore[override]
+        return self._as_a_leaf().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
+        return deepcopy(self._as_a_leaf() if self.is_leaf else as_plain(self), memo)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        with kept_in_step([self]):
+            return repr(as_plain(self))
+
+    def _as_a_leaf(self) -> Tensor:
+        with kept_in_step([self]):
+            return as_plain(self).detach().requires_grad_(self.requires_grad)
+
+
+def dense_view(view: Tensor, copy: JaggedTensor) -> Tensor:
+    """`view`, a dense view of the data of `copy`, made to act as a view of the copy's base."""
+    if is_traced(view):  # njt.core.compile.backend looks for changes to either
+        vars(view)["_copy"] = copy
+        return view
+    if functorch_is_active():  # whose tensors can have no subclass
+        return view
+    result = view.as_subclass(DenseView)
+    result._copy = copy
+    return result
+
+
+def copy_behind(value: object) -> JaggedTensor | None:
+    """The `copy` that `dense_view` was given, if `value` is one of its results."""
+    return vars(value).get("_copy") if isinstance(value, Tensor) else None
+
+
+def as_plain(value: _T) -> _T | Tensor:
+    with without_torch_function():
+        return value.as_subclass(Tensor) if isinstance(value, DenseView) else value
+
+
+@contextlib.contextmanager
+def kept_in_step(views: Iterable[DenseView]) -> Iterator[None]:
+    """Around whatever may read or change these."""
+    copies = [view._copy for view in views]
+    for copy in copies:
+        catch_up(copy)
+    yield
+    for copy in copies:
+        catch_up(copy)
+
+
+def _linked(result: object, views: list[DenseView]) -> object:
+    if type(result) is not Tensor or result.layout is not torch.strided or functorch_is_active():
+        return result
+    with without_torch_function():
+        shared = (view for view in views if storage_id(view) == storage_id(result))
+        source = next(shared, None)
+    return result if source is None else dense_view(result, source._copy)
+
+
+def _enter_graph() -> bool:
+    rules.run_method(DenseView.enter_graph)
+    return True
+
+
+dynamo.assume_constant_result(_enter_graph)
