@@ -162,6 +162,8 @@ def _convert(op: Op, x: Tensor, *args: Any, **options: Any) -> Any:
 
 @rule("contiguous")
 def _contiguous(op: Op, x: JaggedTensor, memory_format: Any = torch.contiguous_format) -> Tensor:
+    if x._copied_view is not None and x._copied_view.is_expanded:
+        return x.clone(memory_format=memory_format)
     if x.is_contiguous(memory_format=memory_format):
         return x
     data, layout = to_packed(x)

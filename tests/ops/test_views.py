@@ -220,3 +220,16 @@ def test_a_detached_copy_of_a_leaf_writes_through():
     x = packed(sequences()).detach().requires_grad_()
     x[:, 1:].flatten(1).detach().mul_(2)
     assert_sequences(x.detach(), [torch.cat([part[:1], part[1:] * 2]) for part in sequences()])
+
+
+@pytest.mark.parametrize("is_jagged", [False, True])
+def test_an_expanded_batch_follows_its_base_and_refuses_a_write(is_jagged):
+    x, rows = packed(sequences((3, 1, 2))), torch.randn(3, 1, 8, dtype=torch.float64)
+    base = njt.nested_tensor(list(rows)) if is_jagged else rows.clone()
+    expanded = base.expand_as(x)
+    own = expanded.contiguous().mul_(3)
+    with pytest.raises(RuntimeError, match="would not reach its base"):
+        expanded.zero_()
+    base.neg_()
+    assert_close(list(expanded), [-row.expand_as(part) for row, part in zip(rows, x)])
+    assert_close(list(own), [3 * row.expand_as(part) for row, part in zip(rows, x)])

@@ -49,6 +49,7 @@ class _CopiedView:
     """Shared by the copy and its views."""
 
     is_reshape = False
+    is_expanded = False  # so the dense view is not contiguous, although this copy is
 
     def __init__(
         self, base: JaggedTensor, copy: JaggedTensor, take: Callable, put: Callable | None

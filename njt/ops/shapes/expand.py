@@ -1,5 +1,7 @@
 """`expand` and `broadcast_tensors`."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,8 +11,10 @@ from njt.core.autograd.link import as_view, buffer_of, wrap
 from njt.core.rules import Op, rule
 from njt.core.structure.layout import Layout
 from njt.core.structure.nested_int import is_ragged_size
-from njt.core.structure.sizes import as_sizes, require
+from njt.core.structure.ragged import Ragged
+from njt.core.structure.sizes import as_sizes, guard_or_false, require
 from njt.core.tensor import JaggedTensor
+from njt.core.views.copied_views import copied_view
 from njt.core.views.mutation import view_of
 from njt.ops.common.broadcasting import align, broadcast, expand_unit_lengths
 from njt.ops.common.dims import BATCH_FIRST
@@ -35,7 +39,22 @@ def _expand(op: Op, x: Tensor, *args: Any, size: Any = None, implicit: bool = Fa
         sizes[0] = x.shape[0]
     layout, shape = layout_for(sizes)
     layout = layout.to(x.device)
-    return as_view(wrap(align(x, layout, len(sizes)).expand(shape), layout))
+
+    def take(_: JaggedTensor | None = None) -> JaggedTensor:
+        return wrap(align(x, layout, len(sizes)).expand(shape), layout)
+
+    if isinstance(x, JaggedTensor):
+        return _repeating(x, take)
+    if x.ndim < len(sizes) or guard_or_false(x.shape[0] == 1):  # one row serves all, in place
+        return as_view(take())
+    return _repeating(wrap(x[None, None], Layout(Ragged.uniform(1, 1, x.device), 1)), take)
+
+
+def _repeating(base: JaggedTensor, take: Callable[[JaggedTensor], JaggedTensor]) -> JaggedTensor:
+    """A copy that follows its base and refuses a write, as the dense view does."""
+    result = copied_view(base, take)
+    result._copied_view.is_expanded = True
+    return result
 
 
 def _expand_features(x: JaggedTensor, sizes: list[Any], kept: list[int]) -> Tensor:
@@ -45,7 +64,9 @@ def _expand_features(x: JaggedTensor, sizes: list[Any], kept: list[int]) -> Tens
     for dim in layout.dims:
         if dim not in kept:
             wanted = structure_of(sizes[dim])
-            x = expand_unit_lengths(x, Layout(wanted, dim))
+            take = functools.partial(expand_unit_lengths, target=Layout(wanted, dim))
+            if take(x) is not x:
+                x = _repeating(x, take)
             x._layout.ragged_at(dim).require_same(wanted)
     shape = [-1 if dim == 0 or dim in layout.dims else n for dim, n in enumerate(sizes)]
     return view_of(x, buffer_of(x).expand(shape), x._layout)
