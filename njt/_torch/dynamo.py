@@ -34,7 +34,7 @@ TARGETS = {
     "torch._dynamo.convert_frame": ("fullgraph_compiler",),
     "torch._dynamo.output_graph": ("compiler_fn",),
     "torch._dynamo.repro.after_dynamo": ("_torchdynamo_orig_backend",),
-    "torch._dynamo.symbolic_convert": ("current_tx",),
+    "torch._dynamo.symbolic_convert": ("current_tx", "truth_fn"),
     "torch._dynamo.variables.builder": ("_dynamo_weak_dynamic_indices", "example_value"),
     "torch._dynamo.variables.functions": ("_dynamo_marked_constant",),
     "torch._dynamo.variables.tensor": ("call_obj_hasattr", "_method_size_stride"),
@@ -319,6 +319,21 @@ def may_break_graph() -> bool:
 def caller_is_user_code() -> bool:
     """Whether the nearest frame outside njt is neither PyTorch's nor a generated graph's."""
     return _outside_caller().f_globals.get("__name__", "torch").partition(".")[0] != "torch"
+
+
+def is_tracing_user_code() -> bool:
+    """Whether the function that Dynamo is tracing, its own stand-ins aside, is the user's."""
+    frame = _dynamo_output().current_tx
+    while frame.f_globals.get("__name__", "").startswith("torch._dynamo") and frame.parent:
+        frame = frame.parent
+    return frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "njt")
+
+
+def size_in_a_branch(caller: FrameType) -> torch.fx.Proxy | None:
+    """The size of an `if size:`, if `caller` is Dynamo asking `size != 0` without recording it."""
+    if caller.f_globals.get("__name__") != "torch._dynamo.symbolic_convert":
+        return None
+    return caller.f_locals["value"].as_proxy() if "truth_fn" in caller.f_locals else None
 
 
 def is_building_a_graph() -> bool:

@@ -86,6 +86,11 @@ def test_the_ragged_size_is_no_number(use):
 def test_a_size_equals_an_int_if_every_length_does(lengths, equal_to):
     size = packed(sequences(lengths)).size(1)
     for n in range(5):
+        if n in lengths and equal_to is None:
+            for compare in (size.__eq__, size.__ne__):
+                with pytest.raises(RuntimeError, match=f"sequence {lengths.index(n)} has length"):
+                    compare(n)
+            continue
         assert (size == n) is (n == size) is (2 * size == 2 * n) is (n == equal_to)
         assert (size != n) is (size not in {n}) is (n != equal_to)
 

@@ -419,3 +419,15 @@ def test_a_custom_function_counts_as_a_subgraph_call():
 
     compiled = torch.compile(counts, backend="eager", fullgraph=True)
     assert compiled(torch.ones(2, requires_grad=True))[1:] == (0, 1)
+
+
+def test_the_traced_function_is_seen_to_be_the_user_s():
+    assert seen_while_tracing(dynamo.is_tracing_user_code, backend="eager") == [True]
+
+
+def test_a_branch_on_a_size_is_seen(monkeypatch):
+    found, ask = [], dynamo.size_in_a_branch
+    monkeypatch.setattr(dynamo, "size_in_a_branch", lambda f: found.append(ask(f)) or found[-1])
+    x = njt.nested_tensor([[1.0], [2.0, 3.0]])
+    torch.compile(lambda x: x + 1 if x.shape[1] else x, backend="eager")(x)
+    assert sum(proxy is not None for proxy in found) == 1

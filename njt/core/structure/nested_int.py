@@ -7,14 +7,17 @@ from __future__ import annotations
 
 import builtins
 import operator
+import sys
 from collections.abc import Callable
 from functools import partialmethod
 from numbers import Real
+from types import FrameType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from torch import SymInt, Tensor
 
 from njt._torch import dynamo
+from njt._torch.callers import is_outside_torch_and_njt
 from njt._torch.symbolic import constant_bool_node, constant_int_node
 from njt.core import rules
 from njt.core.bases import JaggedBase
@@ -82,21 +85,45 @@ class _Unknown:
 
 
 class NestedInt(SymInt):
-    """Equal to an int or another ragged size if every length is. Multiples of it work in shapes."""
+    """Equal to an int or another ragged size if every length is. Multiples of it work in shapes.
 
-    def __eq__(self, other: object) -> bool:
+    If only some lengths equal an int, the user's comparison raises. PyTorch's own are checks of
+    shapes, in which the batch as a whole does not have that size.
+    """
+
+    def _equals(self, other: object, caller: FrameType) -> bool:
         if isinstance(other, SymInt):
             return self.node.equals(other.node)
         if isinstance(other, Tensor):
             other = not_a_number(self) if other.ndim else other.item()
-        return isinstance(other, Real) and self.node.is_always(float(other))
+        if not isinstance(other, Real):
+            return False
+        if self.node.is_always(float(other)):
+            return True
+        if is_outside_torch_and_njt(caller):
+            self.node.require_never(float(other))
+        return False
+
+    def __eq__(self, other: object) -> bool:
+        return self._equals(other, sys._getframe(1))
 
     def __ne__(self, other: object) -> bool:
-        return not self == other
+        return not self._equals(other, sys._getframe(1))
+
+    def __bool__(self) -> bool:
+        caller = sys._getframe(1)
+        if not is_outside_torch_and_njt(caller):
+            not_a_number(self)
+        return not self._equals(0, caller)
 
     def __hash__(self) -> int:
-        count, total = self.node.ragged.count, self.node.ragged.total * self.node.coeff
-        return hash(total / count) if count else 0  # the mean, so that it matches an equal int's
+        """That of an equal int. Otherwise unlike any int's, so that no lookup compares the two."""
+        ragged = self.node.ragged
+        count, total = ragged.count, ragged.total * self.node.coeff
+        is_whole = count and total % count == 0
+        if is_whole and (not ragged.can_be_read or self.node.is_always(total // count)):
+            return hash(total // count)
+        return hash((count, total))
 
     def __mul__(self, factor: Any) -> Any:
         if type(factor) is not int:
@@ -138,7 +165,7 @@ class NestedInt(SymInt):
 
 
 for _name in """
-    bool int float index neg abs round trunc floor ceil add radd sub rsub truediv rtruediv floordiv
+    int float index neg abs round trunc floor ceil add radd sub rsub truediv rtruediv floordiv
     rfloordiv mod rmod divmod pow rpow lshift rshift
 """.split():
     setattr(NestedInt, f"__{_name}__", not_a_number)
@@ -162,6 +189,22 @@ class _Node:
         if not ragged.count or ragged.total * self.coeff != number * ragged.count:
             return False
         return number == 0 or ragged.max_length * self.coeff == number
+
+    def require_never(self, number: float) -> None:
+        """For a `number` that some of the lengths are known not to equal."""
+        ragged = self.ragged
+        if not (ragged.count and self.coeff and (number / self.coeff).is_integer()):
+            return
+        length = int(number / self.coeff)
+        least, most = (
+            (ragged.min_length, ragged.max_length) if ragged.is_readable else (0, ragged.total)
+        )
+        if least <= length <= most:
+            ragged.require(
+                lambda lengths: lengths != length,
+                f"{self} == {int(number)} has no one answer, so compare x.lengths() or use "
+                "njt.vectorize: it is false for some sequences",
+            )
 
     # Inside PyTorch it never equals a number, or a batch's form would depend on its lengths.
 

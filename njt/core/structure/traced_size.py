@@ -7,6 +7,7 @@ those answers. The user's get the true one, a graph break, or a guess that the g
 from __future__ import annotations
 
 import operator
+import sys
 import weakref
 from collections.abc import Callable
 from functools import partialmethod
@@ -16,6 +17,7 @@ import torch
 from torch import SymBool, SymInt
 
 from njt._torch import dynamo
+from njt._torch.callers import is_outside_torch_and_njt
 from njt._torch.symbolic import assert_on_device
 from njt.core.structure.nested_int import (
     NestedInt,
@@ -35,7 +37,8 @@ _EQUALITIES = (operator.eq, operator.ne)
 _COMPARISONS = (*_EQUALITIES, operator.lt, operator.le, operator.gt, operator.ge)
 _WRONG_GUESS = (
     "the graph holds one outcome of a comparison with a ragged size, and these lengths give the "
-    "other. Compare x.lengths() instead, or leave out fullgraph=True"
+    "other, for all or some sequences. Compare x.lengths() instead, or use njt.vectorize. If "
+    "all sequences agree, leave out fullgraph=True"
 )
 _by_symbol: weakref.WeakValueDictionary[tuple[int, Any], Ragged] = weakref.WeakValueDictionary()
 
@@ -91,15 +94,34 @@ class TracedSize(SymInt):
 
     __rmul__ = __mul__
 
+    def __bool__(self) -> bool:
+        """Dynamo records `not size` as a node, which gives way to a check as a comparison does."""
+        node, answer = dynamo.current_node(), _guess_truth(self)
+        if node is not None and node.target in (operator.not_, operator.truth):
+            check = ("ne", node.args[0], 0, answer, dynamo.is_tracing_user_code())
+            node.target, node.args = _check_outcome, check
+        elif is_outside_torch_and_njt(sys._getframe(1)):
+            _assert_outcome(operator.ne, self, 0, answer, True)
+        return answer
+
     def _compare(self, compare: Compare, other: Any) -> Any:
-        node = dynamo.current_node()
+        node, caller = dynamo.current_node(), sys._getframe(1)
+        if (branch := dynamo.size_in_a_branch(caller)) is not None:
+            truth = _guess_truth(self)
+            arguments = ("ne", branch, 0, truth, dynamo.is_tracing_user_code())
+            branch.tracer.create_proxy("call_function", _check_outcome, arguments, {})
+            return truth
         is_direct = dynamo.caller_is_user_code()  # under export, or in a function kept whole
         if not (is_direct or (node is not None and node.target in _COMPARISONS)):
             return compare(_plain(self), _plain(other))
         answer, is_sure = (_equality if compare in _EQUALITIES else _order)(compare, self, other)
+        is_users = is_outside_torch_and_njt(caller) if is_direct else dynamo.is_tracing_user_code()
+        # Even if it is sure that not all the lengths equal a number, some may.
+        of_each = is_users and compare in _EQUALITIES and _is_a_number(other)
+        needs_a_check = not is_sure or (of_each and answer == (compare is operator.ne))
         if is_direct or isinstance(answer, SymBool):
-            if not is_sure:
-                _assert_outcome(compare, self, other, answer)
+            if needs_a_check:
+                _assert_outcome(compare, self, other, answer, of_each)
             return answer
         assert node is not None
         if not any(is_ragged_size(dynamo.example_value(arg)) for arg in node.all_input_nodes):
@@ -107,8 +129,10 @@ class TracedSize(SymInt):
         if not is_sure and compare in _EQUALITIES and dynamo.may_break_graph():
             raise NotImplementedError("only the lengths can settle this comparison")
         # Later passes could not repeat the comparison, so the node only checks a guess.
-        check = (node.target.__name__, *node.args, answer)  # type: ignore[union-attr]
-        node.target, node.args = (operator.truth, (answer,)) if is_sure else (_check_outcome, check)
+        check = (node.target.__name__, *node.args, answer, of_each)  # type: ignore[union-attr]
+        node.target, node.args = (
+            (_check_outcome, check) if needs_a_check else (operator.truth, (answer,))
+        )
         return answer
 
     __eq__: Any = partialmethod(_compare, operator.eq)
@@ -117,6 +141,16 @@ class TracedSize(SymInt):
     __le__: Any = partialmethod(_compare, operator.le)
     __gt__: Any = partialmethod(_compare, operator.gt)
     __ge__: Any = partialmethod(_compare, operator.ge)
+
+
+def _guess_truth(size: TracedSize) -> bool:
+    """That no sequence is empty, unless the compiler knows that all are."""
+    total = ragged_of(size)[0].total
+    return not (type(total) is int and total == 0)
+
+
+def _is_a_number(size: object) -> bool:
+    return isinstance(size, (int, float, SymInt)) and not is_ragged_size(size)
 
 
 def _plain(size: Any) -> Any:
@@ -133,7 +167,7 @@ def _equality(compare: Compare, size: TracedSize, other: Any) -> tuple[Any, bool
         if are_inputs or size.node.expr == other.node.expr:
             return compare(_plain(size), _plain(other)), True  # the compiler guards on this itself
         count, total = theirs.count, theirs.total * their_factor
-    elif isinstance(other, (int, float, SymInt)) and not is_ragged_size(other):
+    elif _is_a_number(other):
         count, total = ragged.count, other * ragged.count
         if guard_or_false(count == 0):
             return compare(0, 1), True
@@ -173,18 +207,19 @@ def _order(compare: Compare, size: TracedSize, bound: Any) -> tuple[bool, bool]:
     return not_a_number(size) if answer is None else answer, False
 
 
-def _check_outcome(comparison: str, first: Any, second: Any, answer: bool) -> None:
+def _check_outcome(comparison: str, first: Any, second: Any, answer: bool, of_each: bool) -> None:
     """Stands in Dynamo's graph for a comparison whose outcome was guessed."""
-    _assert_outcome(getattr(operator, comparison), first, second, answer)
+    _assert_outcome(getattr(operator, comparison), first, second, answer, of_each)
 
 
-def _assert_outcome(compare: Compare, first: Any, second: Any, answer: bool) -> None:
+def _assert_outcome(compare: Compare, first: Any, second: Any, answer: bool, of_each: bool) -> None:
+    """Sizes are unequal if one pair of lengths is, unless the answer must be true `of_each`."""
     sides = [ragged_of(size) if is_ragged_size(size) else None for size in (first, second)]
     first, second = (
         size if side is None else side[0].lengths * side[1]
         for size, side in zip((first, second), sides)
     )
-    if compare in _EQUALITIES:
+    if compare in _EQUALITIES and not of_each:
         holds = (first == second).all() == (answer == (compare is operator.eq))
     else:
         holds = (compare(first, second) == answer).all()
