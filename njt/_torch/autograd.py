@@ -88,9 +88,22 @@ def node_class(function: type[torch.autograd.Function]) -> type:
     return function._backward_cls
 
 
-def in_custom_backward() -> bool:
+def next_node_number() -> int:
+    """Autograd numbers the nodes of a thread in the order that they are made."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def running_node_number() -> int | None:
     node = torch._C._current_autograd_node()
-    return isinstance(node, torch.autograd.function.BackwardCFunction)
+    return None if node is None else node._sequence_nr()
+
+
+def is_saved_by_running_node(tensor: Tensor) -> bool:
+    """Whether it holds this very tensor, and not what a pack hook made of it."""
+    node = torch._C._current_autograd_node()
+    found = [getattr(node, name) for name in dir(node) if name.startswith("_raw_saved_")]
+    saved = itertools.chain.from_iterable(s if isinstance(s, tuple) else (s,) for s in found)
+    return any(s is not None and s.unpack_hook is None and s.data is tensor for s in saved)
 
 
 def saved_by_running_node() -> list[Any]:

@@ -25,6 +25,7 @@ from njt._torch.functorch import functorch_is_active, inside_torch_func_grad
 from njt._torch.symbolic import is_traced
 from njt.core import rules
 from njt.core.autograd.own_results import own_results
+from njt.core.autograd.versions import Versions
 from njt.core.bases import TwoLevelBase
 from njt.core.compile.inner_tensors import InnerTensors
 from njt.core.compile.source import own_method
@@ -75,7 +76,7 @@ class JaggedTensor(InnerTensors):
     _changes_through_others = 0
     _copied_view: Any = None
     _catch_up: Callable[[JaggedTensor], None] | None = None  # to call before its data is read
-    _saved_versions: tuple[int, int] | None = None
+    _versions: Versions | None = None  # once a dense tensor shares its memory
 
     def __new__(cls, *args: Any, **kwargs: Any) -> JaggedTensor:
         raise TypeError("build a JaggedTensor with njt.nested_tensor or another constructor")

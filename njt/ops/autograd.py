@@ -22,6 +22,7 @@ from njt.core.autograd.link import (
     wrap,
 )
 from njt.core.autograd.piece_gradients import materialized
+from njt.core.autograd.versions import count_unseen_change
 from njt.core.rules import Op, rule
 from njt.core.tensor import JaggedTensor, make_wrapper
 from njt.core.views.mutation import register_view, stop_following_views
@@ -31,8 +32,9 @@ _rule = functools.partial(rule, takes_sequence_first=True)
 
 @_rule("detach aten.data Tensor.data.__get__")
 def _detach(op: Op, x: JaggedTensor) -> Tensor:
+    if x._versions is not None:  # autograd detaches a result as it saves it, and as it unpacks it
+        count_unseen_change(x)
     detached = make_wrapper(x._data.detach(), x._layout)
-    detached._saved_versions = x._saved_versions
     register_view(x, detached)
     return detached
 
@@ -57,6 +59,7 @@ def _set_data(op: Op, x: Tensor, source: Tensor) -> None:
     for name in [name for name in vars(x) if name.startswith("_inner_")]:
         delattr(x, name)
     x._data, x._layout, x._views, x._link = source._data.detach(), source._layout, None, None
+    x._versions = None
     register_view(source, x)
 
 

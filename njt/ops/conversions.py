@@ -1,5 +1,6 @@
 """`to`, `clone` and `contiguous`, and conversions to dense tensors, lists and `torch.nested`."""
 
+import contextlib
 import weakref
 from typing import Any
 
@@ -8,8 +9,10 @@ from torch import Tensor
 
 from njt._torch import dynamo
 from njt._torch.autograd import version_of
+from njt._torch.functorch import outside_transforms
 from njt._torch.tensors import torch_nested_in_a_graph
 from njt.core.autograd.link import buffer_of, standard_form, to_packed, wrap
+from njt.core.autograd.versions import watch_for_changes
 from njt.core.errors import public
 from njt.core.rules import Op, rule
 from njt.core.structure.checks import after_checks
@@ -121,6 +124,7 @@ def _to_padded(op: Op, x: JaggedTensor, padding: Any = 0, output_size: Any = Non
 def _to_torch(op: Op, x: JaggedTensor) -> Tensor:
     if x._layout.grid is not None:
         raise RuntimeError("torch.nested cannot hold two ragged dims")
+    watch_for_changes(x)
     data, layout = (buffer_of(x), x._layout) if _is_its_own_buffer(x._layout) else to_packed(x)
     ragged, lengths = layout.ragged, None
     if layout.gaps is not None:
@@ -128,7 +132,9 @@ def _to_torch(op: Op, x: JaggedTensor) -> Tensor:
     else:
         offsets, version = _offsets_given_to_torch.get(ragged, (None, None))  # type: ignore[assignment]
         if offsets is None or offsets.is_inference() or version_of(offsets) != version:
-            offsets = ragged.offsets.clone()
+            # Hidden from selective checkpointing, whose second run would skip it.
+            with contextlib.nullcontext() if ragged.traced else outside_transforms():
+                offsets = ragged.offsets.clone()
             _offsets_given_to_torch[ragged] = offsets, version_of(offsets)
     if ragged.traced:
         return torch_nested_in_a_graph(data.squeeze(0), offsets, lengths, layout.dim)
@@ -174,5 +180,6 @@ def _contiguous(op: Op, x: JaggedTensor, memory_format: Any = torch.contiguous_f
 @rule("JaggedTensor.packed")
 def _packed(op: Op, x: JaggedTensor) -> tuple[Tensor, Tensor]:
     without_gaps: Any = standard_form(x)
+    watch_for_changes(without_gaps)
     values = _as_values(buffer_of(without_gaps), without_gaps._layout)
     return after_checks(values), after_checks(without_gaps.offsets())

@@ -1,8 +1,11 @@
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
-from njt._torch import callers
+from njt._torch import callers, checkpoints
 
 
 class WeightReader(torch.Tensor):
@@ -31,3 +34,50 @@ def test_accelerate_is_seen_asking_for_batches():
     list(Batches())
     next(iter(loaders.BatchSamplerShard(Batches(), 2, even_batches=False)))
     assert seen == [False, True]
+
+
+def test_autograd_is_seen_looking_for_tensors():
+    seen = set()
+
+    class Probe:
+        @property
+        def __class__(self):
+            seen.add(callers.looking_for_tensors(sys._getframe(1)))
+            return Probe
+
+    class First(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x
+
+    module = torch.nn.Identity()
+    module.register_full_backward_hook(print)
+    for call, name in [
+        (First.apply, "function"),
+        (module, "hooks"),
+        (lambda x: checkpoint(id, x, use_reentrant=False), "checkpoint"),
+    ]:
+        seen.clear()
+        call(Probe())
+        assert seen - {None} == {name}
+    assert callers.is_outside_torch_and_njt(sys._getframe())
+
+
+def test_checkpoints_are_seen_running():
+    seen, x = [], torch.ones((), requires_grad=True)
+
+    class Checked:
+        @property
+        def __class__(self):
+            if callers.looking_for_tensors(sys._getframe(1)):
+                checkpoints.check_before_recomputing(lambda: seen.append("checked"))
+            return Checked
+
+    def probe(x, _):
+        seen.append((list(checkpoints.running_forward()), list(checkpoints.recomputing())))
+        return x.sin()
+
+    checkpoint(probe, x, Checked(), use_reentrant=False).backward()
+    ([first], none), *checks, (not_first, [(again, args)]) = seen
+    assert first is again and none == not_first == [] and set(checks) == {"checked"}
+    assert any(arg is x for arg in args)

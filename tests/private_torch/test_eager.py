@@ -60,18 +60,21 @@ def test_the_state_inside_a_custom_function():
     class Probe(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
-            seen["forward"] = autograd.forward_grad_is_enabled(), autograd.in_custom_backward()
+            seen["forward"] = autograd.forward_grad_is_enabled(), autograd.running_node_number()
+            ctx.save_for_backward(x)
             return x * 1
 
         @staticmethod
         def backward(ctx, gradient):
-            seen["backward"] = autograd.in_custom_backward()
+            seen["backward"] = autograd.running_node_number()
+            seen["saved"] = [autograd.is_saved_by_running_node(t) for t in (leaf, gradient)]
             return gradient
 
-    result = autograd.bare_apply(Probe)(torch.ones((), requires_grad=True))
+    leaf, number = torch.ones((), requires_grad=True), autograd.next_node_number()
+    result = autograd.bare_apply(Probe)(leaf)
     result.backward()
     assert isinstance(result.grad_fn, autograd.node_class(Probe))
-    assert seen == {"forward": (False, False), "backward": True}
+    assert seen == {"forward": (False, None), "backward": number, "saved": [True, False]}
     with torch.no_grad():
         assert autograd.forward_grad_is_enabled()
 

@@ -24,14 +24,13 @@ from njt._torch.autograd import (
     bare_apply,
     base_of,
     forward_grad_is_enabled,
-    in_custom_backward,
     node_class,
     raw_version_of,
-    version_of,
 )
 from njt._torch.dispatch import without_torch_function
 from njt._torch.functorch import below_transforms, forward_ad_is_active, functorch_is_active
 from njt.core.autograd.piece_gradients import materialized, pack_piece
+from njt.core.autograd.versions import count_unseen_change, record_versions
 from njt.core.structure.layout import Layout
 from njt.core.structure.sizes import Size, require
 from njt.core.tensor import JaggedTensor, make_wrapper
@@ -51,8 +50,9 @@ def wrap(data: Tensor, layout: Layout) -> JaggedTensor:
 
 
 def as_view(x: JaggedTensor) -> JaggedTensor:
-    """Mark a result that the dense op gives as a view, which autograd's hooks treat differently."""
-    x._is_a_view = True
+    """Mark a result that the dense op gives as a view of a dense tensor."""
+    x._is_a_view = True  # autograd's hooks treat it differently
+    record_versions(x)
     return x
 
 
@@ -60,11 +60,11 @@ def buffer_of(x: JaggedTensor) -> Tensor:
     """The data of `x`, gaps included, linked to the autograd graph."""
     if x._catch_up is not None:
         x._catch_up(x)
-    if x._saved_versions is not None:
-        _check_saved_version(x)
+    if x._versions is not None:
+        count_unseen_change(x)
     if not is_grad_enabled():
         if not forward_grad_is_enabled() and not is_inference_mode_enabled():
-            _record_saved_version(x)
+            _refuse_unlinked_grad_fn(x)
         return x._data
     if not any_requires_grad(x):
         return x._data
@@ -142,17 +142,18 @@ def standard_form(x: JaggedTensor) -> Tensor:
 
 def note_change(x: JaggedTensor) -> None:
     """Bring `x` up to date after its data has been changed in place."""
-    x._saved_versions = None
     x._changes += 1
     x._forget_inner_tensors()
     if isinstance(x._link, LINK_NODES):
         x._link.watched = None
     if is_grad_enabled() and x._data.requires_grad and not x._is_untracked_view:
         _relink(x)
-        return
-    with without_torch_function():
-        if not x.is_inference():
-            torch.autograd.graph.increment_version(x)
+    else:
+        with without_torch_function():
+            if not x.is_inference():
+                torch.autograd.graph.increment_version(x)
+    if x._versions is not None:
+        record_versions(x)
 
 
 def _relink(x: JaggedTensor) -> None:
@@ -184,28 +185,10 @@ def refresh(x: JaggedTensor) -> None:
             _relink(x)
 
 
-def _record_saved_version(x: JaggedTensor) -> None:
-    """`x` is read in the forward of a custom Function, which may save it for backward."""
-    if any_requires_grad(x):
-        with without_torch_function():
-            x._saved_versions = version_of(x._data), version_of(x)
-    elif _has_unlinked_grad_fn(x) and not x._layout.ragged.traced:
+def _refuse_unlinked_grad_fn(x: JaggedTensor) -> None:
+    """`x` is read in the forward of a custom Function, which took it to need no gradient."""
+    if _has_unlinked_grad_fn(x) and not x._layout.ragged.traced:
         raise RuntimeError(_CHANGED_THROUGH_VIEW)
-
-
-def _check_saved_version(x: JaggedTensor) -> None:
-    """Make a saved `x` fail autograd's version check once its data has changed."""
-    assert x._saved_versions is not None
-    data_version, own_version = x._saved_versions
-    if version_of(x._data) == data_version:
-        return
-    x._saved_versions = None
-    with without_torch_function():
-        if version_of(x) != own_version:
-            return
-        if in_custom_backward():
-            raise RuntimeError(_CHANGED_THROUGH_VIEW)
-        torch.autograd.graph.increment_version(x)
 
 
 def _watch(node: Any, x: JaggedTensor, data: Tensor) -> None:

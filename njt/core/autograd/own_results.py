@@ -12,6 +12,8 @@ from torch import Tensor
 from njt._torch.autograd import bare_apply, base_of, storage_id
 from njt._torch.functorch import forward_ad_is_active, functorch_is_active
 from njt._torch.tensors import tree_leaves
+from njt.core.autograd.versions import watch_for_changes
+from njt.core.bases import JaggedBase
 from njt.core.structure.checks import after_checks
 
 _MOST_RESULTS = 4  # more are the pieces of a split
@@ -21,14 +23,28 @@ _CHEAP_TO_COPY = 1 << 15
 def own_results(results: Any, arguments: tuple) -> Any:
     """`results`, in which a tensor is a view only if it is one of some of the `arguments`."""
     if isinstance(results, Tensor):
+        _watch_viewed(results, arguments)
         return _own(results, arguments)
-    if not isinstance(results, (tuple, list)) or len(results) > _MOST_RESULTS:
+    if not isinstance(results, (tuple, list)) or not results:
+        return results
+    _watch_viewed(results[0], arguments)
+    if len(results) > _MOST_RESULTS:
         return results
     views = getattr(arguments[0], "_views", None)
     if views is not None and all(getattr(item, "_views", None) is views for item in results):
         return results  # the usual case, as in a split: all are views of the first argument
     owned = [_own(item, arguments) if isinstance(item, Tensor) else item for item in results]
     return results if all(a is b for a, b in zip(owned, results)) else type(results)(owned)
+
+
+def _watch_viewed(result: object, arguments: tuple) -> None:
+    """A dense view may be changed without njt seeing it."""
+    if isinstance(result, JaggedBase) or not isinstance(result, Tensor):
+        return
+    if type(result) is not Tensor or base_of(result) is not result:
+        x = arguments[0].get("input") if type(arguments[0]) is dict else arguments[0]
+        if isinstance(x, JaggedBase):
+            watch_for_changes(x)  # type: ignore[arg-type]
 
 
 def _own(result: Any, arguments: Any) -> Tensor:

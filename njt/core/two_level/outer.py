@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from njt.core.autograd.link import to_packed, wrap
+from njt.core.autograd.versions import record_versions, watch_for_changes
 from njt.core.compile.graph_op import graph_op
 from njt.core.structure import validation
 from njt.core.structure.layout import Layout
@@ -71,7 +72,9 @@ def _grouped(rows: Tensor, outer: JaggedTensor) -> JaggedTensor:
     """The `(B, j, ...)` batch of `rows`, which has one row for each inner sequence."""
     layout = outer._layout
     require(rows.shape[0] == layout.total, lambda: "the result must keep the inner sequences apart")
-    return wrap(rows.unsqueeze(0), layout.to(rows.device))
+    batch = wrap(rows.unsqueeze(0), layout.to(rows.device))
+    record_versions(batch)  # the caller may keep `rows`
+    return batch
 
 
 def _ungrouped(x: JaggedTensor, outer: JaggedTensor) -> Tensor:
@@ -79,6 +82,7 @@ def _ungrouped(x: JaggedTensor, outer: JaggedTensor) -> Tensor:
     if x._layout.dims != (1,) or x._layout.sequence_first:
         raise RuntimeError("beside two levels, an ordinary batch must be ragged in dim 1 alone")
     outer._layout.ragged.require_same(x._layout.ragged)
+    watch_for_changes(x)
     return to_packed(x)[0].squeeze(0)
 
 

@@ -7,16 +7,19 @@ batch. It is no `Tensor`, so that no code for one level can take it by mistake.
 from __future__ import annotations
 
 import dataclasses
+import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from njt._torch import dynamo
-from njt._torch.autograd import forward_grad_is_enabled
+from njt._torch import callers, checkpoints, dynamo
+from njt._torch.autograd import forward_grad_is_enabled, version_of
 from njt._torch.tensors import register_pytree_node
 from njt.core import rules
+from njt.core.autograd.link import refresh
+from njt.core.autograd.versions import CHANGED_SINCE_SAVED
 from njt.core.bases import TwoLevelBase
 from njt.core.errors import explain
 from njt.core.structure.sizes import wrap_dim
@@ -35,6 +38,10 @@ _NO_RULE = (
 _IN_A_CUSTOM_FUNCTION = (
     "a custom autograd.Function cannot see the tensors in a batch with two levels, and would lose "
     "their gradients. Give it x.values(), or checkpoint with use_reentrant=False"
+)
+_MODULE_HOOKS = (
+    "a module's backward hooks cannot see the tensors in a batch with two levels, and would not "
+    "run. Give the module x.values(), or use x.register_hook"
 )
 
 
@@ -83,6 +90,25 @@ class TwoLevelTensor(TwoLevelBase):
             elif operator:
                 return getattr(args[1], f"__{operator}__")(args[0])
         return _call(_name_of(called), called, called, args, kwargs or {})
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`isinstance(x, Tensor)` reads this, and is all that autograd does with such a batch."""
+        seeker = callers.looking_for_tensors(sys._getframe(1))
+        if (
+            seeker is None
+            and dynamo.is_building_a_graph()
+            and dynamo.is_tracing_a_custom_function()
+        ):
+            seeker = "function"  # Dynamo looks at an input when it is first used
+        # Dynamo also makes instances without fields, which stand for those that it traces.
+        if seeker is not None and torch.is_grad_enabled() and hasattr(self, "_inner"):
+            if seeker == "checkpoint":
+                _check_when_recomputed(self._inner)
+            elif self._inner.requires_grad:
+                reason = _MODULE_HOOKS if seeker == "hooks" else _IN_A_CUSTOM_FUNCTION
+                raise RuntimeError(f"a batch of shape {list(self.shape)}: {reason}")
+        return type(self)
 
     if TYPE_CHECKING:  # Tensor's methods are added below
 
@@ -212,6 +238,21 @@ class TwoLevelTensor(TwoLevelBase):
         return rules.run_method(TwoLevelTensor.__reduce_ex__, self)
 
 
+def _check_when_recomputed(inner: JaggedTensor) -> None:
+    """A checkpoint checks only its tensors for changes in place."""
+
+    def version() -> int:
+        refresh(inner)
+        return version_of(inner._data)
+
+    def check() -> None:
+        if version() != saved:
+            raise RuntimeError(CHANGED_SINCE_SAVED)
+
+    saved = version()
+    checkpoints.check_before_recomputing(check)
+
+
 def _refuse_custom_function() -> None:
     if _is_in_a_custom_function(torch.compiler.is_dynamo_compiling()):
         raise RuntimeError(_IN_A_CUSTOM_FUNCTION)
@@ -228,6 +269,7 @@ def _name_of(called: Any) -> str:
     return rules.name_of(called) if rules.spelling_of(called) else ""
 
 
+dynamo.skip_frames([vars(TwoLevelTensor)["__class__"].fget.__code__])
 dynamo.assume_constant_result(_name_of)
 dynamo.assume_constant_result(dynamo.swapped_operator)
 dynamo.assume_constant_result(_is_in_a_custom_function)

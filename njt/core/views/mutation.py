@@ -13,6 +13,7 @@ from njt._torch.dispatch import without_torch_function
 from njt._torch.functorch import functorch_is_active
 from njt._torch.symbolic import is_functional, is_known_contiguous
 from njt.core.autograd.link import buffer_of, note_change, refresh, wrap
+from njt.core.autograd.versions import Versions, record_versions, refuse_if_saved, watch_for_changes
 from njt.core.compile.guards import refuse_tracked_change_to_an_input
 from njt.core.structure.layout import Layout
 from njt.core.tensor import JaggedTensor
@@ -49,6 +50,8 @@ def register_view(x: JaggedTensor, view: JaggedTensor) -> None:
             views[:] = [member for member in views if member() is not None]
     views.append(weakref.ref(view))
     view._views, view._is_a_view = views, True
+    if x._versions is not None:
+        view._versions = Versions(x._versions.data, 0)
     if x._copied_view is not None:
         view._copied_view, view._catch_up = x._copied_view, catch_up
 
@@ -146,6 +149,7 @@ def changed_unseen(batches: list[JaggedTensor]) -> Iterator[None]:
     unseen = [x for x in batches if not (is_grad_enabled() and x.requires_grad)]
     for x in unseen:
         refresh(x)
+        watch_for_changes(x)
         if not x._data.is_inference():
             torch.autograd.graph.increment_version(x._data)
         if x._copied_view is not None:
@@ -176,17 +180,20 @@ def _drop_idle_views(x: JaggedTensor, family: list[JaggedTensor]) -> None:
 
 def catch_up(x: JaggedTensor) -> None:
     """Before `x` is read: listen to its views again, and follow the base that it is a copy of."""
-    x._catch_up = None
+    x._catch_up, changes = None, x._changes
     try:
         if x._changes_through_others > _PATIENCE and x._views is not None:
             x._changes_through_others = 0
             x._views.append(weakref.ref(x))
+            record_versions(x)
             # In a custom Function it is too late, and backward raises.
             if forward_grad_is_enabled():
                 with torch.enable_grad():
                     note_change(x)
         if x._copied_view is not None:
             x._copied_view.synchronize(x)
+        if x._changes != changes:
+            refuse_if_saved(x)
     finally:
         x._catch_up = None if x._copied_view is None else catch_up
 

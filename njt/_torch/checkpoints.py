@@ -1,0 +1,40 @@
+"""The state of checkpoints with `use_reentrant=False`, which only their frames show."""
+
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+_MODULE = "torch.utils.checkpoint"
+
+
+def _locals_of(function: str) -> Iterator[dict[str, Any]]:
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name == function and frame.f_globals.get("__name__") == _MODULE:
+            yield frame.f_locals
+
+
+def running_forward() -> Iterator[object]:
+    """Each checkpoint whose function is running for the first time."""
+    for names in _locals_of("checkpoint"):
+        if "gen" in names:
+            yield names["gen"].gi_frame.f_locals["new_frame"]
+
+
+def recomputing() -> Iterator[tuple[object, list[object]]]:
+    """Each checkpoint whose function is running again, with the arguments that it saved."""
+    for names in _locals_of("unpack_hook"):
+        if "args" in names:
+            yield names["frame"], names["args"]
+
+
+def check_before_recomputing(check: Callable[[], None]) -> None:
+    """For the checkpoint that is saving its arguments."""
+    checkpoint = next(_locals_of("_checkpoint_without_reentrant_generator"))["new_frame"]
+    recompute = checkpoint.recompute_fn
+
+    def checked(*args: object) -> object:
+        check()
+        return recompute(*args)
+
+    checkpoint.recompute_fn = checked
