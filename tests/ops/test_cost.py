@@ -183,22 +183,22 @@ def test_two_ragged_dims_keep_few_indices():
     assert live_indices() - before < 17 * scores.numel()
 
 
-def bytes_in_live_tensors():
+def bytes_in_live_indices():
     gc.collect()
-    storages = (t.untyped_storage() for t in gc.get_objects() if type(t) is torch.Tensor)
-    return sum({s.data_ptr(): s.nbytes() for s in storages}.values())
+    tensors = (t for t in gc.get_objects() if type(t) is torch.Tensor and t.dtype is torch.int64)
+    return 8 * sum(t.numel() for t in tensors if t.layout is torch.strided)
 
 
 @pytest.mark.parametrize(("count", "most"), [(4, 64), (64, 1)])
 def test_dropped_slices_leave_few_indices_behind(count, most):
     x = rest = from_values(torch.ones(count * 200), [200] * count)
     x.sum(1)
-    before = bytes_in_live_tensors()
+    before = bytes_in_live_indices()
     for lag in range(1, 20):
         rest = rest[:, 1:]
         (x[:, lag:] * x[:, :-lag] * rest).sum()
     del rest
-    assert bytes_in_live_tensors() - before <= most * x.numel()
+    assert bytes_in_live_indices() - before <= most * x.numel()
 
 
 @pytest.mark.parametrize("groups", [1, 2])
