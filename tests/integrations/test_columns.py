@@ -125,3 +125,8 @@ def test_nested_tensor_takes_rows_that_are_pandas_series():
     frame = pd.DataFrame({"user": [0, 1, 1, 0, 1], "item": [5, 6, 7, 8, 9]})
     rows = [items for _, items in frame.groupby("user")["item"]]
     assert njt.nested_tensor(rows).tolist() == [[5, 8], [6, 7, 9]]
+
+
+def test_an_empty_row_of_objects_decides_no_dtype():
+    x = njt.nested_tensor(pd.Series([np.array([], dtype=object), np.array([1, 2], np.int32)]))
+    assert (x.dtype, x.tolist()) == (torch.int32, [[], [1, 2]])

@@ -43,7 +43,10 @@ def from_sequences(
             if x is not None:
                 return x
         tensors = [_as_tensor(sequence, dtype, device) for sequence in sequences]
-        sequences = _made_alike(tensors, dims) if are_lists else tensors
+        typed = {t.dtype for t, row in zip(tensors, sequences) if type(row) is not list or row}
+        has_empty_list = any(type(row) is list and not row for row in sequences)
+        is_loose = are_lists or (has_empty_list and len(typed) == 1)
+        sequences = _made_alike(tensors, dims) if is_loose else tensors
     return _from_tensors_along(sequences, dims) if dims else _from_tensors(sequences)
 
 
