@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
@@ -166,3 +167,14 @@ def test_under_torch_func_and_a_checkpoint():
     assert_close(torch.autograd.grad(checkpoint(loss, flat, use_reentrant=False), flat)[0], want)
     values = njt.nested_tensor([[1, 2, 3], [4, 5]])[:, 1:].values()
     assert torch.vmap(lambda n: n * values)(torch.tensor([1, 2]))[1].tolist() == [4, 6, 10]
+
+
+def test_a_write_that_pytorch_does_not_count_arrives_or_is_refused():
+    x = njt.nested_tensor([[1, 2, 3], [4, 5]])
+    values = x[:, 1:].values()
+    values.data.neg_()
+    assert x.tolist() == [[1, -2, -3], [4, -5]] and f"{values[0]:d}" == "-2"
+    for array in values.numpy(), np.asarray(values):
+        assert array.tolist() == [-2, -3, -5]
+        with pytest.raises(ValueError, match="read-only"):
+            array[0] = 0

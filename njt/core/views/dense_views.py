@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from copy import deepcopy
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 from torch import Tensor
@@ -24,6 +24,10 @@ from njt.core import rules
 from njt.core.bases import JaggedBase
 from njt.core.tensor import JaggedTensor
 from njt.core.views.mutation import catch_up
+
+if TYPE_CHECKING:
+    from numpy import ndarray
+    from numpy.typing import DTypeLike
 
 _T = TypeVar("_T")
 
@@ -70,6 +74,25 @@ class DenseView(Tensor):
 
     def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         return deepcopy(self._as_a_leaf() if self.is_leaf else as_plain(self), memo)
+
+    @property
+    def data(self) -> Tensor:  # type: ignore[override]
+        """`detach()`, since PyTorch counts no write through `data`. It cannot be assigned."""
+        return self.detach()
+
+    def numpy(self, *, force: bool = False) -> ndarray:
+        """Read-only, since a write through NumPy could not be passed on."""
+        with kept_in_step([self]):
+            array = as_plain(self).numpy(force=force)
+        array.flags.writeable = False
+        return array
+
+    def __array__(self, dtype: DTypeLike | None = None) -> ndarray:
+        return self.numpy() if dtype is None else self.numpy().astype(dtype, copy=False)
+
+    def __format__(self, spec: str) -> str:
+        with kept_in_step([self]):
+            return format(as_plain(self), spec)
 
     def __repr__(self) -> str:  # type: ignore[override]
         with kept_in_step([self]):
