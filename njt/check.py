@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from njt.core.held_state import attributes_of, held_by, restoring
 from njt.core.tensor import JaggedTensor, SequenceFirst
-from njt.vectorize.containers import leaves_of, zipped
+from njt.vectorize import leaves_of, zipped
 
 _MOST_READINGS = 32
 _IGNORED_LABEL = -100

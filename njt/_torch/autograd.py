@@ -4,6 +4,7 @@ import itertools
 import operator
 import sys
 import traceback
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -139,3 +140,17 @@ def replace_saved_tensors_hooks(pack: Callable, unpack: Callable) -> None:
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def replace_backward(ctx: Any, around: Callable[..., object]) -> None:
+    """The engine will call `around(ctx, backward, *gradients)`, for this one node."""
+    node = weakref.ref(ctx)  # a cycle would keep the saved tensors until the next collection
+    for name in "apply", "apply_boxed":
+        if hasattr(type(ctx), name):
+            backward = getattr(type(ctx), name)
+            setattr(ctx, name, lambda *given, backward=backward: around(node(), backward, *given))
+
+
+def expected_shape(node: Any, place: int) -> list[int]:
+    """Of the gradient that a node takes."""
+    return node._input_metadata[place].shape

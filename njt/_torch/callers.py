@@ -1,12 +1,21 @@
 """What PyTorch and its libraries do not pass on, and only the frames of the callers show."""
 
+import dis
+import itertools
+import linecache
 import sys
 import traceback
+from collections.abc import Iterator
 from types import FrameType
 from typing import Literal
 
+import torch._refs
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction, Function
+from torch.distributions import Distribution
+
+_GO_BETWEENS = ("functools", "torch.overrides", "torch._tensor", "torch.nn.functional")
 
 
 def weight_of_l1_loss() -> Tensor | None:
@@ -51,3 +60,43 @@ def looking_for_tensors(frame: FrameType) -> Literal["function", "hooks", "check
             return "function"
         return "checkpoint"
     return "checkpoint" if name == "save_inputs" else None
+
+
+def context_of_the_running_forward() -> BackwardCFunction | None:
+    """The `ctx` of the custom Function whose forward is running, if that takes one."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        code = frame.f_code
+        if code is Function.apply.__func__.__code__:  # type: ignore[attr-defined]
+            return None
+        ctx = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
+        if isinstance(ctx, BackwardCFunction):
+            return ctx
+    return None
+
+
+def _outside_njt() -> Iterator[tuple[FrameType, int]]:
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        module = frame.f_globals.get("__name__", "")
+        if module.partition(".")[0] != "njt" and module not in _GO_BETWEENS:
+            yield frame, line
+
+
+def users_line() -> str:
+    """Where the code that called njt is, as the end of a sentence."""
+    for frame, number in _outside_njt():
+        name = frame.f_code.co_filename
+        line = linecache.getline(name, number).strip()
+        return f", at {name}:{number}" + (f", in `{line}`" if line else "")
+    return ""
+
+
+def users_instruction() -> str:
+    """The name of the bytecode that called njt, such as "CONTAINS_OP"."""
+    frame, _ = next(_outside_njt())
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]]
+
+
+def is_checking_a_broadcast() -> bool:
+    """Whether PyTorch compares a size with 1 only to see that two shapes fit."""
+    checks = Distribution._validate_sample.__code__, torch._refs._broadcast_shapes.__code__
+    return any(frame.f_code in checks for frame, _ in itertools.islice(_outside_njt(), 1))

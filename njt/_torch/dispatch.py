@@ -80,6 +80,35 @@ def with_transforms() -> Iterator[None]:
         yield
 
 
+mode_count: Callable[[], int] = torch._C._len_torch_function_stack
+
+
+def insert_mode(mode: object, modes_below: int) -> None:
+    """Enters a torch function mode below those that were entered later, and will leave earlier."""
+    above = [torch._C._pop_torch_function_stack() for _ in range(mode_count() - modes_below)]
+    for each in mode, *reversed(above):
+        torch._C._push_on_torch_function_stack(each)
+
+
+@contextlib.contextmanager
+def without_mode(mode: object) -> Iterator[None]:
+    modes = [torch._C._get_function_stack_at(at) for at in range(mode_count())]
+    remove_mode(mode)
+    try:
+        yield
+    finally:
+        for at, each in enumerate(modes):
+            if each is mode:
+                insert_mode(mode, at)
+
+
+def remove_mode(mode: object) -> None:
+    modes = [torch._C._pop_torch_function_stack() for _ in range(mode_count())]
+    for each in reversed(modes):
+        if each is not mode:
+            torch._C._push_on_torch_function_stack(each)
+
+
 def qualified_name(op: Any) -> str:
     """The name of an overload or of its packet, such as "aten::add"."""
     return getattr(op, "overloadpacket", op)._qualified_op_name

@@ -401,20 +401,30 @@ def run_eagerly(function: Callable[[], Any]) -> Any:
     return _hidden_run()(function)
 
 
+@contextlib.contextmanager
+def eager_stance() -> Iterator[None]:
+    """What is compiled runs as it was written."""
+    if "torch._dynamo" not in sys.modules:
+        yield
+        return
+    with _stance_lock:
+        if not _eager_runs:
+            _eager_stance.enter_context(torch.compiler.set_stance("force_eager"))
+        _eager_runs.append(None)
+    try:
+        yield
+    finally:
+        with _stance_lock:
+            _eager_runs.pop()
+            if not _eager_runs:
+                _eager_stance.close()
+
+
 @functools.cache
 def _hidden_run() -> Callable[..., Any]:
     @torch.compiler.disable
     def run(function: Callable[[], Any]) -> Any:
-        with _stance_lock:
-            if not _eager_runs:
-                _eager_stance.enter_context(torch.compiler.set_stance("force_eager"))
-            _eager_runs.append(None)
-        try:
+        with eager_stance():
             return function()
-        finally:
-            with _stance_lock:
-                _eager_runs.pop()
-                if not _eager_runs:
-                    _eager_stance.close()
 
     return run

@@ -16,3 +16,7 @@ class TwoLevelBase:
     @property
     def shape(self) -> torch.Size:
         raise NotImplementedError
+
+
+class ScopedBase:
+    """The base of the tensors and sizes that exist only inside `njt.vectorize`."""

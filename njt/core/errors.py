@@ -15,7 +15,7 @@ from torch import Tensor
 from njt._torch.dispatch import OpOverload, OpOverloadPacket
 from njt.core.bases import JaggedBase, TwoLevelBase
 from njt.core.rules import spelling_of
-from njt.core.scope import open_scopes, thread
+from njt.core.scope import open_scopes, scope_for_a_batch, waiting_scopes
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -40,8 +40,8 @@ def explaining(
             if torch.compiler.is_dynamo_compiling():
                 return function(*args, **kwargs)
             try:
-                if open_scopes and thread.active is not None:
-                    return thread.active.call_njt(function, args, kwargs)
+                if (open_scopes or waiting_scopes) and (scope := scope_for_a_batch()) is not None:
+                    return scope.call_njt(function, args, kwargs)
                 return function(*args, **kwargs)
             except Exception as error:
                 explain(error, name, args[:shown], kwargs)

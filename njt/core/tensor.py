@@ -26,12 +26,12 @@ from njt._torch.symbolic import is_traced
 from njt.core import rules
 from njt.core.autograd.own_results import own_results
 from njt.core.autograd.versions import Versions
-from njt.core.bases import TwoLevelBase
+from njt.core.bases import ScopedBase, TwoLevelBase
 from njt.core.compile.inner_tensors import InnerTensors
 from njt.core.compile.source import own_method
 from njt.core.errors import explain
 from njt.core.rules import RULES
-from njt.core.scope import open_scopes, thread
+from njt.core.scope import open_scopes, scope_for_a_batch, thread, waiting_scopes
 from njt.core.structure import validation
 from njt.core.structure.layout import MOST_PLANS, Layout
 from njt.core.structure.ragged import Ragged
@@ -85,8 +85,10 @@ class JaggedTensor(InnerTensors):
     def __torch_function__(
         cls, called: Any, types: tuple, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
-        if len(types) > 1 and any(issubclass(kind, TwoLevelBase) for kind in types):
-            return NotImplemented  # a batch with two levels has its own rules
+        if len(types) > 1 and any(issubclass(kind, (TwoLevelBase, ScopedBase)) for kind in types):
+            return NotImplemented  # these have their own rules
+        if waiting_scopes and thread.waiting is not None and scope_for_a_batch() is not None:
+            return called(*args, **(kwargs or {}))
         try:
             entry = RULES.get(called) or rules.find(called)
             if entry is None:
@@ -127,8 +129,8 @@ class JaggedTensor(InnerTensors):
     # Sizes
 
     def size(self, dim: int | None = None) -> Any:
-        if open_scopes and thread.active is not None:
-            return thread.active.size_of(self, dim)
+        if (open_scopes or waiting_scopes) and (scope := scope_for_a_batch()) is not None:
+            return scope.size_of(self, dim)
         layout = self._layout
         sizes: list[Size] = list(self._data.shape)
         sizes[0] = layout.ragged.count
@@ -144,7 +146,7 @@ class JaggedTensor(InnerTensors):
 
     @property
     def shape(self) -> torch.Size:  # type: ignore[override]
-        if open_scopes or (layout := self._layout).ragged.traced:
+        if open_scopes or waiting_scopes or (layout := self._layout).ragged.traced:
             return self.size()
         stored = self._data.shape
         try:

@@ -12,7 +12,7 @@ from njt.core.tensor import JaggedTensor
 from njt.hf import models
 from njt.hf.packing import Rows
 from njt.kernels.common.streams import upload
-from njt.vectorize.containers import zipped
+from njt.vectorize import zipped
 
 _OF_EACH_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids", "position_ids")
 _LABELS = ("labels", "shift_labels")
@@ -35,7 +35,7 @@ def tokens_in(given: dict[str, Any], prefix: str = "") -> Any:
     return given.get(f"{prefix}inputs_embeds") if ids is None else ids
 
 
-def plan_for(model: Any, arguments: dict[str, Any]) -> "Plan | None":
+def plan_for(model: Any, arguments: dict[str, Any]) -> "PackedCall | None":
     """None if the stock forward is to run."""
     given = {name: value for name, value in arguments.items() if value is not None}
     tokens, mask, config = tokens_in(given), given.get("attention_mask"), model.config
@@ -43,7 +43,7 @@ def plan_for(model: Any, arguments: dict[str, Any]) -> "Plan | None":
     wants_cache = wants_cache or (given.get("use_cache") and config.is_encoder_decoder)
     if not isinstance(tokens, Tensor):
         is_jagged = any(isinstance(value, JaggedTensor) for value in given.values())
-        return Plan(model, arguments, None) if is_jagged else None
+        return PackedCall(model, arguments, None) if is_jagged else None
     if isinstance(tokens, JaggedTensor):
         if wants_cache:
             raise models.refusal(model, "a cache with jagged inputs")
@@ -63,7 +63,7 @@ def plan_for(model: Any, arguments: dict[str, Any]) -> "Plan | None":
             return None
     if rows.ragged.total == 0:
         raise ValueError(f"an unpadded {type(model).__name__} needs at least one token")
-    return Plan(model, arguments, rows)
+    return PackedCall(model, arguments, rows)
 
 
 def _needs_its_padding(model: Any, given: dict[str, Any], wants_cache: bool) -> bool:
@@ -104,7 +104,7 @@ def place_of(x: JaggedTensor) -> tuple:
     return x._data.data_ptr(), x._data.shape, x._data.stride()[1:]
 
 
-class Plan:
+class PackedCall:
     """One call: its jagged `arguments`, and how to `finish` its output."""
 
     def __init__(self, model: Any, arguments: dict[str, Any], rows: Rows | None) -> None:
@@ -115,7 +115,7 @@ class Plan:
         if rows is None:
             return
         given = {name: value for name, value in arguments.items() if value is not None}
-        if "decoder_input_ids" in model.njt_positional:
+        if "decoder_input_ids" in model.njt_options.positional:
             tokens = tokens_in(given, "decoder_")
             tokens = (
                 given.get("labels") if tokens is None and self._labels_tokens(given) else tokens
@@ -130,7 +130,10 @@ class Plan:
         if not isinstance(size, int) or size < 0 or (size and rows.sequences is not rows.ragged):
             raise models.refusal(model, "logits_to_keep as a tensor, or with packed documents")
         self.last_columns = size if rows.width is not None else 0
-        if type(model).forward.__module__.startswith("transformers.") and model.njt_takes_any:
+        if (
+            type(model).forward.__module__.startswith("transformers.")
+            and model.njt_options.takes_any
+        ):
             self.is_tuple = not given.get("return_dict", config.return_dict)
             self.arguments["return_dict"] = True
         wants_states = given.get("output_hidden_states", config.output_hidden_states)

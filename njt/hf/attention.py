@@ -14,8 +14,7 @@ from njt.attention.masks import BandMask
 from njt.attention.varlen import varlen_attention
 from njt.core.scope import thread
 from njt.core.tensor import JaggedTensor
-from njt.vectorize.numbers import Length
-from njt.vectorize.rules.bands import band_of
+from njt.vectorize import Length, band_of, constant_in
 
 NAME = "njt"  # with "flash" in the name, transformers would prepare its inputs differently
 
@@ -68,8 +67,9 @@ def _mask(*, config: Any, **options: Any) -> Any:
     if scope is None:  # another thread's call on the same config
         return masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[own](config=config, **options)
     padding = options.get("attention_mask")
-    if padding is not None and scope.constant_in(padding) == 1:
-        options["attention_mask"] = padding = None
+    with scope.reopened():
+        if padding is not None and constant_in(padding) == 1:
+            options["attention_mask"] = padding = None
     sees_all = options.get("mask_function") is masking_utils.bidirectional_mask_function
     if sees_all and padding is None and options.get("allow_is_bidirectional_skip"):
         return None

@@ -11,6 +11,7 @@ from njt.core.scope import thread
 from njt.core.structure.layout import Gaps, Layout
 from njt.core.structure.ragged import Ragged
 from njt.kernels.common.streams import upload
+from njt.vectorize import length_of
 
 _CPU = torch.device("cpu")
 
@@ -79,10 +80,10 @@ class _Layer:
         return buffer.index_copy_(2, places.on(data.device)[0], data)
 
     def get_seq_length(self) -> Any:
-        return 0 if self.held is None else thread.scope.length_of(self.held.ragged)
+        return 0 if self.held is None else length_of(self.held.ragged)
 
     def get_mask_sizes(self, query_length: Any) -> tuple[Any, int]:
-        return query_length if self.held is None else thread.scope.length_of(self.coming.ragged), 0
+        return query_length if self.held is None else length_of(self.coming.ragged), 0
 
     def padded(self, lengths: Tensor, width: int) -> list[Tensor]:
         """The first `lengths` keys and values, as a stock cache has them: padded on the left."""

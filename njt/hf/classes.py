@@ -4,25 +4,22 @@ So it holds no reference to itself, and a copy or a replica runs its own weights
 """
 
 import functools
-import inspect
 from typing import Any
 
 from torch import nn
 
 from njt.hf import attention, forward, generation, models, rope, trainer
-from njt.vectorize.api import run_for_a_graph
-from njt.vectorize.compile import register
-from njt.vectorize.subclass import subclass_in_disguise
+from njt.vectorize import Options, register, same_name_subclass, waiting
 
 _METHODS = ("forward", "generate")
 
 
 def is_unpadded(module: nn.Module) -> bool:
-    return hasattr(type(module), "njt_stock_class") and "njt_is_restored" not in vars(module)
+    return hasattr(type(module), "njt_stock_forward") and "njt_is_restored" not in vars(module)
 
 
 def install(module: Any) -> None:
-    if not hasattr(type(module), "njt_stock_class"):
+    if not hasattr(type(module), "njt_stock_forward"):
         stock: Any = type(module)
         module.__class__ = _unpadded_class(stock, models.follows_the_length(module))
         for name in _METHODS:  # such as accelerate's wrappers, which would hide the class's
@@ -33,10 +30,10 @@ def install(module: Any) -> None:
 
 
 def remove(module: Any) -> None:
-    if "njt_stock_class" not in vars(type(module)):  # FSDP2 has made a subclass in its turn
+    if "njt_stock_forward" not in vars(type(module)):  # FSDP2 has made a subclass in its turn
         vars(module)["njt_is_restored"] = True
         return
-    module.__class__ = module.njt_stock_class
+    module.__class__ = module.njt_options.parent
     for name in _METHODS:
         if f"njt_stock_{name}" in vars(module):
             vars(module)[name] = vars(module).pop(f"njt_stock_{name}")
@@ -56,20 +53,16 @@ def _unpadded_class(stock: Any, is_rotary: bool) -> type:
         trainer.prepare_for_evaluation()
         return stock.train(self, mode)
 
-    parameters = list(inspect.signature(stock.forward).parameters.values())[1:]
-    members = {
+    options = Options(split=True, parent=stock, may_run_dense=False)
+    members: dict[str, object] = {
         "forward": unpadded_forward,
         "train": train,
         "__reduce_ex__": lambda self, _: (_new_module, (stock, is_rotary), self.__getstate__()),
-        "njt_stock_class": stock,
         # Looked up at each call, since libraries patch the stock class.
         "njt_stock_forward": lambda self, *args, **kwargs: stock.forward(self, *args, **kwargs),
-        "njt_positional": tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD),
-        "njt_takes_any": any(p.kind is p.VAR_KEYWORD for p in parameters),
-        # As njt.vectorize's graphs ask.
-        "njt_original": lambda self: functools.partial(forward.run_jagged, self),
-        "njt_splits": True,
-        "njt_run": run_for_a_graph,
+        "njt_run": lambda self, args, kwargs, traced: forward.run_in_a_scope(
+            self, kwargs, not traced
+        ),
     }
     if hasattr(stock, "generate"):
 
@@ -77,13 +70,14 @@ def _unpadded_class(stock: Any, is_rotary: bool) -> type:
         def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
             if hasattr(self, "njt_is_restored"):
                 return self.njt_stock_generate(*args, **kwargs)
-            return generation.generate(self, args, kwargs)
+            with waiting(None):
+                return generation.generate(self, args, kwargs)
 
         def stock_generate(self: Any, *args: Any, **kwargs: Any) -> Any:
             return stock.generate(self, *args, **kwargs)
 
         members |= {"generate": generate, "njt_stock_generate": stock_generate}
-    return subclass_in_disguise(stock, members)
+    return same_name_subclass(options.for_signature_of(stock.forward, True), members)
 
 
 def _new_module(stock: type, is_rotary: bool) -> Any:

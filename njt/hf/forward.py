@@ -2,26 +2,36 @@
 
 import contextlib
 import functools
+import re
 import threading
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from njt._torch import dynamo
 from njt.core.scope import thread
 from njt.core.tensor import JaggedTensor
 from njt.hf import attention, models
-from njt.hf.arguments import Plan, cache_in, plan_for, tokens_in
+from njt.hf.arguments import PackedCall, cache_in, plan_for, tokens_in
 from njt.hf.hidden_states import on_the_path
-from njt.vectorize import compile as compiled
-from njt.vectorize.api import call_vectorized
+from njt.vectorize import (
+    Options,
+    call_in_a_graph,
+    call_vectorized,
+    note_constant,
+    register,
+    waiting,
+)
 
 generating = threading.local()  # its `step` takes each forward while generate() runs
+# Dense arguments with a row for each sequence.
+_OF_EACH_SEQUENCE = re.compile("labels?$|^(start|end)_positions$|^mc_token_ids$")
 
 
 def forward(model: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-    names = model.njt_positional
+    names = model.njt_options.positional
     if len(args) > len(names) or any(name in kwargs for name in names[: len(args)]):
         return model.njt_stock_forward(*args, **kwargs)  # which words the TypeError
     arguments = {**dict(zip(names, args)), **kwargs}
@@ -33,13 +43,13 @@ def forward(model: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     if not is_compiling and thread.active is not None:
         return run_jagged(model, **arguments)
     if is_compiling and _needs_no_plan(arguments):
-        return compiled.call_in_a_graph(model, (), arguments)
+        return call_in_a_graph(model, (), arguments)
 
     plan = _plan(model, arguments)
-    if not isinstance(plan, Plan):
+    if not isinstance(plan, PackedCall):
         return model.njt_stock_forward(**arguments) if plan is None else plan[0]
     if is_compiling and not plan.keeps_hidden_states:
-        return _finish(plan, compiled.call_in_a_graph(model, (), plan.arguments))
+        return _finish(plan, call_in_a_graph(model, (), plan.arguments))
     return _run(model, plan)
 
 
@@ -50,24 +60,37 @@ def _needs_no_plan(arguments: dict[str, Any]) -> bool:
 
 
 @torch.compiler.disable
-def _plan(model: Any, arguments: dict[str, Any]) -> Plan | tuple[Any] | None:
+def _plan(model: Any, arguments: dict[str, Any]) -> PackedCall | tuple[Any] | None:
     """None for the stock path. A tuple holds the result itself."""
-    compiled.register(model)
+    register(model)
     step = getattr(generating, "step", None)
-    if step is not None and not model.config.is_encoder_decoder:
-        return step(model, arguments)
-    return plan_for(model, arguments)
+    with waiting(None):
+        if step is not None and not model.config.is_encoder_decoder:
+            return step(model, arguments)
+        return plan_for(model, arguments)
 
 
 @torch.compiler.disable
-def _run(model: Any, plan: Plan) -> Any:
-    with on_the_path(model, plan) if plan.keeps_hidden_states else contextlib.nullcontext():
-        output = call_vectorized(functools.partial(run_jagged, model), (), plan.arguments, True)
-    return plan.finish(output)
+def _run(model: Any, plan: PackedCall) -> Any:
+    with waiting(None):
+        with on_the_path(model, plan) if plan.keeps_hidden_states else contextlib.nullcontext():
+            output = run_in_a_scope(model, plan.arguments, may_split=True)
+        return plan.finish(output)
+
+
+def run_in_a_scope(model: nn.Module, arguments: dict[str, Any], may_split: bool) -> Any:
+    dense = [name for name, value in arguments.items() if _is_dense(value)]
+    batched = tuple(name for name in dense if _OF_EACH_SEQUENCE.search(name))
+    options = Options(split=may_split, batched=batched, may_run_dense=False)
+    return call_vectorized(functools.partial(run_jagged, model), (), arguments, options)
+
+
+def _is_dense(value: object) -> bool:
+    return isinstance(value, Tensor) and not isinstance(value, JaggedTensor) and value.ndim > 0
 
 
 @torch.compiler.disable
-def _finish(plan: Plan, output: Any) -> Any:
+def _finish(plan: PackedCall, output: Any) -> Any:
     return plan.finish(output)
 
 
@@ -78,21 +101,27 @@ def run_jagged(model: Any, **arguments: Any) -> Any:
         raise models.refusal(model, "output_attentions")
     is_standard = models.has_standard_attention(model)
     # An old encoder-decoder may mask differently without a cache, so its cache is dropped later.
-    has_a_say = hasattr(config, "use_cache") and (is_standard or not config.is_encoder_decoder)
-    has_a_say = has_a_say and (model.njt_takes_any or "use_cache" in model.njt_positional)
-    if has_a_say and arguments.get("use_cache") is None and cache_in(arguments) is None:
+    accepts_use_cache = hasattr(config, "use_cache") and (
+        is_standard or not config.is_encoder_decoder
+    )
+    accepts_use_cache = accepts_use_cache and (
+        model.njt_options.takes_any or "use_cache" in model.njt_options.positional
+    )
+    if accepts_use_cache and arguments.get("use_cache") is None and cache_in(arguments) is None:
         arguments["use_cache"] = False
     for prefix in "", "decoder_":
         # With a mask, transformers does not look for documents, which a graph could not skip.
         tokens, name = tokens_in(arguments, prefix), f"{prefix}attention_mask"
-        needs_one = is_standard and name in model.njt_positional and arguments.get(name) is None
+        needs_one = (
+            is_standard and name in model.njt_options.positional and arguments.get(name) is None
+        )
         needs_one = needs_one and cache_in(arguments) is None and type(tokens) is JaggedTensor
         if arguments.get(name) is True or (needs_one and arguments.get("position_ids") is None):
             ones = arguments[name] = torch.ones(
                 tokens.shape[:2], dtype=torch.int64, device=tokens.device
             )
             with scope.reopened():
-                scope.note_constant(ones, 1)
+                note_constant(ones, 1)
 
     context = functools.partial(_set_up, model, is_standard)
     scope.contexts.append(context)

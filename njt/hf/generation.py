@@ -6,7 +6,6 @@ step cannot be served, that cache is filled in and the stock forward takes over.
 
 import contextlib
 import copy
-import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,10 +18,9 @@ from njt.core.tensor import JaggedTensor
 from njt.hf import models
 from njt.hf.arguments import cache_in, tokens_in
 from njt.hf.cache import Places, layer_class
-from njt.hf.forward import generating, run_jagged
+from njt.hf.forward import generating, run_in_a_scope
 from njt.hf.packing import Rows
 from njt.ops.common.fallback import allow_loop
-from njt.vectorize.api import call_vectorized
 
 # With any of these the loop reads or reorders the cache itself, or wants padded results.
 _NEED_THE_STOCK_CACHE = """
@@ -83,7 +81,7 @@ def _is_blind_to_left_padding(model: Any) -> bool:
     config = getattr(peft, "active_peft_config", None)
     is_stock = is_stock and (peft is model or not getattr(config, "is_prompt_learning", True))
     has_fixed_rope = not any(map(models.follows_the_length, model.modules()))
-    return is_stock and "position_ids" in model.njt_positional and has_fixed_rope
+    return is_stock and "position_ids" in model.njt_options.positional and has_fixed_rope
 
 
 def _generate_padded(model: Any, args: tuple, kwargs: dict[str, Any], options: _Options) -> Any:
@@ -150,7 +148,7 @@ class _Decoding:
         for layer in self.cache.layers:
             layer.coming = places
         given[cache_name] = self.cache
-        output = call_vectorized(functools.partial(run_jagged, self.model), (), given, False)
+        output = run_in_a_scope(self.model, given, may_split=False)
         output["logits"], output[cache_name] = output.logits[:, -1].unsqueeze(1), self.stock_cache
         self.places, self.width = places, mask.shape[1]
         return output

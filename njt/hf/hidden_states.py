@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from njt.core.scope import thread
 from njt.core.tensor import JaggedTensor
-from njt.hf.arguments import Plan, place_of
+from njt.hf.arguments import PackedCall, place_of
 
 
 @contextlib.contextmanager
-def on_the_path(model: nn.Module, plan: Plan) -> Iterator[None]:
+def on_the_path(model: nn.Module, plan: PackedCall) -> Iterator[None]:
     """What passes between layers is unpacked and packed again, and `plan` keeps the first."""
     caller = threading.get_ident()
 

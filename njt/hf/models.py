@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import nn
 
+from njt._torch.versions import parse_version
+
 _OLDEST = (5, 4)  # before it, some GPT-2 models would get wrong answers
 
 
@@ -14,7 +16,7 @@ def within(module: nn.Module) -> list[Any]:
         import transformers
     except ImportError as error:
         raise ImportError('njt.hf needs transformers: pip install "njt[hf]"') from error
-    if tuple(map(int, transformers.__version__.split(".")[:2])) < _OLDEST:
+    if parse_version(transformers.__version__) < _OLDEST:
         raise ImportError(f"njt.hf needs transformers 5.4 or later, not {transformers.__version__}")
 
     parts = list(module.modules()) if isinstance(module, nn.Module) else []

@@ -9,17 +9,16 @@ from njt.core.autograd.link import to_packed, wrap
 from njt.core.scope import thread
 from njt.core.tensor import JaggedTensor
 from njt.kernels.common.streams import upload
-from njt.vectorize.containers import zipped
-from njt.vectorize.per_sequence import as_batch
+from njt.vectorize import for_the_caller, zipped
 
 
 def forward(module: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     """The stock module runs once for each group of sequences that choose alike."""
-    arguments = {**dict(zip(module.njt_positional, args)), **kwargs}
+    arguments = {**dict(zip(module.njt_options.positional, args)), **kwargs}
     if torch.compiler.is_dynamo_compiling() or thread.active is None:
         return module.njt_stock_forward(*args, **kwargs)
     with thread.active.reopened():
-        positions = as_batch(arguments["position_ids"])
+        positions = for_the_caller(arguments["position_ids"])
         if not isinstance(positions, JaggedTensor) or positions.ndim != 2:
             raise NotImplementedError("dynamic RoPE needs one position for each token")
         data, layout = to_packed(positions)
@@ -29,7 +28,7 @@ def forward(module: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         ends = torch.zeros(len(positions), dtype=data.dtype, device="cpu")
         ends = ends.scatter_reduce(0, ids, data[0].cpu() + 1, "amax")
         choices = _choices(module, arguments.get("layer_type"), ends)[ids]
-        first = module.njt_positional[0]
+        first = module.njt_options.positional[0]
         like = torch.empty(0, dtype=arguments[first].dtype, device=arguments[first].device)
 
         def run(some: Tensor) -> Any:

@@ -10,7 +10,7 @@ import torch
 from njt import data
 from njt.core.tensor import JaggedTensor
 from njt.ops.conversions import to_padded_tensor
-from njt.vectorize.containers import zipped
+from njt.vectorize import zipped
 
 
 def collate(samples: Sequence[Any]) -> dict[str, Any]:

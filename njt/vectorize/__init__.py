@@ -1,17 +1,37 @@
 """Runs code that was written for dense batches on jagged ones, with the length as a number.
 
-For one call, a `Scope` sees every PyTorch call. Most go to njt's own rules unchanged. The rest
-involve a value that a dense batch would share and a jagged one cannot:
+For one call, a `Scope` sees every PyTorch call. A tensor's type there says whose data it holds:
 
-- `numbers`: the length `T`, a number for each sequence, and the counts `B` and `B * T`.
-- `per_sequence`: a tensor such as `arange(T)`, or a batch whose batch dim is not first.
-- `diagonals`: one of those that is constant along its diagonals, such as a causal mask.
-- `notes`: what is known of plain tensors, such as that their rows are the sequences.
-
-Each rule in `rules` gives what the call gives on each sequence alone, as a batch of one.
+- A plain tensor is shared by all sequences.
+- A `JaggedTensor` or a `PerSequence` has a value for each sequence. A call on one runs a rule, or
+  runs once for each sequence, or raises.
+- A `BatchTotal` depends on several sequences. It may go into a loss, but into no sequence's result.
 """
 
 from njt.vectorize import rules  # noqa: F401
-from njt.vectorize.api import vectorize
+from njt.vectorize.api import call_vectorized, vectorize, waiting
+from njt.vectorize.compile import call_in_a_graph, register
+from njt.vectorize.containers import leaves_of, zipped
+from njt.vectorize.rules.bands import band_of
+from njt.vectorize.subclass import Options, same_name_subclass
+from njt.vectorize.values.base import constant_in, note_constant
+from njt.vectorize.values.length import Length, length_of
+from njt.vectorize.values.per_sequence import for_the_caller
 
-__all__ = ["vectorize"]
+__all__ = [
+    "Length",
+    "Options",
+    "band_of",
+    "call_in_a_graph",
+    "call_vectorized",
+    "constant_in",
+    "for_the_caller",
+    "leaves_of",
+    "length_of",
+    "note_constant",
+    "register",
+    "same_name_subclass",
+    "vectorize",
+    "waiting",
+    "zipped",
+]

@@ -1,145 +1,313 @@
 """`njt.vectorize`."""
 
+import contextlib
+import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any, TypeVar
+import inspect
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from njt._torch.dynamo import run_eagerly
-from njt.core.scope import thread
+from njt.core.scope import thread, waiting_scopes
+from njt.core.structure.sizes import guard_or_false
 from njt.core.tensor import JaggedTensor
-from njt.vectorize import compile as compiled
+from njt.vectorize.call import Argument, Op
+from njt.vectorize.compile import call_in_a_graph, register
 from njt.vectorize.containers import leaves_of, zipped
-from njt.vectorize.notes import Kind, mark
-from njt.vectorize.per_sequence import as_batch, len_of
-from njt.vectorize.running import first_batch, has_rows, run_in_a_scope
-from njt.vectorize.split import run_split
-from njt.vectorize.subclass import subclass_in_disguise
+from njt.vectorize.scope import Scope
+from njt.vectorize.split import Batched, run_split
+from njt.vectorize.subclass import Options, same_name_subclass
+from njt.vectorize.values.per_sequence import count_among, differs, from_sequence_first, rows
 
-_F = TypeVar("_F", bound=Callable[..., Any])
+_F = TypeVar("_F", bound=Op)
 
 
-def vectorize(fn_or_module: _F, *, split: bool = False) -> _F:
+def vectorize(
+    fn_or_module: _F,
+    *,
+    split: bool = False,
+    shared: str | Iterable[str] = (),
+    batched: str | Iterable[str] = (),
+) -> _F:
     """Lets code that was written for dense batches run on jagged ones.
 
     Inside, `x.shape[1]` is a number with a value for each sequence. Each sequence gets what it
-    would get alone, as a batch of one, or the call raises. On dense arguments nothing changes.
+    would get alone, or the call raises. Code that mixes the sequences on purpose, as a mean loss
+    does, mixes their real elements. A call that meets no jagged tensor is unchanged.
 
     Args:
         fn_or_module: For a module the result is a module of a subclass, which shares all of its
             state: parameters, `state_dict` keys, hooks and attributes.
-        split: Where Python needs one value and the sequences differ, as in `if T > 1`, run the
-            function again on each group that agrees, and join the results.
+        split: Where the code cannot run on the whole batch, as when sequences disagree on
+            `if T > 1`, run it again on groups of sequences, and join the results.
+        shared: The names of dense arguments that are the same for all sequences.
+        batched: The names of dense arguments, or lists, that have a row for each sequence.
+
+    Example:
+        >>> mean = njt.vectorize(lambda x: x.sum(1) / x.shape[1])
+        >>> mean(njt.nested_tensor([[1.0, 3.0], [5.0]]))
+        tensor([2., 5.])
     """
-    if isinstance(fn_or_module, nn.Module):
-        dense_class = getattr(type(fn_or_module), "njt_dense_class", type(fn_or_module))
-        module = _new_module(dense_class, split)
-        object.__setattr__(module, "__dict__", fn_or_module.__dict__)
-        return module
     if not callable(fn_or_module):
         raise TypeError(f"njt.vectorize: expected a function or a module, got {fn_or_module!r}")
-    return _VectorizedFunction(fn_or_module, split)  # type: ignore[return-value]
+    shared, batched = ((x,) if isinstance(x, str) else tuple(x) for x in (shared, batched))
+    if both := set(shared) & set(batched):
+        raise ValueError(f"njt.vectorize: {min(both)!r} cannot be both shared and batched")
+    if not isinstance(fn_or_module, nn.Module):
+        _require_names(fn_or_module, (*shared, *batched), [fn_or_module])
+        return _VectorizedFunction(fn_or_module, split, shared, batched)  # type: ignore[return-value]
+    parent: type = type(fn_or_module)
+    parent = parent.njt_options.parent if "njt_is_vectorized" in vars(parent) else parent  # type: ignore[attr-defined]
+    _require_names(fn_or_module, (*shared, *batched), _methods_of(parent).values())
+    module = _new_module(parent, split, shared, batched)
+    object.__setattr__(module, "__dict__", fn_or_module.__dict__)
+    return module
+
+
+def _require_names(owner: object, names: tuple[str, ...], functions: Iterable[Op]) -> None:
+    for name in names:
+        signatures = [inspect.signature(function).parameters for function in functions]
+        if not any(
+            name in each or any(p.kind is p.VAR_KEYWORD for p in each.values())
+            for each in signatures
+        ):
+            raise TypeError(f"njt.vectorize: {type(owner).__name__} has no argument {name!r}")
 
 
 def call_vectorized(
-    function: Callable[..., Any], args: tuple, kwargs: dict[str, Any], split: bool
-) -> Any:
-    if thread.active is not None:
-        return _call_nested(function, args, kwargs, split)
-    batch = first_batch((args, kwargs))
-    if batch is None:
+    function: Op, args: tuple, kwargs: dict[str, Argument], options: Options
+) -> Argument:
+    is_nested = thread.active is not None
+    if is_nested and not options.split:
         return function(*args, **kwargs)
-    if split:
-        return run_eagerly(lambda: run_split(function, args, kwargs))
-    return run_eagerly(lambda: run_in_a_scope(function, args, kwargs, batch)[0])
-
-
-def _call_nested(
-    function: Callable[..., Any], args: tuple, kwargs: dict[str, Any], split: bool
-) -> Any:
-    """The open scope serves, unless this call is to split."""
-    if not split or not any(type(x) is JaggedTensor for x in leaves_of((args, kwargs))):
+    found = leaves_of((args, kwargs), opens_objects=options.split)
+    batch = next((x for x in found if isinstance(x, Tensor) and differs(x)), None)
+    if batch is None and (is_nested or thread.waiting is not None):
         return function(*args, **kwargs)
-    with thread.active.reopened():
-        args, kwargs = zipped(as_batch, [(args, kwargs)])
-        result, count = run_split(function, args, kwargs), len_of(first_batch((args, kwargs)))  # type: ignore[arg-type]
-        return zipped(lambda x: mark(x, Kind.ROWS) if has_rows(x, count) else x, [result])
+
+    def run() -> Argument:
+        if batch is None:
+            return function(*args, **kwargs)
+        with thread.scope.reopened():
+            thread.scope.device = batch.device
+            given = _with_rows(args, kwargs, options, count_among([batch]))
+        return (
+            run_split(function, *given, options)
+            if options.split
+            else function(*given[0], **given[1])
+        )
+
+    if is_nested:
+        return run()
+    scope, result = Scope(), None
+    try:
+        result = _step(scope, run, is_open=batch is not None)
+        return _steps(scope, result) if inspect.isgenerator(result) else result
+    finally:
+        if not inspect.isgenerator(result):
+            scope.close()
 
 
-def _has_a_batch(value: Any) -> bool:
+def _step(scope: Scope, run: Callable[[], Argument], *, is_open: bool) -> Argument:
+    """Unless it `is_open`, the scope opens when the code builds a batch, or finds one somewhere."""
+
+    def for_the_caller() -> Argument:
+        result = run()
+        if thread.active is not scope or (type(result) is JaggedTensor and not scope.totals_in):
+            return result
+        if inspect.isawaitable(result) or inspect.isasyncgen(result):
+            raise TypeError("njt.vectorize cannot follow a coroutine: vectorize what it calls")
+        with scope.reopened():
+            return zipped(scope.ordinary, [result], opens_objects=True, in_place=True)
+
+    def in_the_scope() -> Argument:
+        with scope:
+            return for_the_caller()
+
+    if is_open:
+        result = run_eagerly(in_the_scope)
+    else:
+        with waiting(scope), scope.late:
+            result = for_the_caller()
+    scope.require_keys_kept()
+    return result
+
+
+def _steps(scope: Scope, generator: Argument) -> Generator:
+    """Each step of a generator runs in the scope, and the caller's code between them does not."""
+    step: Op = generator.send
+    given = None
+    scope.depth += 1  # its values outlive each step
+    try:
+        while True:
+            value = _step(scope, functools.partial(step, given), is_open=scope.has_opened)
+            try:
+                step, given = generator.send, (yield value)
+            except BaseException as error:  # it is meant for the generator
+                step, given = generator.throw, error
+    except StopIteration as stop:
+        return zipped(scope.ordinary, [stop.value], opens_objects=True, in_place=True)
+    finally:
+        scope.depth -= 1
+        scope.close()
+
+
+@contextlib.contextmanager
+def waiting(scope: Scope | None) -> Iterator[None]:
+    """With None, njt's own code may use batches without opening a caller's scope."""
+    outer, thread.waiting = thread.waiting, scope
+    waiting_scopes.append(scope)
+    try:
+        yield
+    finally:
+        waiting_scopes.remove(scope)
+        thread.waiting = outer
+
+
+def _with_rows(
+    args: tuple, kwargs: dict[str, Argument], options: Options, count: int
+) -> tuple[tuple, dict[str, Argument]]:
+    """The arguments, with the kinds that they have in the scope."""
+
+    def typed(name: str | None, value: Argument) -> Argument:
+        if type(value) is JaggedTensor or value is None:
+            return value
+        if name in options.batched:
+            if type(value) is list and not any(isinstance(x, Tensor) and differs(x) for x in value):
+                require_rows(name, len(value))
+                return Batched(value)
+            return zipped(functools.partial(as_rows, name), [value])
+        for x in () if name in options.shared else leaves_of(value):
+            if type(x) is Tensor and x.ndim and guard_or_false(x.shape[0] == count):
+                thread.scope.has_unnamed_rows = True
+        return zipped(from_sequence_first, [value])
+
+    def as_rows(name: str, x: Argument) -> Argument:
+        if not isinstance(x, Tensor) or differs(x):
+            return from_sequence_first(x)
+        require_rows(name, x.shape[0] if x.ndim else 0)
+        return rows(x)
+
+    def require_rows(name: str, size: int) -> None:
+        if size != count:
+            raise ValueError(
+                f"njt.vectorize: {name!r} is batched, but has {size} rows for {count} sequences"
+            )
+
+    names = (*options.positional, *[None] * len(args))
+    return tuple(map(typed, names, args)), {name: typed(name, x) for name, x in kwargs.items()}
+
+
+def _has_a_batch(value: Argument) -> bool:
     """Simple enough for Dynamo to trace."""
     if isinstance(value, (tuple, list, dict)):
         return any(map(_has_a_batch, value.values() if isinstance(value, dict) else value))
     return isinstance(value, JaggedTensor)
 
 
-def run_for_a_graph(vectorized: Any, args: tuple, kwargs: dict[str, Any], traced: bool) -> Any:
-    call = vectorized.njt_original(), args, kwargs
-    if vectorized.njt_splits and not traced:
-        return run_split(*call)
-    return run_in_a_scope(*call, first_batch((args, kwargs)))[0]  # type: ignore[arg-type]
+def for_a_graph(options: Options, traced: bool) -> Options:
+    """There is no splitting in a graph."""
+    return dataclasses.replace(options, split=False) if traced else options
 
 
 class _VectorizedFunction:
-    njt_run = run_for_a_graph
+    """Saved functions name this class."""
 
-    def __init__(self, function: Callable[..., Any], split: bool) -> None:
+    def __init__(
+        self, function: Op, split: bool, shared: tuple[str, ...] = (), batched: tuple[str, ...] = ()
+    ) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._function, self.njt_splits = function, split
-        compiled.register(self)
+        self._function = function
+        self.njt_options = Options(split, shared, batched).for_signature_of(function, False)
+        register(self)
 
-    def njt_original(self) -> Callable[..., Any]:
-        return self._function
+    def njt_run(self, args: tuple, kwargs: dict[str, Argument], traced: bool) -> Argument:
+        return call_vectorized(self._function, args, kwargs, for_a_graph(self.njt_options, traced))
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Argument, **kwargs: Argument) -> Argument:
         if not torch.compiler.is_dynamo_compiling():
-            return call_vectorized(self._function, args, kwargs, self.njt_splits)
+            return call_vectorized(self._function, args, kwargs, self.njt_options)
         if _has_a_batch((args, kwargs)):
-            return compiled.call_in_a_graph(self, args, kwargs)
+            return call_in_a_graph(self, args, kwargs)
         return self._function(*args, **kwargs)
 
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+    def __get__(self, instance: object, owner: type | None = None) -> Op:
         """So that it may decorate a method."""
         return self if instance is None else functools.partial(self, instance)
 
     def __reduce__(self) -> tuple:
-        return _VectorizedFunction, (self._function, self.njt_splits)
+        options = self.njt_options
+        return _VectorizedFunction, (self._function, options.split, options.shared, options.batched)
+
+
+def _methods_of(parent: type) -> dict[str, Op]:
+    """`forward`, and the public methods that `nn.Module` lacks, such as `encode`."""
+    names = [name for name in dir(parent) if name[0] != "_" and not hasattr(nn.Module, name)]
+    found = {name: inspect.getattr_static(parent, name) for name in ("forward", *names)}
+    return {name: method for name, method in found.items() if inspect.isfunction(method)}
+
+
+def _vectorized_method(name: str, method: Op, options: Options) -> Op:
+    parent = options.parent
+    options = options.for_signature_of(method, True)
+
+    @functools.wraps(method)
+    def vectorized(self: nn.Module, *args: Argument, **kwargs: Argument) -> Argument:
+        function = getattr(parent, name)  # libraries patch classes
+        if torch.compiler.is_dynamo_compiling() or thread.active is not None:
+            if (
+                name != "forward"
+                and torch.compiler.is_dynamo_compiling()
+                and _has_a_batch((args, kwargs))
+            ):
+                return _eagerly(functools.partial(function, self), args, kwargs, options)
+            return function(self, *args, **kwargs)
+        return call_vectorized(functools.partial(function, self), args, kwargs, options)
+
+    return vectorized
+
+
+def _eagerly(function: Op, args: tuple, kwargs: dict[str, Argument], options: Options) -> Argument:
+    return torch.compiler.disable(call_vectorized)(function, args, kwargs, options)
 
 
 @functools.cache
-def _vectorized_class(dense_class: Any, split: bool) -> type:
-    def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_dynamo_compiling():
-            return call_vectorized(self.njt_original(), args, kwargs, split)
-        if _has_a_batch((args, kwargs)):
-            return compiled.call_in_a_graph(self, args, kwargs)
-        return dense_class.__call__(self, *args, **kwargs)
+def _vectorized_class(
+    parent: Argument, split: bool, shared: tuple[str, ...], batched: tuple[str, ...]
+) -> type:
+    options = Options(split, shared, batched, parent=parent).for_signature_of(parent.forward, True)
 
-    @functools.wraps(dense_class.forward)
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or thread.active is not None:
-            return dense_class.forward(self, *args, **kwargs)
-        return call_vectorized(functools.partial(dense_class.forward, self), args, kwargs, split)
+    def njt_run(
+        self: nn.Module, args: tuple, kwargs: dict[str, Argument], traced: bool
+    ) -> Argument:
+        function = functools.partial(parent.__call__, self)
+        return call_vectorized(function, args, kwargs, for_a_graph(options, traced))
+
+    def __call__(self: Argument, *args: Argument, **kwargs: Argument) -> Argument:
+        if not torch.compiler.is_dynamo_compiling():
+            return njt_run(self, args, kwargs, False)
+        if _has_a_batch((args, kwargs)):
+            return call_in_a_graph(self, args, kwargs)
+        return parent.__call__(self, *args, **kwargs)
 
     def __reduce_ex__(self: nn.Module, protocol: int) -> tuple:
-        return _new_module, (dense_class, split), self.__getstate__()
+        return _new_module, (parent, split, shared, batched), self.__getstate__()
 
-    members = {
-        "__call__": __call__,
-        "forward": forward,
-        "__reduce_ex__": __reduce_ex__,
-        "njt_original": lambda self: functools.partial(dense_class.__call__, self),
-        "njt_dense_class": dense_class,
-        "njt_splits": split,
-        "njt_run": run_for_a_graph,
+    members: dict[str, object] = {
+        name: _vectorized_method(name, method, options)
+        for name, method in _methods_of(parent).items()
     }
-    return subclass_in_disguise(dense_class, members)
+    members |= {"__call__": __call__, "__reduce_ex__": __reduce_ex__, "njt_run": njt_run}
+    return same_name_subclass(options, members | {"njt_is_vectorized": True})
 
 
-def _new_module(dense_class: type, split: bool) -> Any:
+def _new_module(
+    parent: type, split: bool, shared: tuple[str, ...] = (), batched: tuple[str, ...] = ()
+) -> Argument:
     """Saved modules name this function."""
-    module: Any = object.__new__(_vectorized_class(dense_class, split))
-    compiled.register(module)
+    module: Argument = object.__new__(_vectorized_class(parent, split, shared, batched))
+    register(module)
     return module

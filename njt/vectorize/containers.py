@@ -1,41 +1,72 @@
-"""Walks through what a function takes and returns: sequences, mappings and plain objects."""
+"""Walks through arguments and results: sequences, mappings and plain objects."""
 
 import copy
 import dataclasses
 import enum
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
+import torch
 from torch import SymInt, Tensor
 
+from njt.core.two_level.tensor import TwoLevelTensor
 
-def _is_open(value: Any, opens_objects: bool) -> bool:
-    """Whether its attributes are its parts."""
-    if callable(value) or isinstance(value, (Tensor, SymInt, int, float, enum.Enum, ModuleType)):
-        return False
-    return dataclasses.is_dataclass(value) or (opens_objects and hasattr(value, "__dict__"))
+Tree: TypeAlias = Any  # any value, which may hold others
+_T = TypeVar("_T")
+_LEAVES = (Tensor, TwoLevelTensor, SymInt, int, float, str, enum.Enum, ModuleType, type(None))
 
 
-def _parts_of(value: Any, opens_objects: bool) -> dict[Any, Any] | None:
+def leaves(values: Iterable[Tree]) -> list[Tree]:
+    """The tensors, numbers and other values among the arguments of a PyTorch call."""
+    found = []
+    for value in values:
+        if isinstance(value, (tuple, list)):
+            found += leaves(value)
+        elif type(value) is slice:
+            found += value.start, value.stop, value.step
+        else:
+            found.append(value)
+    return found
+
+
+def mapped(change: Callable[[Tree], Tree], value: Tree) -> Tree:
+    """`value` with `change` applied to what `leaves` lists."""
+    if isinstance(value, (tuple, list)):
+        return _like(value, [mapped(change, part) for part in value])
+    if type(value) is dict:
+        return {key: mapped(change, part) for key, part in value.items()}
+    if type(value) is slice:
+        return slice(change(value.start), change(value.stop), change(value.step))
+    return change(value)
+
+
+def _like(value: tuple | list, items: list[Tree]) -> tuple | list:
+    if type(value) is torch.Size:
+        return tuple(items)
+    return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+
+
+def parts_of(value: Tree, opens_objects: bool) -> dict[Tree, Tree] | None:
+    """None for a leaf."""
     if isinstance(value, (tuple, list)):
         return dict(enumerate(value))
     if isinstance(value, MutableMapping):
         return dict(value)
-    if not _is_open(value, opens_objects):
+    if isinstance(value, _LEAVES) or callable(value):
         return None
-    if hasattr(value, "__dict__"):
-        return dict(vars(value))
-    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if dataclasses.is_dataclass(value) and not hasattr(value, "__dict__"):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    is_open = dataclasses.is_dataclass(value) or (opens_objects and hasattr(value, "__dict__"))
+    return {**vars(value)} if is_open else None
 
 
-def _with_parts(value: Any, parts: dict[Any, Any]) -> Any:
-    if isinstance(value, (tuple, list)):
-        items = list(parts.values())
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    result = copy.copy(value)
+def with_parts(value: _T, parts: dict[Tree, Tree], in_place: bool = False) -> _T:
+    if isinstance(value, (tuple, list)) and not (in_place and isinstance(value, list)):
+        return _like(value, list(parts.values()))  # type: ignore[return-value]
+    result: Tree = value if in_place else copy.copy(value)
     for key, part in parts.items():
-        if isinstance(value, MutableMapping):
+        if isinstance(value, (MutableMapping, list)):
             result[key] = part
         else:
             object.__setattr__(result, key, part)
@@ -43,29 +74,54 @@ def _with_parts(value: Any, parts: dict[Any, Any]) -> Any:
 
 
 def zipped(
-    combine: Callable[..., Any],
-    values: Sequence[Any],
+    combine: Callable[..., Tree],
+    values: Sequence[Tree],
     *,
     opens_objects: bool = False,
-    _within: tuple[int, ...] = (),
-) -> Any:
+    in_place: bool = False,
+) -> Tree:
     """One container like each of `values`, whose leaves are `combine` of theirs.
 
-    A container in which no leaf changes is not copied.
+    A container in which no leaf changes is not copied. With `in_place`, only tuples are.
     """
-    first, all_parts = values[0], [_parts_of(value, opens_objects) for value in values]
-    parts = all_parts[0]
-    is_shared = len(values) > 1 and all(value is first for value in values)
-    if parts is None or is_shared or id(first) in _within:
-        return combine(*values)
-    if any(each is None or each.keys() != parts.keys() for each in all_parts):
-        raise RuntimeError(f"the results are not alike: a {type(first).__name__} has other parts")
-    options: Any = {"opens_objects": opens_objects, "_within": (*_within, id(first))}
-    new = {key: zipped(combine, [each[key] for each in all_parts], **options) for key in parts}  # type: ignore[index]
-    return first if all(new[key] is parts[key] for key in parts) else _with_parts(first, new)
+    done: dict[tuple[int, ...], tuple[Sequence[Tree], Tree]] = {}
+
+    def walk(values: Sequence[Tree]) -> Tree:
+        first, key = values[0], tuple(map(id, values))
+        if key not in done:
+            done[key] = values, first  # for a container that holds itself
+            done[key] = values, combined(first, values)
+        return done[key][1]
+
+    def combined(first: Tree, values: Sequence[Tree]) -> Tree:
+        parts = parts_of(first, opens_objects)
+        if parts is None or (len(values) > 1 and all(value is first for value in values)):
+            return combine(*values)
+        all_parts = [parts, *(parts_of(value, opens_objects) or {} for value in values[1:])]
+        if any(each.keys() != parts.keys() for each in all_parts):
+            raise Unlike(f"the results are not alike: a {type(first).__name__} has other parts")
+        new = {key: walk([each[key] for each in all_parts]) for key in parts}
+        is_same = all(new[key] is parts[key] for key in parts)
+        return first if is_same else with_parts(first, new, in_place)
+
+    try:
+        return walk(values)
+    finally:
+        walk = combined = None  # type: ignore[assignment]  # or their cycle would keep tensors alive
 
 
-def leaves_of(value: Any, *, opens_objects: bool = False) -> list[Any]:
-    found: list[Any] = []
-    zipped(lambda leaf: found.append(leaf) or leaf, [value], opens_objects=opens_objects)  # type: ignore[func-returns-value]
+class Unlike(RuntimeError):
+    """Containers that were to be zipped have different parts."""
+
+
+def leaves_of(value: Tree, *, opens_objects: bool = False) -> list[Tree]:
+    found, waiting, seen = [], [value], {}
+    while waiting:
+        value = waiting.pop()
+        parts = parts_of(value, opens_objects)
+        if parts is None:
+            found.append(value)
+        elif id(value) not in seen:
+            seen[id(value)] = value
+            waiting += reversed(parts.values())
     return found

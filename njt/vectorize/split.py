@@ -1,124 +1,357 @@
-"""`split=True`: sequences that take different branches run apart, and their results are joined."""
+"""`split=True`: groups of sequences run apart, and their results are joined.
 
-from collections.abc import Callable
-from typing import Any
+The first choice is the whole batch, then a few groups in scopes of their own. The last resort is
+groups whose sequences have equal sizes, which run as plain dense batches.
+"""
+
+import collections
+import contextlib
+import functools
+import traceback
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from njt._torch.autograd import version_of
-from njt.core.construction import nested_tensor_from_jagged
-from njt.core.tensor import JaggedTensor, SequenceFirst
-from njt.vectorize.containers import leaves_of, zipped
-from njt.vectorize.notes import Kind, Note, data_of, is_plain
-from njt.vectorize.numbers import Disagreement
-from njt.vectorize.running import first_batch, has_rows, run_in_a_scope
+from njt._torch.dispatch import without_mode
+from njt.core.tensor import JaggedTensor
+from njt.ops.common.fallback import naming_sequence
+from njt.vectorize.call import Argument, Call, Op, name_of
+from njt.vectorize.containers import Unlike, leaves, leaves_of, zipped
+from njt.vectorize.join import CannotJoin, DenseResults, ScopedResults
+from njt.vectorize.rules.pointwise import at_one_length
 from njt.vectorize.scope import Scope
+from njt.vectorize.state import CannotSplit, Current, current
+from njt.vectorize.subclass import Options
+from njt.vectorize.values.base import changes_to, memory_of
+from njt.vectorize.values.batch_total import BatchTotal
+from njt.vectorize.values.count import COUNTS, batch_size
+from njt.vectorize.values.length import Disagreement, Length
+from njt.vectorize.values.per_sequence import (
+    Axis,
+    PerSequence,
+    axis_of,
+    count_among,
+    differs,
+    in_any_order,
+    per_sequence,
+    sizes_for_one,
+    stack_of,
+)
+
+# What a scope raises when it cannot serve a line, or what that line's code then raises itself.
+_REFUSALS = (
+    RuntimeError,
+    TypeError,
+    IndexError,
+    ValueError,
+    KeyError,
+    AttributeError,
+    AssertionError,
+)
+_MOST_ATTEMPTS = 6  # in scopes. A loop that compares with the length would take one for each length
+_COST_OF_A_SCOPE = 10  # on small ops, against dense code
 
 
-def chosen(arguments: Any, index: Tensor | slice, count: int) -> Any:
-    """The arguments for some of the sequences. One that is given twice stays one object."""
-    done: dict[int, Any] = {}
-
-    def choose(x: Any) -> Any:
-        if type(x) is SequenceFirst:
-            return choose(x.transpose(0, 1)).transpose(0, 1)
-        if type(x) is JaggedTensor and len(x) != count:
-            raise RuntimeError(f"the arguments have {count} and {len(x)} sequences")
-        return x[index] if type(x) is JaggedTensor or has_rows(x, count) else x
-
-    return zipped(lambda x: done.setdefault(id(x), choose(x)), [arguments])
+class Batched(list):
+    """A list with an item for each sequence."""
 
 
-def _state_of(arguments: Any) -> list[Any]:
-    found = leaves_of(arguments, opens_objects=True)
-    return [(id(x), version_of(data_of(x))) for x in found if isinstance(x, Tensor)]
-
-
-def run_split(function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
-    count = len(first_batch((args, kwargs)))  # type: ignore[arg-type]
-    waiting = [torch.arange(count, device="cpu")]
-    finished: list[tuple[Tensor, Any, Scope]] = []
-    while waiting:
-        group = waiting.pop()
-        is_whole = len(group) == count
-        own: Any = (args, kwargs) if is_whole else chosen((args, kwargs), group, count)
-        before = _state_of(own)
+def run_split(function: Op, args: tuple, kwargs: dict[str, Argument], options: Options) -> Argument:
+    """Inside a scope. The arguments and the result are that scope's values."""
+    scope = current()
+    with scope.reopened():
+        splitter = _Splitter(function, args, kwargs, options)
+        before = _state_of((args, kwargs))
+    try:
+        return _returnable(function(*args, **kwargs))
+    except _REFUSALS as error:
+        is_final = isinstance(error, (CannotSplit, torch.OutOfMemoryError)) or splitter.count == 0
+        if is_final or not (options.may_run_dense or splitter.can_follow(error, splitter.count)):
+            raise
+        traceback.clear_frames(error.__traceback__)
+        refusal = error
+    with scope.reopened(), without_mode(scope):
+        _require_unchanged((args, kwargs), before)
+        scope.start_afresh()
         try:
-            result, scope = run_in_a_scope(function, own[0], own[1], first_batch(own), not is_whole)  # type: ignore[arg-type]
-        except Disagreement as disagreement:
-            values = disagreement.values
-            if len(values) != len(group) or values.isnan().any():
+            return splitter.run(refusal)
+        except (CannotSplit, CannotJoin, Unlike) as error:
+            raise error from refusal
+
+
+def _returnable(result: Argument) -> Argument:
+    scope = current()
+    with scope.reopened():
+        for x in leaves_of(result, opens_objects=True):
+            if type(x) is BatchTotal and not scope.is_group:
+                x.after_its_call()
+    scope.require_keys_kept()
+    return result
+
+
+def _state_of(arguments: Argument) -> list[tuple[int, int]]:
+    found = leaves_of(arguments, opens_objects=True)
+    return [(id(x), changes_to(x)) for x in found if isinstance(x, Tensor)]
+
+
+def _require_unchanged(arguments: Argument, before: list[tuple[int, int]]) -> None:
+    if _state_of(arguments) != before:
+        raise CannotSplit(
+            "njt.vectorize: with split=True the function runs more than once, on copies, so it "
+            "cannot change its arguments in place"
+        )
+
+
+class _Splitter:
+    def __init__(
+        self, function: Op, args: tuple, kwargs: dict[str, Argument], options: Options
+    ) -> None:
+        self.function, self.arguments, self.options = function, (args, kwargs), options
+        self.batches = [x for x in leaves_of(self.arguments, opens_objects=True) if differs(x)]
+        self.count = int(count_among(self.batches))
+        self.scope, self.sequences = current(), dict[int, tuple[Tensor, ...]]()
+
+    def can_follow(self, error: Exception, count: int) -> bool:
+        """Whether it tells which sequences go together."""
+        is_usable = isinstance(error, Disagreement) and len(error.values) == count
+        return is_usable and not error.values.isnan().any()  # type: ignore[attr-defined]
+
+    def run(self, refusal: Exception) -> Argument:
+        everyone = torch.arange(self.count, device="cpu")
+        if not self.options.may_run_dense:
+            return self._in_scopes(_divided(everyone, refusal), None)
+        if self.can_follow(refusal, self.count) and refusal.values.dtype is torch.bool:  # type: ignore[attr-defined]
+            with contextlib.suppress(_NeedsDenseGroups):
+                return self._in_scopes(_divided(everyone, refusal), _MOST_ATTEMPTS)
+        sizes = [n.values for x in self.batches for n in _sizes_or_itself(x) if type(n) is Length]
+        alike = collections.defaultdict(list)
+        for at, key in enumerate(
+            torch.stack([everyone * 0, *(n.cpu() for n in sizes)], 1).tolist()
+        ):
+            alike[tuple(key)].append(at)
+        keys = sorted(alike, key=lambda key: (0 in key[1:], sum(key)))
+        groups = [torch.tensor(alike[key], device="cpu") for key in keys]
+        if len(groups) == 1:
+            return self._dense(groups[0])
+        with contextlib.suppress(_NeedsScopes):
+            return self._in_dense_groups(groups, [sum(key) for key in keys])
+        return self._in_scopes(groups, None)
+
+    # In scopes
+
+    def _in_scopes(self, waiting: list[Tensor], attempts: int | None) -> Argument:
+        """With a number of `attempts`, it gives up when dense groups would do better."""
+        finished = []
+        while waiting:
+            group = waiting.pop()
+            if attempts is not None and (attempts := attempts - 1) < 0:
+                raise _NeedsDenseGroups
+            try:
+                result, scope = self._in_a_scope(group)
+            except (CannotSplit, torch.OutOfMemoryError):
                 raise
-            waiting += [group[values == value] for value in values.unique()]
-        else:
-            if is_whole:
-                return result
-            finished.append((group, result, scope))
-        if _state_of(own) != before:
-            raise RuntimeError(
-                "njt.vectorize: with split=True the function runs more than once, on copies, so it "
-                "cannot change its arguments in place"
+            except _REFUSALS as error:
+                if self.can_follow(error, len(group)):
+                    waiting += _divided(group, error)
+                    continue
+                if attempts is None:
+                    raise
+                raise _NeedsDenseGroups from None
+            is_mixed = any(_is_mixed(x) for x in leaves_of(result, opens_objects=True))
+            if attempts is not None and (is_mixed or scope.knows_the_count):
+                raise _NeedsDenseGroups
+            if scope.knows_the_count and len(group) > 1:  # alone, that number is right
+                waiting += group.split(1)
+            else:
+                finished.append((group, result, scope))
+        return ScopedResults(*map(list, zip(*finished))).joined()
+
+    def _in_a_scope(self, group: Tensor) -> tuple[Argument, Scope]:
+        scope = Scope(is_group=True)
+        scope.device = self.scope.device
+        with scope:
+            with scope.reopened():
+                args, kwargs = given = self._chosen(group, _some_of)
+                before = _state_of(given)
+            try:
+                return _returnable(self.function(*args, **kwargs)), scope
+            finally:
+                with scope.reopened():
+                    _require_unchanged(given, before)
+
+    def _chosen(self, group: Tensor, choose: Op) -> Argument:
+        """The arguments for some of the sequences. One that is given twice stays one object."""
+        args, kwargs = self.arguments
+        names = (*self.options.positional, *[None] * len(args))
+        done: dict[int, Argument] = {}
+
+        def part(name: str | None, x: Argument) -> Argument:
+            if type(x) is BatchTotal:
+                raise CannotSplit(
+                    "an argument comes from the whole batch, so groups cannot have it"
+                )
+            if not (differs(x) or type(x) in COUNTS):
+                if isinstance(x, Tensor) and not isinstance(x, nn.Parameter) and x.ndim:
+                    self._require_a_name(name, len(x), len(group))
+                return x
+            if id(x) not in done:
+                done[id(x)] = choose(x, group, self.count)
+            return done[id(x)]
+
+        def argument(name: str | None, value: Argument) -> Argument:
+            if type(value) is Batched:
+                return [value[at] for at in group.tolist()]
+            if type(value) is list and not any(map(differs, leaves_of(value))):
+                self._require_a_name(name, len(value), len(group))
+            return zipped(functools.partial(part, name), [value], opens_objects=True)
+
+        return tuple(map(argument, names, args)), {
+            name: argument(name, x) for name, x in kwargs.items()
+        }
+
+    def _require_a_name(self, name: str | None, size: int, group_size: int) -> None:
+        if size == self.count != group_size and name not in self.options.shared:
+            raise CannotSplit(
+                f"njt.vectorize must run groups of sequences apart, and the argument {name!r} has "
+                f"as many rows as there are sequences, {size}. Name it in shared= or in batched="
             )
-    groups, results, scopes = map(list, zip(*finished))
-    return zipped(_Joiner(groups, scopes), results, opens_objects=True)
+
+    # As dense batches
+
+    def _dense_part(self, x: Argument, group: Tensor, count: int) -> Argument:
+        if type(x) is not JaggedTensor or count_among([x]) != count:
+            return _as_dense(x, group, count)
+        if id(x) not in self.sequences:
+            self.sequences[id(x)] = x.unbind()
+        return torch.stack([self.sequences[id(x)][at] for at in group.tolist()])
+
+    def _dense(self, group: Tensor, is_guarded: bool = False) -> Argument:
+        args, kwargs = given = self._chosen(group, self._dense_part)
+        mode = _WholeBatchGuard(leaves_of(given, opens_objects=True)) if is_guarded else None
+        before = _state_of(given)
+        with Current(None), mode or contextlib.nullcontext():
+            result = self.function(*args, **kwargs)
+        _require_unchanged(given, before)
+        return result
+
+    def _in_dense_groups(self, groups: list[Tensor], costs: list[int]) -> Argument:
+        # Copies of one sequence show which dims and lists of the results follow the batch size.
+        copies = 3 if len(groups[0]) == 2 else 2
+        with naming_sequence(int(groups[0][0])):
+            probe = self._dense(groups[0][:1].repeat(copies), is_guarded=True)
+
+        @functools.cache
+        def in_a_scope() -> tuple[Argument, Scope] | None:
+            with contextlib.suppress(*_REFUSALS):
+                return self._in_a_scope(groups[0][:1].repeat(2))
+            return None
+
+        saved = sum(cost * (len(group) - 1) for cost, group in zip(costs, groups))
+        if saved <= _COST_OF_A_SCOPE * costs[0] or not _keeps_apart(in_a_scope()):
+            groups = [one for group in groups for one in group.split(1)]
+        results = []
+        for group in groups:
+            with naming_sequence(int(group[0])):
+                results.append(self._dense(group))
+        try:
+            return DenseResults(groups, results, probe, copies, in_a_scope).joined()
+        except CannotJoin:
+            if in_a_scope() is None:
+                raise
+            raise _NeedsScopes from None
 
 
-class _Joiner:
-    def __init__(self, groups: list[Tensor], scopes: list[Scope]) -> None:
-        self.groups, self.scopes, self.order = groups, scopes, torch.cat(groups).argsort()
-        self.done: dict[tuple, Any] = {}
+class _NeedsDenseGroups(Exception):
+    pass
 
-    def __call__(self, *parts: Any) -> Any:
-        key = tuple(map(id, parts))
-        if key not in self.done:
-            self.done[key] = self._joined(parts)
-        return self.done[key]
 
-    def _joined(self, parts: tuple) -> Any:
-        first = parts[0]
-        if all(part is first for part in parts):
-            return first
-        if not all(isinstance(part, (Tensor, SequenceFirst)) for part in parts):
-            if any(isinstance(part, Tensor) for part in parts) or any(x != first for x in parts):
-                raise RuntimeError(f"{_CANNOT_JOIN} they gave {[type(x).__name__ for x in parts]}")
-            return first
-        if type(first) is SequenceFirst:
-            return self._joined(tuple(x.transpose(0, 1) for x in parts)).transpose(0, 1)
-        notes: list[Any] = [scope.notes.get(id(x)) for scope, x in zip(self.scopes, parts)]
-        kinds = [note and note.kind for note in notes]
-        if any(not is_plain(x) or kind is Kind.ROWS for x, kind in zip(parts, kinds)):
-            return self._in_order(parts)
-        if all(kind is Kind.TOKENS for kind in kinds):
-            lengths = [note.tokens.on(first.device) for note in notes]
-            batch = nested_tensor_from_jagged(
-                torch.cat(parts),
-                torch.nn.functional.pad(torch.cat(lengths).cumsum(0), (1, 0)),
+class _NeedsScopes(Exception):
+    """Only their recipes can join these results."""
+
+
+def _is_mixed(x: Argument) -> bool:
+    return type(x) is BatchTotal and bool((x.traits.mixed and x.ndim) or differs(x.held))
+
+
+def _keeps_apart(run: tuple[Argument, Scope] | None) -> bool:
+    """Whether a dense batch gives each sequence what it gives alone, as this run has shown."""
+    if run is None or run[1].knows_the_count or run[1].reads_as_alone:
+        return False
+    return not any(type(x) is BatchTotal and x.ndim for x in leaves_of(run[0], opens_objects=True))
+
+
+def _divided(group: Tensor, error: Exception) -> list[Tensor]:
+    assert isinstance(error, Disagreement)
+    return [group[error.values == value] for value in error.values.unique()]
+
+
+def _sizes_or_itself(x: Argument) -> list[Argument]:
+    return [x] if type(x) is Length else sizes_for_one(x)
+
+
+def _some_of(x: Argument, group: Tensor, count: int) -> Argument:
+    if type(x) in COUNTS:
+        if x.value_for_one is None:
+            raise CannotSplit("an argument comes from the whole batch, so groups cannot have it")
+        return batch_size(len(group)) * _some_of(x.value_for_one, group, count)
+    if type(x) is Length:
+        return Length(x.values[group])
+    if not isinstance(x, Tensor):
+        return x
+    if count_among([x]) != count:
+        raise CannotSplit(f"the arguments have {count} and {count_among([x])} sequences")
+    if type(x) is JaggedTensor:
+        return x[group]
+    axis = x.axis and Axis(x.axis.dim, _some_of(x.axis.outer, group, count))  # type: ignore[attr-defined]
+    return per_sequence(stack_of(x)[group], axis)
+
+
+def _as_dense(x: Argument, group: Tensor, count: int) -> Argument:
+    first = int(group[0])
+    if type(x) is Length:
+        return x.values[first].item()
+    if type(x) in COUNTS:
+        return len(group) * _as_dense(x.value_for_one, group, count)
+    if not isinstance(x, Tensor):
+        return x
+    stack = stack_of(_some_of(x, group, count))
+    stack = at_one_length(stack) if isinstance(stack, JaggedTensor) else stack
+    if (axis := axis_of(x)) is None:
+        return stack[0]
+    apart = stack.unflatten(axis.dim + 1, (_as_dense(axis.outer, group, count), -1))
+    return in_any_order(PerSequence(apart, Axis(axis.dim + 1))).flatten(axis.dim, axis.dim + 1)
+
+
+class _WholeBatchGuard(TorchFunctionMode):
+    """Stops dense code before it does to a few sequences what it means to do to all."""
+
+    def __init__(self, arguments: list[Argument]) -> None:
+        super().__init__()
+        self.made_here = {memory_of(x) for x in arguments if isinstance(x, Tensor)}
+
+    def __torch_function__(
+        self, op: Op, types: tuple, args: tuple = (), kwargs: dict | None = None
+    ) -> Argument:
+        kwargs = kwargs or {}
+        name = name_of(op)
+        if name == "batch_norm" and Call(op, args, kwargs).argument(5, "training", False):
+            raise CannotSplit(
+                "batch norm takes its statistics from the batch, so groups cannot run apart"
             )
-            return batch[self.order].values()
-        if all(note is not None and note.weight is not None for note in notes):
-            return _pooled(parts, notes)
-        if any(kinds) or not all(torch.equal(x, first) for x in parts):
-            raise RuntimeError(
-                f"{_CANNOT_JOIN} a tensor of shape {list(first.shape)} is no batch, and no plain "
-                "sum or mean. Return the batch, and reduce it outside"
-            )
-        return first
+        if name.endswith("_") or kwargs:
+            self._require_its_own(Call(op, args, kwargs))
+        results = op(*args, **kwargs)
+        source = memory_of(args[0]) if args and isinstance(args[0], Tensor) else None
+        for x in results if isinstance(results, (tuple, list)) else [results]:
+            if isinstance(x, Tensor) and (memory := memory_of(x)) != source:
+                self.made_here.add(memory)
+        return results
 
-    def _in_order(self, parts: tuple) -> Tensor:
-        if any(len(part) != len(group) for part, group in zip(parts, self.groups)):
-            raise RuntimeError(f"{_CANNOT_JOIN} a result has another number of sequences")
-        if len({x.dtype for x in parts}) > 1:
-            raise RuntimeError(f"{_CANNOT_JOIN} they gave {[x.dtype for x in parts]}")
-        return torch.cat(parts)[self.order]
-
-
-_CANNOT_JOIN = "njt.vectorize cannot join the results of the groups:"
-
-
-def _pooled(parts: tuple, notes: list[Note]) -> Tensor:
-    """A loss: the sum of sums, or the mean of means by their numbers of terms."""
-    weights = [note.weight() for note in notes]  # type: ignore[misc]
-    if weights[0] is None or not any(weights):
-        return torch.stack(parts).sum(0)
-    return torch.stack([x * (n / sum(weights)) for x, n in zip(parts, weights) if n]).sum(0)
+    def _require_its_own(self, call: Call) -> None:
+        for x in leaves([call.args[:1] if call.is_in_place else call.kwargs.get("out")]):
+            is_kept = isinstance(x, Tensor) and x.ndim and memory_of(x) not in self.made_here
+            if is_kept and not self.made_here.isdisjoint(map(memory_of, call.tensors)):
+                raise CannotSplit(
+                    "the function writes to a tensor that it keeps, so groups cannot run apart"
+                )

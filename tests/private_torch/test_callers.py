@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from njt._torch import callers, checkpoints
+import njt
+from njt._torch import autograd, callers, checkpoints
 
 
 class WeightReader(torch.Tensor):
@@ -81,3 +82,33 @@ def test_checkpoints_are_seen_running():
     ([first], none), *checks, (not_first, [(again, args)]) = seen
     assert first is again and none == not_first == [] and set(checks) == {"checked"}
     assert any(arg is x for arg in args)
+
+
+def test_the_user_s_line_and_instruction():
+    assert "callers.users_line()" in callers.users_line()
+    number = type("Number", (), {"__neg__": staticmethod(callers.users_instruction)})()
+    assert -number == "UNARY_NEGATIVE"
+
+
+def test_a_check_of_a_broadcast_is_told_from_other_code():
+    assert not callers.is_checking_a_broadcast()
+    x = njt.nested_tensor([torch.ones(1), torch.ones(3)])
+    density = njt.vectorize(lambda x: torch.distributions.Normal(x, 1.0).log_prob(x))(x)
+    assert density.lengths().tolist() == [1, 3]
+
+
+def test_the_backward_of_a_running_forward_can_be_replaced():
+    class Twice(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            assert callers.context_of_the_running_forward() is ctx
+            autograd.replace_backward(ctx, lambda ctx, backward, g: backward(ctx, g) + 1)
+            return x * 2
+
+        backward = staticmethod(lambda ctx, gradient: gradient * 2)
+
+    x = torch.ones(3, requires_grad=True)
+    y = Twice.apply(x)
+    assert list(autograd.expected_shape(y.grad_fn, 0)) == [3]
+    assert torch.autograd.grad(y.sum(), x)[0].tolist() == [3, 3, 3]
+    assert callers.context_of_the_running_forward() is None

@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils.flop_counter import FlopCounterMode
 
-from njt._torch import attention, autograd, dispatch, functorch, symbolic, tensors
+from njt._torch import attention, autograd, dispatch, dynamo, functorch, symbolic, tensors
 
 
 def observed_in(transform, probe):
@@ -273,3 +273,27 @@ def test_a_tensor_can_refuse_its_data_pointer():
     dispatch.refuse_data_pointer(tensor)
     with pytest.raises(RuntimeError, match="data pointer"):
         torch.to_dlpack(tensor)
+
+
+def test_a_mode_enters_and_leaves_below_another():
+    seen = []
+
+    class Named(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, op, types, args=(), kwargs=None):
+            seen.append(self)
+            return op(*args, **(kwargs or {}))
+
+    lower, upper = Named(), Named()
+    with upper:
+        dispatch.insert_mode(lower, 0)
+        with dispatch.without_mode(lower):
+            torch.ones(1)
+        torch.ones(1)
+    dispatch.remove_mode(lower)
+    assert seen == [upper, upper, lower] and dispatch.mode_count() == 0
+
+
+def test_a_compiled_function_runs_as_written_in_the_eager_stance():
+    compiled = torch.compile(lambda: torch.compiler.is_compiling(), backend="eager")
+    with dynamo.eager_stance():
+        assert not compiled()

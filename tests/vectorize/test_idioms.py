@@ -18,6 +18,7 @@ from tests.vectorize.idioms import (
     TABLE,
     function_of,
 )
+from tests.vectorize.programs import tally
 
 
 @pytest.mark.parametrize("line", SERVED)
@@ -86,6 +87,18 @@ def test_random_programs_of_the_length(seed):
     assert counts[True] > 0.8 * counts.total()
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_random_programs_of_the_data(seed):
+    verdicts = tally(seed, 250)
+    assert verdicts["WRONG"] == []
+    assert len(verdicts["right"]) > 2 * len(verdicts["refused"])
+
+
+def test_random_programs_of_the_data_compiled():
+    verdicts = tally(0, 8, compiled=True)
+    assert verdicts["WRONG"] == [] and verdicts["right"]
+
+
 def test_a_disagreement_names_the_line_and_two_sequences():
     def forward(x):
         return x * 2 if x.shape[1] > 4 else x
@@ -107,8 +120,8 @@ def test_a_shared_argument_with_as_many_rows_as_sequences_never_passes_for_their
     x, weight = njt.nested_tensor([torch.randn(n, 4) for n in (5, 9, 2, 7)]), torch.randn(4)
     got = njt.vectorize(lambda x, w: x * w / x.shape[1], split=split)(x, weight)
     torch.testing.assert_close(list(got), [sequence * weight / len(sequence) for sequence in x])
-    with pytest.raises(RuntimeError, match="not what each sequence gives alone"):
-        njt.vectorize(lambda x, w: x * (w / x.shape[1]), split=split)(x, weight)
+    again = njt.vectorize(lambda x, w: x * (w / x.shape[1]), split=split)(x, weight)
+    torch.testing.assert_close(list(again), [sequence * weight / len(sequence) for sequence in x])
 
 
 @pytest.mark.parametrize("line", ["torch.baddbmm(ones(T, T), x, x.mT)", "TABLE[:T].mv(ROW)[None]"])

@@ -9,6 +9,7 @@ from types import FunctionType
 from typing import Any, TypeVar
 
 from njt._torch import dynamo
+from njt.core.scope import open_scopes, scope_for_a_batch, waiting_scopes
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _PACKAGE = Path(sys.modules["njt"].__file__ or "").parent
@@ -55,6 +56,8 @@ class _OwnMethod:
             # Dynamo takes a bound method for missing. For an input it guards on the attribute, and
             # for an object such as this one only on its type.
             return True if x._layout.ragged.traced else self
+        if x is not None and (open_scopes or waiting_scopes) and (scope := scope_for_a_batch()):
+            return lambda *args, **kwargs: scope.call_njt(self.function, (x, *args), kwargs)
         return self.function.__get__(x, owner)
 
 

@@ -34,6 +34,10 @@ def strict() -> Iterator[None]:
         _is_strict.reset(token)
 
 
+def is_strict() -> bool:
+    return _is_strict.get()
+
+
 @contextlib.contextmanager
 def naming_sequence(at: int) -> Iterator[None]:
     try:

@@ -4,6 +4,7 @@ from typing import Any
 
 from njt.core.rules import Op, Rule
 from njt.core.two_level.tensor import two_level_rule
+from njt.ops.common.dim_arguments import DIM_ARGUMENTS
 from njt.ops.common.two_level import (
     aligned,
     first_with_two_levels,
@@ -33,17 +34,17 @@ def _along(
     return run
 
 
-two_level_rule(
-    "softmax log_softmax softmin special_softmax special_log_softmax",
-    "cumsum cumprod logcumsumexp cummax cummin",
-)(_along("dim"))
-two_level_rule("glu mode sort argsort")(_along("dim", default=-1))
-two_level_rule("topk kthvalue diff")(_along("dim", at=2, default=-1))
-two_level_rule("normalize cosine_similarity")(_along("dim", at=2))
-two_level_rule("roll")(_along("dims", at=2))
-two_level_rule("squeeze select narrow unflatten")(_along("dim", is_view=True))
-two_level_rule("chunk split")(_along("dim", at=2, is_view=True))
-two_level_rule("unsqueeze")(_along("dim", is_view=True, extra=1))
+def _register(names: str, *, is_view: bool = False, extra: int = 0) -> None:
+    for name in names.split():
+        at, keyword, default = DIM_ARGUMENTS[name]
+        two_level_rule(name)(_along(keyword, at=at, default=default, is_view=is_view, extra=extra))
+
+
+_register("softmax log_softmax softmin special_softmax special_log_softmax")
+_register("cumsum cumprod logcumsumexp cummax cummin glu mode sort argsort topk kthvalue diff")
+_register("normalize cosine_similarity roll")
+_register("squeeze select narrow unflatten chunk split", is_view=True)
+_register("unsqueeze", is_view=True, extra=1)
 two_level_rule("transpose swapdims")(_along("dim0", "dim1", is_view=True))
 two_level_rule("movedim moveaxis")(_along("source", "destination", is_view=True))
 

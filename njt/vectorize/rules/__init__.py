@@ -1,16 +1,16 @@
-"""The rules for calls that have a per-sequence value, or that move the batch dim."""
+"""The rules. Each gives every sequence what the call gives on it alone, or gives a batch total."""
 
 from njt.vectorize.rules import (  # noqa: F401
     bands,
     decompositions,
-    dims,
     factories,
     fallback,
     indexing,
-    layers,
-    lazy_masks,
+    linalg,
+    masks,
+    nn,
     pointwise,
-    products,
     questions,
+    reductions,
     shapes,
 )

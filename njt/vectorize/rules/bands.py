@@ -1,26 +1,33 @@
-"""Reads a causal mask, a window and ALiBi off a `Diagonals`, for the fused kernels."""
-
-from typing import Any
+"""Reads a causal mask, a window and ALiBi off a `LazyMask`, for the fused kernels."""
 
 import torch
 from torch import Tensor
 
 from njt.attention.masks import BandMask
 from njt.kernels.common.streams import upload
-from njt.vectorize.calls import DECLINED, Call
-from njt.vectorize.diagonals import Diagonals, is_in_a_graph, on_the_host, require_within_reach
-from njt.vectorize.notes import is_batch
-from njt.vectorize.numbers import Length, alone
-from njt.vectorize.per_sequence import count_among, shape_of
-from njt.vectorize.rules.layers import attend, sdpa_arguments, time_first
-from njt.vectorize.rules.lazy_masks import keeps_lazy
+from njt.vectorize.call import Argument, Call, Declined
+from njt.vectorize.rules.masks import keeps_lazy
+from njt.vectorize.rules.nn import attend, sdpa_arguments, time_first
+from njt.vectorize.values.lazy_mask import (
+    LazyMask,
+    is_in_a_graph,
+    on_the_host,
+    require_within_reach,
+)
+from njt.vectorize.values.length import Length, Number
+from njt.vectorize.values.per_sequence import Axis, axis_of, sizes_for_one
 
 _HIDDEN = -1e9  # a weight this far below the main diagonal's is exactly 0
 
 
-def band_of(mask: Any, queries: Any, keys: Any, heads: list[Any], seen: bool) -> BandMask | None:
+def band_of(
+    mask: object, queries: Number, keys: Number, heads: list[Number], seen: bool
+) -> BandMask | None:
     """`heads` are the dims before the lengths, and `seen` is the bool that lets a key be seen."""
-    if type(mask) is not Diagonals or sorted(mask.dims) != [mask.ndim - 2, mask.ndim - 1]:
+    if type(mask) is not LazyMask or sorted(mask.dims) != [mask.ndim - 2, mask.ndim - 1]:
+        return None
+    mask.require_fresh()
+    if mask.is_written:
         return None
     if not all(length.is_surely(size) for length in mask.lengths for size in (queries, keys)):
         return None
@@ -64,14 +71,16 @@ def _read(line: Tensor, reach: int) -> BandMask | None:
 
 
 @keeps_lazy("scaled_dot_product_attention")
-def _sdpa(call: Call, x: Diagonals) -> Any:
+def _sdpa(call: Call, x: LazyMask) -> Argument:
     arguments = sdpa_arguments(call)
     query, mask = arguments["query"], arguments.get("attn_mask")
     if mask is not x or arguments.get("is_causal") or x.dtype not in _mask_dtypes(query):
-        return DECLINED
-    *heads, queries, _ = map(alone, shape_of(query))
-    band = band_of(x, queries, shape_of(arguments["key"])[-2], heads, seen=True)
-    return DECLINED if band is None else attend(arguments, count_among(call.found), band)
+        raise Declined
+    *heads, queries, _ = sizes_for_one(query)
+    band = band_of(x, queries, sizes_for_one(arguments["key"])[-2], heads, seen=True)
+    if band is None:
+        raise Declined
+    return attend(call, band)
 
 
 def _mask_dtypes(query: Tensor) -> tuple[torch.dtype, ...]:
@@ -79,17 +88,17 @@ def _mask_dtypes(query: Tensor) -> tuple[torch.dtype, ...]:
 
 
 @keeps_lazy("multi_head_attention_forward")
-def _multi_head(call: Call, x: Diagonals) -> Any:
+def _multi_head(call: Call, x: LazyMask) -> Argument:
     query, key = call.args[:2]
-    if call.kwargs.get("attn_mask") is not x or is_batch(query):
-        return DECLINED
+    if call.kwargs.get("attn_mask") is not x or axis_of(query) != Axis(1):
+        raise Declined
     has_more_keys = call.args[7] is not None or call.args[9]  # bias_k, add_zero_attn
     if has_more_keys or x.dtype not in _mask_dtypes(query):
-        return DECLINED
-    band = band_of(x, shape_of(query)[0], shape_of(key)[0], [call.args[4]], seen=False)
+        raise Declined
+    band = band_of(x, sizes_for_one(query)[0], sizes_for_one(key)[0], [call.args[4]], seen=False)
     if band is None:
-        return DECLINED
+        raise Declined
     is_causal_or_all = band.left == -1 and band.right <= 0 and band.alibi_slopes is None
     if call.kwargs.get("need_weights", True) and not is_causal_or_all:
-        return DECLINED  # the weights take all pairs anyway, and that route knows no window
+        raise Declined  # the weights take all pairs anyway, and that route knows no window
     return time_first(Call(call.op, call.args, call.kwargs | {"attn_mask": band}))

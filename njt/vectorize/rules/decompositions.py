@@ -1,21 +1,20 @@
 """Ops that are defined by others. This is dense code, and runs in the scope as the user's does."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from njt.vectorize.calls import ALL, DECLINED, Call, decomposition, leaves
-from njt.vectorize.numbers import Length, is_literally
-from njt.vectorize.per_sequence import has_length, is_own
-from njt.vectorize.rules.pointwise import is_ramp
+from njt.vectorize.call import ALL, Argument, Call, Declined, decomposition
+from njt.vectorize.containers import leaves
+from njt.vectorize.rules.pointwise import first_of_arange
+from njt.vectorize.values.length import Length, is_literally
+from njt.vectorize.values.per_sequence import differs, has_length
 
 
-def _sliced(x: Tensor, dim: int, start: Any, stop: Any) -> Tensor:
+def _sliced(x: Tensor, dim: int, start: Argument, stop: Argument) -> Tensor:
     return x[(*[ALL] * (dim % x.ndim), slice(start, stop))]
 
 
-def _require(condition: Any, message: str) -> None:
+def _require(condition: Argument, message: str) -> None:
     try:
         holds = bool(condition)
     except RuntimeError:
@@ -25,7 +24,7 @@ def _require(condition: Any, message: str) -> None:
 
 
 @decomposition("narrow")
-def _narrow(call: Call) -> Any:
+def _narrow(call: Call) -> Argument:
     x, dim, start, length = (
         call.argument(*pair) for pair in enumerate(["input", "dim", "start", "length"])
     )
@@ -35,25 +34,25 @@ def _narrow(call: Call) -> Any:
 
 
 @decomposition("select")
-def _select(call: Call) -> Any:
+def _select(call: Call) -> Argument:
     x = call.args[0]
     return x[(*[ALL] * (call.argument(1, "dim") % x.ndim), call.argument(2, "index"))]
 
 
 @decomposition("index_select")
-def _index_select(call: Call) -> Any:
+def _index_select(call: Call) -> Argument:
     x, index = call.args[0], call.argument(2, "index")
-    if is_ramp(index) and index.ndim == 1 and index.ramp[0] >= 0:
-        dim, first = call.argument(1, "dim"), index.ramp[0]
-        return x.narrow(dim, first, index.shape[0]).clone()
+    first = first_of_arange(index)
+    if first is not None and index.ndim == 1 and first >= 0:
+        return x.narrow(call.argument(1, "dim"), first, index.shape[0]).clone()
     return x[(*[ALL] * (call.argument(1, "dim") % x.ndim), index if index.ndim else index[None])]
 
 
 @decomposition("split split_with_sizes")
-def _split(call: Call) -> Any:
+def _split(call: Call) -> Argument:
     x, sizes, dim = call.args[0], call.argument(1, "split_size"), call.argument(2, "dim", 0)
     if not has_length(sizes):
-        return DECLINED
+        raise Declined
     if type(sizes) is Length:
         sizes = [sizes] * int(x.shape[dim] // sizes)
     _require(sum(sizes) == x.shape[dim], "the sizes must add up to that of the dim")
@@ -61,38 +60,38 @@ def _split(call: Call) -> Any:
 
 
 @decomposition("tensor_split")
-def _tensor_split(call: Call) -> Any:
+def _tensor_split(call: Call) -> Argument:
     x, places, dim = call.args[0], call.argument(1, "indices"), call.argument(2, "dim", 0)
     if not isinstance(places, (tuple, list)) or not has_length(places):
-        return DECLINED
+        raise Declined
     return tuple(_sliced(x, dim, *ends) for ends in zip([None, *places], [*places, None]))
 
 
 @decomposition("cross_entropy nll_loss")
-def _loss_that_ignores_a_length(call: Call) -> Any:
+def _loss_that_ignores_a_length(call: Call) -> Argument:
     """The heads that find a span mark a missing answer by the length."""
     ignored = call.kwargs.get("ignore_index")
     if type(ignored) is not Length or len(call.args) != 2:
-        return DECLINED
+        raise Declined
     labels = call.args[1].masked_fill(call.args[1] == ignored, -100)
     return call.op(call.args[0], labels, **call.kwargs | {"ignore_index": -100})
 
 
 @decomposition("topk")
-def _topk(call: Call) -> Any:
+def _topk(call: Call) -> Argument:
     x, k, dim = call.args[0], call.argument(1, "k"), call.argument(2, "dim", -1)
     if type(k) is not Length:
-        return DECLINED
+        raise Declined
     _require(k <= x.shape[dim], "k must not pass the size of the dim")
     ordered = x.sort(dim=dim, descending=call.argument(3, "largest", True), stable=True)
     return torch.return_types.topk((_sliced(ordered[0], dim, 0, k), _sliced(ordered[1], dim, 0, k)))
 
 
 @decomposition("pad")
-def _pad(call: Call) -> Any:
+def _pad(call: Call) -> Argument:
     x, widths = call.args[0], call.argument(1, "pad")
     if not has_length(widths) or call.argument(2, "mode", "constant") != "constant":
-        return DECLINED
+        raise Declined
     padded, value = x, call.argument(3, "value") or 0
     for dim, before, after in zip(range(-1, -x.ndim - 1, -1), widths[::2], widths[1::2]):
         for is_before, width in (True, before), (False, after):
@@ -112,21 +111,21 @@ def _pad(call: Call) -> Any:
 
 
 @decomposition("max_pool1d avg_pool1d max_pool2d avg_pool2d")
-def _pool_over_the_whole_length(call: Call) -> Any:
+def _pool_over_the_whole_length(call: Call) -> Argument:
     x, window = call.args[0], leaves([call.argument(1, "kernel_size")])
     dims = int(call.name[-2])
     window = window * dims if len(window) == 1 else window
     padding, dilation = call.argument(3, "padding", 0), call.kwargs.get("dilation", 1)
     if not has_length(window) or any(leaves([padding])) or set(leaves([dilation])) != {1}:
-        return DECLINED
+        raise Declined
     for dim, size in zip(range(-dims, 0), window):
         is_whole = (
             size.is_surely(x.shape[dim])
             if type(size) is Length
             else is_literally(x.shape[dim], size)
         )
-        if not is_whole or len(call.args) > 4:
-            return DECLINED
+        if not is_whole or len(call.args) > 4 or call.kwargs.get("divisor_override"):
+            raise Declined
     for dim in range(-dims, 0):  # the gradient of a maximum goes to its first place alone
         x = (
             x.max(dim, keepdim=True)[0]
@@ -137,26 +136,26 @@ def _pool_over_the_whole_length(call: Call) -> Any:
 
 
 @decomposition("triu tril")
-def _triangle(call: Call) -> Any:
+def _triangle(call: Call) -> Argument:
     x, diagonal = call.args[0], call.argument(1, "diagonal", 0)
     if not has_length(diagonal):
-        return DECLINED
+        raise Declined
     rows, columns = (torch.arange(size, device=x.device) for size in x.shape[-2:])
     above = columns - rows[:, None] - diagonal
     return torch.where(above < 0 if call.name == "triu" else above > 0, x.new_zeros(()), x)
 
 
 @decomposition("roll")
-def _roll(call: Call) -> Any:
+def _roll(call: Call) -> Argument:
     x, shift, dim = call.args[0], call.argument(1, "shifts"), call.argument(2, "dims")
     if not has_length(shift) or type(dim) is not int:
-        return DECLINED
+        raise Declined
     size = x.shape[dim]
     return x.index_select(dim, (torch.arange(size, device=x.device) - shift) % size)
 
 
 @decomposition("eye")
-def _eye(call: Call) -> Any:
+def _eye(call: Call) -> Argument:
     options = {key: value for key, value in call.kwargs.items() if key not in ("n", "m")}
     like, n = torch.eye(0, **options), call.argument(0, "n")
     rows, columns = (
@@ -166,25 +165,27 @@ def _eye(call: Call) -> Any:
 
 
 @decomposition("linspace")
-def _linspace(call: Call) -> Any:
+def _linspace(call: Call) -> Argument:
     names = "start", "end", "steps"
     start, end, steps = (call.argument(*pair) for pair in enumerate(names))
     like = torch.linspace(0, 1, 0, **{k: v for k, v in call.kwargs.items() if k not in names})
     if not like.is_floating_point():
-        return DECLINED
+        raise Declined
     counting = torch.arange(steps, device=like.device, dtype=torch.float64)
     intervals = (steps + abs(steps - 2)) // 2  # steps - 1, or 1 for one step
     return (counting * (end - start) / intervals + start).to(like.dtype)
 
 
 @decomposition("outer ger")
-def _outer(call: Call) -> Any:
+def _outer(call: Call) -> Argument:
     a, b = call.tensors
-    return a[:, None] * b[None] if a.ndim == b.ndim == 1 else DECLINED
+    if a.ndim != 1 or b.ndim != 1:
+        raise Declined
+    return a[:, None] * b[None]
 
 
 @decomposition("baddbmm addmm")
-def _add_a_product(call: Call) -> Any:
+def _add_a_product(call: Call) -> Argument:
     added, a, b = (
         call.tensors
         if len(call.args) != 1
@@ -195,7 +196,7 @@ def _add_a_product(call: Call) -> Any:
 
 
 @decomposition("hstack vstack")
-def _stack_along_a_fixed_dim(call: Call) -> Any:
+def _stack_along_a_fixed_dim(call: Call) -> Argument:
     parts = call.args[0]
     if call.name == "hstack":
         return torch.cat(parts, int(parts[0].ndim > 1))
@@ -203,9 +204,9 @@ def _stack_along_a_fixed_dim(call: Call) -> Any:
 
 
 @decomposition("meshgrid")
-def _meshgrid(call: Call) -> Any:
+def _meshgrid(call: Call) -> Argument:
     if len(call.tensors) != 2:
-        return DECLINED
+        raise Declined
     a, b = call.tensors
     if call.kwargs.get("indexing") == "xy":
         return torch.broadcast_tensors(a[None], b[:, None])
@@ -213,7 +214,7 @@ def _meshgrid(call: Call) -> Any:
 
 
 @decomposition("broadcast_tensors")
-def _broadcast_tensors(call: Call) -> Any:
+def _broadcast_tensors(call: Call) -> Argument:
     ndim = max(x.ndim for x in call.tensors)
     shapes = ([1] * (ndim - x.ndim) + list(x.shape) for x in call.tensors)
     sizes = [next((n for n in each if not is_literally(n, 1)), 1) for each in zip(*shapes)]
@@ -221,43 +222,95 @@ def _broadcast_tensors(call: Call) -> Any:
 
 
 @decomposition("uniform_ normal_")
-def _random_between_own_numbers(call: Call) -> Any:
-    if not any(map(is_own, call.found[1:])):
-        return DECLINED
+def _random_between_own_numbers(call: Call) -> Argument:
+    if not any(map(differs, call.found[1:])):
+        raise Declined
     x, is_uniform = call.args[0], call.name == "uniform_"
-    shift = call.argument(1, "from" if is_uniform else "mean", 0)
-    scale = call.argument(2, "to", 1) - shift if is_uniform else call.argument(2, "std", 1)
+    shift = call.argument(1, "from" if is_uniform else "mean", call.kwargs.get("a", 0))
+    high = call.argument(2, "to", call.kwargs.get("b", 1))
+    scale = high - shift if is_uniform else call.argument(2, "std", 1)
     return call.op(x, generator=call.kwargs.get("generator")).mul_(scale).add_(shift)
 
 
 @decomposition("fill_diagonal_")
-def _fill_diagonal(call: Call) -> Any:
+def _fill_diagonal(call: Call) -> Argument:
     x = call.args[0]
     if x.ndim != 2 or call.argument(2, "wrap", False):
-        return DECLINED
+        raise Declined
     diagonal = torch.eye(*x.shape, dtype=torch.bool, device=x.device)
     return x.masked_fill_(diagonal, call.argument(1, "fill_value"))
 
 
 @decomposition("full_like")
-def _full_like(call: Call) -> Any:
+def _full_like(call: Call) -> Argument:
     x, value = call.args[0], call.argument(1, "fill_value")
-    if not is_own(value):
-        return DECLINED
+    if not differs(value):
+        raise Declined
     options = {"dtype": x.dtype, "device": x.device} | call.kwargs
     options.pop("fill_value", None)
     return torch.full(x.shape, value, **options)
 
 
 @decomposition("layer_norm")
-def _layer_norm(call: Call) -> Any:
+def _layer_norm(call: Call) -> Argument:
     x, shape = call.args[0], call.argument(1, "normalized_shape")
     if not has_length(shape) or len(call.tensors) > 1:
-        return DECLINED
+        raise Declined
     variance, mean = torch.var_mean(x, list(range(-len(shape), 0)), correction=0, keepdim=True)
     return (x - mean) * (variance + call.argument(4, "eps", 1e-5)).rsqrt()
 
 
 @decomposition("__contains__")
-def _contains(call: Call) -> Any:
+def _contains(call: Call) -> Argument:
     return bool((call.args[0] == call.args[1]).any())
+
+
+@decomposition("add sub add_ sub_ addcmul addcdiv addcmul_ addcdiv_")
+def _scaled_by_a_length(call: Call) -> Argument:
+    x, *others = call.tensors
+    name = call.name.rstrip("_")
+    term = (
+        others[0] * others[1]
+        if name == "addcmul"
+        else others[0] / others[1]
+        if name == "addcdiv"
+        else call.argument(1, "other")
+    )
+    term = term * call.kwargs["value" if "value" in call.kwargs else "alpha"]
+    return getattr(x, ("sub" if name == "sub" else "add") + "_" * call.is_in_place)(term)
+
+
+@decomposition("constant_")
+def _initialise(call: Call) -> Argument:
+    with torch.no_grad():
+        return call.args[0].fill_(call.argument(1, "val"))
+
+
+@decomposition("masked_select")
+def _masked_select(call: Call) -> Argument:
+    x, mask = torch.broadcast_tensors(*call.tensors)
+    return x[mask]
+
+
+@decomposition("repeat_interleave")
+def _repeat_each_row(call: Call) -> Argument:
+    x, times, dim = call.args[0], call.argument(1, "repeats"), call.argument(2, "dim")
+    if type(times) is not Length:
+        raise Declined
+    x, dim = (x.flatten(), 0) if dim is None else (x, dim % x.ndim)
+    sizes = [times if at == dim + 1 else -1 for at in range(x.ndim + 1)]
+    return x.unsqueeze(dim + 1).expand(sizes).flatten(dim, dim + 1)
+
+
+@decomposition("equal")
+def _equal(call: Call) -> Argument:
+    a, b = call.tensors
+    return a.shape == b.shape and bool((a == b).all())
+
+
+@decomposition("diag")
+def _diag(call: Call) -> Argument:
+    x = call.args[0]
+    if x.ndim != 1 or call.argument(1, "diagonal", 0):
+        raise Declined
+    return torch.where(torch.eye(x.shape[0], dtype=torch.bool, device=x.device), x, x.new_zeros(()))

@@ -1,103 +1,145 @@
-"""Calls that give a Python value, and autograd's interface."""
+"""Calls that give a Python value, and autograd's interface. They serve every kind of value."""
 
 import math
 import operator
-from typing import Any
+from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
 from njt._torch.autograd import any_requires_grad
-from njt._torch.dispatch import without_any_torch_function
-from njt.core.scope import thread
 from njt.core.tensor import JaggedTensor
-from njt.vectorize.calls import DECLINED, Call, intercept, leaves, rule
-from njt.vectorize.notes import Kind, data_of, kind_of, note_of
-from njt.vectorize.numbers import Length, agreed, counted, is_literally, whole
-from njt.vectorize.per_sequence import PerSequence, shape_of
+from njt.vectorize import checkpoint
+from njt.vectorize.call import Argument, Call, Rule, run
+from njt.vectorize.containers import leaves, mapped
+from njt.vectorize.rules.whole_batch import as_totals, dense_form
+from njt.vectorize.state import current
+from njt.vectorize.values.base import ScopedTensor, data_of
+from njt.vectorize.values.batch_total import BatchTotal
+from njt.vectorize.values.count import (
+    FloatCount,
+    IntCount,
+    as_count,
+    batch_value,
+    is_count,
+    note_a_leak,
+)
+from njt.vectorize.values.length import Length, agreed, is_literally
+from njt.vectorize.values.per_sequence import (
+    PerSequence,
+    axis_of,
+    differs,
+    is_regular,
+    is_tokens,
+    shape_of,
+)
+
+QUESTIONS: dict[str, Rule] = {}
 
 
-@intercept("shape size")
-@rule("shape size")
-def _size(call: Call) -> Any:
-    return thread.scope.size_of(call.args[0], call.argument(1, "dim"))
+def _answers(names: str) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        QUESTIONS.update(dict.fromkeys(names.split(), rule))
+        return rule
+
+    return register
 
 
-@intercept("numel nelement")
-@rule("numel nelement")
-def _numel(call: Call) -> Any:
+def size_of(x: Tensor, dim: int | None = None) -> Argument:
+    sizes = shape_of(x)
+    return torch.Size(sizes) if dim is None else sizes[dim]
+
+
+QUESTIONS["shape"] = QUESTIONS["size"] = lambda call: size_of(call.args[0], call.argument(1, "dim"))
+QUESTIONS["numel"] = QUESTIONS["nelement"] = lambda call: math.prod(shape_of(call.args[0]))
+QUESTIONS["dim"] = QUESTIONS["ndimension"] = QUESTIONS["ndim"] = lambda call: call.args[0].ndim
+QUESTIONS["is_nested"] = lambda call: False
+QUESTIONS["is_same_size"] = lambda call: shape_of(call.args[0]) == shape_of(call.args[1])
+
+
+@_answers(
+    "is_cuda is_cpu is_meta is_mps is_xpu is_xla is_sparse is_quantized is_mkldnn layout dtype"
+)
+@_answers(
+    "is_floating_point is_complex is_signed get_device itemsize element_size device result_type"
+)
+def _of_the_dtype(call: Call) -> Argument:
+    def stand_in(x: Argument) -> Argument:
+        if not isinstance(x, (ScopedTensor, JaggedTensor)):
+            return (1.0 if x.is_float else 1) if type(x) is Length else batch_value(x)
+        return torch.empty([0] * x.ndim, dtype=x.dtype, device=x.device)
+
+    return call.run_on(stand_in)
+
+
+@_answers(
+    "is_contiguous is_inference is_conj is_neg is_pinned is_shared stride storage_offset _version"
+)
+def _of_the_memory(call: Call) -> Argument:
     x = call.args[0]
-    if (
-        type(x) is JaggedTensor
-        or isinstance(x, PerSequence)
-        or kind_of(x) in (Kind.ROWS, Kind.TOKENS)
-    ):
-        return math.prod(shape_of(x))
-    return DECLINED
+    if is_regular(x) or is_tokens(x) or type(x) is BatchTotal:
+        x = dense_form(x) if not differs(getattr(x, "held", None)) or axis_of(x) else data_of(x)
+    elif isinstance(x, ScopedTensor):
+        if call.name == "stride":
+            raise RuntimeError("the strides of a batch are not those of a sequence alone")
+        x = x.held
+    return call.op(x, *call.args[1:], **call.kwargs)
 
 
-@rule("is_cuda is_cpu is_meta is_mps is_xpu is_sparse is_quantized layout itemsize element_size")
-@rule("is_floating_point is_complex is_signed is_contiguous get_device is_inference")
-def _of_the_data(call: Call) -> Any:
-    return call.op(call.args[0].held, *call.args[1:], **call.kwargs)
-
-
-@rule("is_nested")
-def _is_nested(call: Call) -> bool:
-    return False
-
-
-@rule("dim ndimension")
-def _ndim(call: Call) -> int:
-    return call.args[0].ndim
-
-
-@rule("__len__")
+@_answers("__len__")
 def _len(call: Call) -> int:
-    return operator.index(whole(call.args[0].shape[0]))
+    if call.args[0].ndim == 0:
+        raise TypeError("len() of a 0-d tensor")
+    size = shape_of(call.args[0])[0]
+    current().has_unnamed_rows |= is_count(size)
+    if getattr(call.args[0], "is_known_as_packed", False) and not current().is_group:
+        return batch_value(size)
+    return operator.index(size)
 
 
-@rule("requires_grad requires_grad_ grad grad_fn is_leaf _version")
-def _of_the_wrapper(call: Call) -> Any:
-    x = call.args[0]
-    if call.name == "requires_grad" and len(call.args) == 1:
-        return any_requires_grad(x) or data_of(x).requires_grad
-    with without_any_torch_function():
-        return call.op(*call.args, **call.kwargs)
+@_answers("item __bool__ __int__ __float__ __complex__ __index__ is_nonzero")
+@_answers("tolist numpy __array__ __dlpack__")
+def _as_python(call: Call) -> Argument:
+    x, name, scope = call.args[0], call.name, current()
+    is_a_number = name not in ("numpy", "__array__", "__dlpack__") and (
+        name != "tolist" or not x.ndim
+    )
+    if type(x) is BatchTotal and not differs(x.held):
+        return _of_a_total(call, x, is_a_number)
+    if type(x) is BatchTotal:
+        x.after_its_call()  # which raises
+    if is_a_number and axis_of(x) is None:
+        return _of_each_sequence(call, x)
+    if axis_of(x) is None:
+        raise RuntimeError("a list or an array cannot hold another value for each sequence")
+    if is_tokens(x):
+        note_a_leak(scope)
+    scope.knows_the_count = True
+    return call.run_on(dense_form)
 
 
-@rule("backward")
-def _backward(call: Call) -> Any:
-    """A reentrant checkpoint calls this with a gradient for each result."""
-    gradients = call.kwargs.get("grad_tensors", call.kwargs.get("gradient"))
-    if gradients is None:
-        raise RuntimeError("this has a value for each sequence: return it, and reduce it outside")
-    roots, gradients = leaves(call.args[:1]), leaves([gradients])
-    # For a result that was not used, autograd has made zeros in the wrapper's empty shape.
-    pairs = [
-        [x.stack() if isinstance(x, PerSequence) else x for x in pair]
-        for pair in zip(roots, gradients)
-        if not (isinstance(pair[0], PerSequence) and type(pair[1]) is torch.Tensor)
-    ]
-    options = {key: x for key, x in call.kwargs.items() if key not in ("grad_tensors", "gradient")}
-    return torch.autograd.backward(*zip(*pairs), **options) if pairs else None
+def _of_a_total(call: Call, x: BatchTotal, is_a_number: bool) -> Argument:
+    scope, traits, value = current(), x.traits, call.run_on(dense_form)
+    if traits.is_positions and not traits.is_arange:
+        return value
+    if call.name == "item" and type(value) in (int, float):
+        return as_count(FloatCount if type(value) is float else IntCount, value, None, scope, call)
+    scope.knows_the_count = True
+    is_a_count = is_a_number and type(value) is int and traits.is_pooled
+    if is_a_count or (traits.mixed and not is_a_number):
+        note_a_leak(scope)
+    return value
 
 
-@rule("register_hook retain_grad")
-def _hook(call: Call) -> Any:
-    """The hook sees the gradients of all sequences, stacked."""
-    return call.op(call.args[0].stack(), *call.args[1:], **call.kwargs)
-
-
-@rule("item __bool__ __int__ __float__ __index__ is_nonzero tolist")
-def _only_element(call: Call) -> Any:
-    x = call.args[0]
-    if call.name == "tolist" and x.ndim:
-        raise RuntimeError("a list cannot hold another value for each sequence")
-    if not all(is_literally(size, 1) or size == 1 for size in x.alone_sizes()):
+def _of_each_sequence(call: Call, x: PerSequence) -> Argument:
+    if not all(is_literally(size, 1) or size == 1 for size in x.sizes_for_one()):
         raise RuntimeError("only a tensor of one element is a number")
     if call.name == "__bool__" and x.truth is not None:
         return x.truth
-    values = x.stack().detach().flatten()
+    if x.over_the_batch is not None and not current().is_group:
+        return call.op(x.after_its_call())  # a branch on the whole batch, as on a dense one
+    stack = x.unwrap().detach()
+    values = stack.packed()[0].flatten() if isinstance(stack, JaggedTensor) else stack.flatten()
     if call.name in ("__bool__", "is_nonzero"):
         return agreed(values.bool(), "this condition")
     if values.dtype is torch.bool:
@@ -106,12 +148,107 @@ def _only_element(call: Call) -> Any:
     return number if call.name in ("item", "tolist") else getattr(number, call.name)()
 
 
-@intercept("item __int__ __index__")
-def _number_from_all_sequences(call: Call) -> Any:
-    """A count, such as the longest length. Floats pass, since a loss is often logged."""
-    x, note = call.args[0], note_of(call.args[0])
-    if note is None or not note.is_pooled or x.is_floating_point() or x.dtype is torch.bool:
-        return DECLINED
-    if call.name == "item":
-        return counted(x.item(), None)
-    raise RuntimeError("this number comes from all sequences, so it is not that of each alone")
+@_answers("__deepcopy__")
+def _copy(call: Call) -> Argument:
+    x = call.args[0]
+    copy = run(Tensor.clone, run(Tensor.detach, x))
+    return run(Tensor.requires_grad_, copy, run(Tensor.requires_grad.__get__, x))  # type: ignore[attr-defined]
+
+
+# Autograd. Leaves, gradients and hooks are those of `held`.
+
+
+def _unwrapped(x: Argument) -> Argument:
+    while isinstance(x, ScopedTensor):
+        x = x.unwrap()
+    return x
+
+
+def _like(x: Argument, gradient: Tensor | None) -> Argument:
+    if gradient is None or not isinstance(x, ScopedTensor):
+        return gradient
+    return x.gradient_maker()(_like(x.held, gradient))
+
+
+@_answers("requires_grad requires_grad_")
+def _requires_grad(call: Call) -> Argument:
+    x = call.args[0]
+    if not isinstance(x, ScopedTensor):
+        return call.op(*call.args, **call.kwargs)
+    if call.name == "requires_grad" and len(call.args) == 1:
+        return any_requires_grad(x) or (x.is_filled and _unwrapped(x).requires_grad)
+    call.op(_unwrapped(x), *call.args[1:], **call.kwargs)
+    with torch.enable_grad():
+        x.note_change()
+    return x if call.name == "requires_grad_" else None
+
+
+@_answers("grad_fn is_leaf retain_grad retains_grad output_nr _base _is_view")
+def _of_the_graph(call: Call) -> Argument:
+    return None if call.name == "_base" else call.run_on(_unwrapped)
+
+
+@_answers("grad _grad")
+def _grad(call: Call) -> Argument:
+    if call.op is torch.autograd.grad:
+        return _gradients(call)
+    return _like(call.args[0], call.run_on(_unwrapped))
+
+
+@_answers("register_hook")
+def _register_hook(call: Call) -> Argument:
+    x, hook = call.args[0], call.argument(1, "hook")
+    makers = [
+        each.gradient_maker()
+        for each in (x, getattr(x, "held", None))
+        if isinstance(each, ScopedTensor)
+    ]
+    return _unwrapped(x).register_hook(checkpoint.hook_in_the_scope(hook, makers))
+
+
+def _roots(outputs: Argument, gradients: Argument) -> tuple[list[Tensor], list[Argument]]:
+    outputs = leaves([outputs])
+    gradients = [None] * len(outputs) if gradients is None else leaves([gradients])
+    roots = []
+    for x, gradient in zip(outputs, gradients):
+        if isinstance(x, PerSequence) and gradient is None:
+            raise RuntimeError(
+                "this has a value for each sequence: return it, and reduce it outside"
+            )
+        if isinstance(x, PerSequence) and not isinstance(gradient, ScopedTensor):
+            if gradient.numel() == 0 and x.ndim:
+                continue  # for a result that was not used, autograd made zeros of no size
+            gradient = run(Tensor.add, run(torch.zeros_like, x), gradient)
+        roots.append((_unwrapped(x), _unwrapped(gradient)))
+    return [root for root, _ in roots], [gradient for _, gradient in roots]
+
+
+@_answers("backward")
+def _backward(call: Call) -> None:
+    options = dict(call.kwargs)
+    given = options.pop("grad_tensors", options.pop("gradient", None))
+    with torch.enable_grad():
+        roots, gradients = _roots(call.args[0], given)
+        options["inputs"] = options.get("inputs") and mapped(
+            _unwrapped, leaves([options["inputs"]])
+        )
+    if roots:
+        torch.autograd.backward(roots, gradients, **options)
+
+
+def _gradients(call: Call) -> Argument:
+    """Those of a sum over the batch are each sequence's own, as forces and penalties need."""
+    (outputs, inputs), options = call.args, dict(call.kwargs)
+    with torch.enable_grad():
+        roots, gradients = _roots(outputs, options.pop("grad_outputs", None))
+        targets = mapped(_unwrapped, inputs)
+    found = torch.autograd.grad(roots, targets, gradients, **options)
+    is_summed = all(_is_a_plain_sum(x) for x in leaves([outputs]))
+    return tuple(
+        _like(x, gradient) if differs(x) and is_summed else as_totals(call, _like(x, gradient))
+        for x, gradient in zip(inputs, found)
+    )
+
+
+def _is_a_plain_sum(x: Tensor) -> bool:
+    return type(x) is not BatchTotal or x.traits.is_a_sum

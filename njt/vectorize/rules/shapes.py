@@ -1,45 +1,60 @@
-"""`view` and `expand`, and their kin, with sizes that may be lengths and counts."""
+"""`view`, `permute` and `expand`, and their kin, with sizes that may be lengths and counts."""
 
 import math
-from typing import Any
 
+import torch
 from torch import Tensor
 
-from njt.core.autograd.link import as_view, to_packed, wrap
-from njt.core.scope import thread
+from njt.core.autograd.link import to_packed, wrap
 from njt.core.structure.grid import Grid
 from njt.core.structure.layout import Layout
 from njt.core.structure.sizes import Size, as_sizes, guard_or_false, wrap_dim
 from njt.core.tensor import JaggedTensor
 from njt.core.views.copied_views import copied_view
-from njt.vectorize.calls import DECLINED, Call, intercept, rule
-from njt.vectorize.notes import Kind, is_batch, is_plain, kind_of, mark, note_of
-from njt.vectorize.numbers import Length, alone, is_count, is_literally, whole
-from njt.vectorize.per_sequence import (
+from njt.vectorize.call import RESHAPES, Argument, Call, Declined, rule, run
+from njt.vectorize.containers import leaves
+from njt.vectorize.copies import note_copy
+from njt.vectorize.rules import routing
+from njt.vectorize.rules.factories import as_number, axis_among
+from njt.vectorize.rules.pointwise import as_arange, at_one_length, first_of_arange
+from njt.vectorize.rules.whole_batch import on_the_whole_batch
+from njt.vectorize.state import current
+from njt.vectorize.values.batch_total import BatchTotal
+from njt.vectorize.values.count import batch_value, is_a_total, is_count, value_for_one
+from njt.vectorize.values.length import Length, Number, are_surely_equal, is_literally
+from njt.vectorize.values.per_sequence import (
+    Axis,
+    Operands,
+    PerSequence,
     axis_of,
-    broadcastable,
     count_among,
-    finished,
+    differs,
     for_each,
     for_njt,
+    from_stack,
     has_length,
+    is_regular,
     len_of,
+    require_count,
+    rows,
     shape_of,
+    sizes_for_one,
     sizes_of,
-    stacked,
+    stack_of,
 )
-from njt.vectorize.rules.pointwise import as_ramp, is_ramp
 
-_RESHAPES = "view reshape view_as reshape_as flatten ravel unflatten"
+PERMUTATIONS = "permute transpose swapdims swapaxes movedim moveaxis t T mT"
+_NO_EQUAL_ROWS = (
+    "these elements are not known to lie sequence by sequence, so they cannot take a shape with "
+    "the batch size or a length in it"
+)
 
 
-def new_shape(call: Call) -> list[Any]:
-    """The sizes that a call of `_RESHAPES`, `expand` or `repeat` asks for."""
-    x, *rest = *call.args, *call.kwargs.values()
-    if call.name.endswith("_as"):
-        return shape_of(rest[0])
+def new_shape(call: Call) -> list[Number]:
+    """The sizes that a call of `RESHAPES`, `expand` or `repeat` asks for."""
+    x, rest = call.args[0], [*call.args[1:], *call.kwargs.values()]
     if call.name not in ("flatten", "ravel", "unflatten"):
-        return [size.item() if isinstance(size, Tensor) else size for size in as_sizes(rest)]
+        return [n.item() if type(n) is Tensor else as_number(n) for n in as_sizes(rest)]
     sizes = shape_of(x) or [1]
     if call.name == "unflatten":
         dim = wrap_dim(call.argument(1, "dim"), len(sizes))
@@ -49,155 +64,175 @@ def new_shape(call: Call) -> list[Any]:
     return [*sizes[:start], math.prod(sizes[start : end + 1]), *sizes[end + 1 :]]
 
 
-def _for_one_sequence(
-    sizes: list[Any], axis: int | None, count: Size
-) -> tuple[list[Any], int | None]:
-    """The shape that a sequence alone is given, and where the batch goes from `axis`."""
+def _quotient(factors: list[Number], divisors: list[Number]) -> Number:
+    """None unless it is whole. Equal lengths cancel first, so that a graph knows it too."""
+    factors, rest = list(factors), []
+    for size in divisors:
+        same = [
+            at
+            for at, n in enumerate(factors)
+            if type(n) is type(size) and are_surely_equal(n, size)
+        ]
+        if same:
+            del factors[same[0]]
+        else:
+            rest.append(size)
+    product, divisor = math.prod(factors), math.prod(rest)
+    if is_literally(divisor, 1):
+        return product
+    if (type(divisor) is Length and not divisor.values.all()) or is_literally(divisor, 0):
+        return None
+    if not are_surely_equal(product % divisor, 0):
+        return None
+    whole = product // divisor
+    is_one_number = type(whole) is type(divisor) is Length and whole.is_surely(whole.values[:1])
+    return int(whole) if is_one_number else whole
+
+
+def _placed(x: Tensor, sizes: list[Number], count: Size) -> tuple[list[Number], Axis] | None:
+    """The shape that one sequence gets, and where the batch goes. None if sequences would mix.
+
+    Elements keep their order, so as many of them come before the batch's index as did before.
+    """
+    own, (at, outer) = sizes_for_one(x), axis_of(x)  # type: ignore[misc]
     counts = [dim for dim, size in enumerate(sizes) if is_count(size)]
-    if counts or axis is None:
-        return [alone(size) for size in sizes], counts[0] if counts else None
-    # No size came from `shape`. Elements keep their order, so a batch that was first stays there.
-    sizes = [whole(size) for size in sizes]
-    dims = [dim for dim, size in enumerate(sizes) if not is_literally(size, 1)]
-    if axis == 0:
-        dims = [0] if guard_or_false(count == 1) else dims[:1]
-    elif any(is_literally(size, -1) for size in sizes):
-        dims = []  # a size that only equals the batch's counts for less than a free one
-    for dim in dims:
-        size = sizes[dim]
-        if type(size) is Length or is_literally(size, -1):
+    for dim in counts[:1] or range(len(sizes)):
+        size, before, after = sizes[dim], sizes[:dim], sizes[dim + 1 :]
+        if counts:
+            require_count(size, count)
+            size = size.value_for_one
+        elif type(size) is Length:
             continue
-        if guard_or_false(size % count == 0 if axis == 0 else size == count):
-            return [*sizes[:dim], size // count, *sizes[dim + 1 :]], dim
-    return sizes, next((dim for dim, size in enumerate(sizes) if is_literally(size, -1)), None)
+        elif not is_literally(size, -1):  # such as `len(x)`. It means what it does on a dense batch
+            if not guard_or_false(size % count == 0) or (current().is_group and count != 1):
+                continue
+            size = size // count
+        if len(counts) > 1:
+            return None
+        if any(is_literally(n, -1) for n in before):
+            inner = _quotient(own[at:], [outer, *after])
+            new_outer = None if inner is None else _quotient([size], [inner])
+        else:
+            new_outer = _quotient([*own[:at], outer], before)
+            if is_literally(size, -1):
+                is_open = is_literally(new_outer, 1) and has_length(own)  # the reshape will tell
+                fits = is_open or _quotient(own[at:], [outer, *after]) is not None
+            else:
+                fits = new_outer is not None and _quotient([size], [new_outer]) is not None
+            new_outer = new_outer if fits else None
+        if new_outer is not None:
+            return [*before, size, *after], Axis(dim, new_outer)
+    return None
 
 
-@intercept(_RESHAPES)
-def _reshape_an_ordinary_tensor(call: Call) -> Any:
-    x = call.args[0] if call.args else None
-    if type(x) is JaggedTensor:
-        if (
-            call.name in ("flatten", "unflatten")
-            and call.argument(1, "dim", call.kwargs.get("start_dim", 0)) % x.ndim
-        ):
-            return DECLINED
-        return _reshape(call)
-    is_from_tokens = getattr(note_of(x), "tokens", None) is not None
-    return _reshape(call) if is_from_tokens or call.name.endswith("_as") else DECLINED
-
-
-@rule(_RESHAPES)
-def _reshape(call: Call) -> Any:
+@rule(*RESHAPES)
+def _reshape(call: Call) -> Argument:
     x = call.args[0]
+    if isinstance(call.found[-1], torch.dtype):
+        return from_stack(stack_of(x).view(call.found[-1]), axis_of(x))
     if (
-        call.name == "view"
-        and not isinstance(call.found[-1], (int, Tensor))
-        and not hasattr(call.found[-1], "node")
+        type(x) is JaggedTensor
+        and call.name in ("flatten", "unflatten")
+        and not has_length(call.found)
     ):
-        return (
-            DECLINED
-            if is_plain(x) or is_batch(x)
-            else finished(x.stack().view(call.found[-1]), x.axis)
+        first = call.argument(1, "dim", call.kwargs.get("start_dim", 0))
+        if wrap_dim(first, x.ndim) and not any(map(is_count, call.found)):
+            return call.op(*call.args, **call.kwargs)
+    sizes = new_shape(call)
+    if not differs(x):
+        return _reshape_a_shared_tensor(x, sizes)
+    count, axis = count_among([x]), None
+    if (
+        (
+            type(x) is JaggedTensor
+            and sizes
+            and is_count(sizes[0])
+            and not any(map(is_count, sizes[1:]))
         )
-    sizes, count = new_shape(call), count_among(call.found)
-    keeps_the_batch = sizes and is_count(sizes[0]) and is_literally(sizes[0].alone, 1)
-    if type(x) is JaggedTensor and keeps_the_batch and not any(map(is_count, sizes[1:])):
-        return reshaped(x, [whole(size) for size in sizes[1:]])  # the usual case
-    if is_plain(x) and kind_of(x) is not Kind.ROWS:
-        return _reshape_plain(x, sizes, count)
-    sizes, axis = _for_one_sequence(sizes, axis_of(x), count)
-    stack = stacked(x, count)
-    result = reshaped(stack, sizes)
-    if axis is not None and _copies_before(result, axis) < _copies_before(stack, axis_of(x) or 0):
-        thread.scope.has_batch_inside_a_dim = True
-    result = finished(result, axis)
-    return as_ramp(result, x.ramp[0]) if is_ramp(x) else result
+        and is_literally(sizes[0].value_for_one, 1)
+        and guard_or_false(sizes[0].batch_value == count)
+    ):
+        return rows(reshaped(x, sizes[1:]))  # the usual case
+    if axis_of(x) is None:
+        sizes, axis = [value_for_one(size) for size in sizes], axis_among(sizes)
+    elif (placed := _placed(x, sizes, count)) is not None:
+        sizes, axis = placed
+    elif is_regular(x) and not has_length(sizes):
+        return on_the_whole_batch(call)
+    else:
+        raise RuntimeError(f"the shape {sizes} would cut across the sequences")
+    stack = reshaped(stack_of(x), sizes)
+    return as_arange(from_stack(stack, axis), first_of_arange(x))
 
 
-def _copies_before(stack: Tensor, axis: int) -> int:
-    return math.prod(size for size in sizes_of(stack)[1 : axis + 1] if type(size) is int)
-
-
-def _reshape_plain(x: Tensor, sizes: list[Any], count: Size) -> Any:
-    """Tokens that were flattened become a batch again, where the shape has a batch dim."""
-    lengths = [size for size in sizes if type(size) is Length]
-    tokens, is_in_order = getattr(note_of(x), "tokens", None), kind_of(x) is Kind.TOKENS
-    starts_with_batch = len(sizes) > 1 and (
-        type(sizes[0].alone) is int
-        if is_count(sizes[0])
-        else type(sizes[0]) is not Length
-        and is_in_order
-        and guard_or_false(sizes[0] == count)
-        and count != 1
-    )
-    at = next((d for d, n in enumerate(sizes) if type(n) is Length or is_count(n)), 0)
-    has_batch = starts_with_batch or any(is_count(n) and type(n.alone) is int for n in sizes[1:])
-    if not lengths and not (tokens is not None and has_batch):
-        result = x.reshape(for_njt(sizes))
-        if tokens is not None:
-            _mark_regrouped(x, result, sizes, tokens, is_in_order)
-        return result
-    if kind_of(x) is None and not any(is_count(size) or is_literally(size, -1) for size in sizes):
+def _reshape_a_shared_tensor(x: Tensor, sizes: list[Number]) -> Argument:
+    counts = [size for size in sizes if is_count(size)]
+    if not has_length(sizes):
+        if any(map(is_a_total, counts)):
+            raise Declined
+        return x.reshape([batch_value(size) for size in sizes])
+    if not counts:
         return x.reshape([int(size) for size in sizes])  # it fits only lengths that are equal
-    rows: Any = tokens if is_in_order or not lengths else math.prod(lengths)
-    ragged = rows.structure(x.device)
-    if (
-        not is_in_order
-        and guard_or_false(ragged.total > 0)
-        and guard_or_false(x.numel() % ragged.total != 0)
-    ):
-        raise RuntimeError(
-            f"{x.numel()} elements do not divide among the batch's {ragged.total} tokens"
-        )
-    if is_in_order:
-        flat = wrap(x.unsqueeze(0), Layout(ragged, 1))
-    elif any(is_literally(size, -1) for size in sizes[:at]):
-        raise RuntimeError("njt cannot tell which of these dims held the tokens: give each size")
-    else:  # the sizes before the batch's, such as the experts', come before the tokens too
-        flat = wrap(x.reshape(1, math.prod(sizes[:at]), ragged.total, -1), Layout(ragged, 2))
-    sizes, axis = _for_one_sequence(sizes, 0, count)
-    return finished(reshaped(as_view(flat), sizes), axis)
+    lengths = [size for size in sizes if type(size) is Length]
+    if not is_count(sizes[0]) or len(counts) > 1:
+        raise RuntimeError(_NO_EQUAL_ROWS)
+    each: Number = math.prod(lengths)  # as on a dense batch, it has a row for each token
+    return run(Tensor.reshape, rows(x.reshape(each.total, -1), each), sizes)
 
 
-def _mark_regrouped(
-    x: Tensor, result: Tensor, sizes: list[Any], tokens: Length, is_in_order: bool
-) -> None:
-    if result is x:
-        return
-    mark(result, Kind.DERIVED, tokens)
-    if sizes and is_count(sizes[0]) and type(sizes[0].alone) is Length:
-        mark(result, Kind.TOKENS, sizes[0].alone)
-    elif is_in_order and result.ndim:
-        width, new_width = math.prod(x.shape[1:]), math.prod(result.shape[1:])
-        if type(width) is type(new_width) is int and new_width and width:
-            left_over = tokens * width % new_width
-            if left_over.is_surely(0) if type(left_over) is Length else left_over == 0:
-                mark(result, Kind.TOKENS, tokens * width // new_width)
+@rule(*RESHAPES, with_totals=True)
+def _reshape_a_total(call: Call) -> Argument:
+    """Tokens that are back from their experts become a batch again."""
+    x = call.args[0]
+    if type(x) is not BatchTotal or differs(x.held) or isinstance(call.found[-1], torch.dtype):
+        raise Declined
+    sizes = new_shape(call)
+    has_the_batch = has_length(sizes) or any(
+        getattr(n, "value_for_one", None) is not None for n in sizes
+    )
+    may_be_back = x.origins is not None and (has_the_batch or _merges_rows(x.held, sizes))
+    if may_be_back and (tokens := routing.as_tokens(x)) is not None:
+        is_unknown = [is_count(size) and size.value_for_one is None for size in sizes]
+        return run(Tensor.reshape, tokens, [-1 if u else n for u, n in zip(is_unknown, sizes)])
+    if has_length(sizes) and x.traits.lists_tokens and not x.traits.is_arange:
+        raise RuntimeError(_NO_EQUAL_ROWS)
+    raise Declined
 
 
-def reshaped(stack: Tensor, sizes: list[Any]) -> Tensor:
+def _merges_rows(x: Tensor, sizes: list[Number]) -> bool:
+    return bool(sizes) and guard_or_false(
+        x.reshape(list(map(batch_value, sizes))).shape[0] < x.shape[0]
+    )
+
+
+def reshaped(stack: Tensor, sizes: list[Number]) -> Tensor:
     """Each sequence in the shape `sizes`. Where that needs a copy, njt keeps it in step."""
     count, device = len_of(stack), stack.device
     dims = [dim for dim, size in enumerate(sizes) if type(size) is Length]
     free = [dim for dim, size in enumerate(sizes) if is_literally(size, -1)]
     if not isinstance(stack, JaggedTensor) or not (dims or free):
-        return _reshaped_at_one_length(stack, sizes)
+        # A length meets a plain size, so the sequences must agree on it.
+        dense = at_one_length(stack) if isinstance(stack, JaggedTensor) else stack
+        if isinstance(stack, JaggedTensor):
+            note_copy(dense, stack)
+        return dense.reshape(count, *(int(n) if type(n) is Length else n for n in sizes))
     layout = stack._layout
     if layout.grid is None and len(dims) == 1 and sizes[dims[0]].structure() is layout.ragged:
         return stack.reshape(
             count, *(layout.ragged.size if type(n) is Length else n for n in sizes)
         )
+    own = sizes_of(stack)[1:]
     if free and dims:
-        missing = _missing_size(sizes_of(stack)[1:], [n for n in sizes if not is_literally(n, -1)])
+        given = [size for size in sizes if not is_literally(size, -1)]
+        missing = _quotient(own, given)
+        missing = math.prod(own) // math.prod(given) if missing is None else missing
         return reshaped(stack, [missing if dim in free else size for dim, size in enumerate(sizes)])
     if len(dims) < 2:
-        result: Any = stack.reshape(
-            count, *(-1 if dim in dims else size for dim, size in enumerate(sizes))
-        )
+        result: Argument = stack.reshape(count, *(-1 if type(n) is Length else n for n in sizes))
         for dim in dims:
             result._layout.ragged.require_same(sizes[dim].structure(device))
         return result
-    own = [size for size in sizes_of(stack) if type(size) is Length]
+    own = [size for size in own if type(size) is Length]
     if len(dims) == len(own) == 2 and all(a.is_surely(sizes[dim]) for a, dim in zip(own, dims)):
         return stack.reshape(count, *for_njt(sizes, device))
     if len(dims) > 2 or dims[1] != dims[0] + 1:
@@ -205,39 +240,12 @@ def reshaped(stack: Tensor, sizes: list[Any]) -> Tensor:
     return _with_a_grid(stack, sizes, dims[0])
 
 
-def _reshaped_at_one_length(stack: Tensor, sizes: list[Any]) -> Tensor:
-    """A length meets a plain size, so the sequences must agree on it."""
-    count = len_of(stack)
-    if isinstance(stack, JaggedTensor):
-        sizes_alone = [int(size) for size in sizes_of(stack)[1:]]
-        flat: Any = stack.flatten(1)
-        stack = flat.packed()[0].view(count, *sizes_alone)
-    return stack.reshape(count, *(int(n) if type(n) is Length else n for n in sizes))
-
-
-def _missing_size(own: list[Any], given: list[Any]) -> Any:
-    """What -1 stands for. Equal lengths cancel first, so that a graph knows it too."""
-    own, divisors = list(own), []
-    for size in given:
-        same = [
-            at for at, n in enumerate(own) if type(n) is type(size) is Length and n.is_surely(size)
-        ]
-        if same:
-            del own[same[0]]
-        else:
-            divisors.append(size)
-    missing = math.prod(own) // math.prod(divisors)
-    if type(missing) is Length and has_length(divisors) and missing.is_surely(missing.values[:1]):
-        return int(missing)  # a ratio of two lengths is a plain number if all agree
-    return missing
-
-
-def _with_a_grid(stack: JaggedTensor, sizes: list[Any], dim: int) -> Tensor:
+def _with_a_grid(stack: JaggedTensor, sizes: list[Number], dim: int) -> Tensor:
     """Such as `view(H, T + 1, T)`, by which relative positions are shifted."""
     grid = Grid(*(size.structure(stack.device) for size in sizes[dim : dim + 2]))
 
     def take(base: JaggedTensor) -> JaggedTensor:
-        cells: Any = base.reshape(grid.major.count, *sizes[:dim], -1, *sizes[dim + 2 :])
+        cells: Argument = base.reshape(grid.major.count, *sizes[:dim], -1, *sizes[dim + 2 :])
         data, layout = to_packed(cells)
         layout.ragged.require_same(grid.cells)
         return wrap(data.unsqueeze(dim + 2).clone(), Layout.of_grid(grid, dim + 1, dim + 2))
@@ -245,27 +253,59 @@ def _with_a_grid(stack: JaggedTensor, sizes: list[Any], dim: int) -> Tensor:
     return copied_view(stack, take)
 
 
-@intercept("as_strided")
-@rule("as_strided")
-def _as_strided(call: Call) -> Any:
-    if is_plain(call.args[0]):
-        return DECLINED
-    raise RuntimeError("the strides of a batch are not those of a sequence alone")
+def order_of(call: Call) -> list[int]:
+    """The dims of the input, in the order in which the result has them."""
+    x, rest, name = call.args[0], [*call.args[1:], *call.kwargs.values()], call.name
+    ndim = x.ndim
+    order = list(range(ndim))
+    if name == "permute":
+        return [wrap_dim(dim, ndim) for dim in as_sizes(rest)]
+    if name in ("t", "T"):
+        return order[::-1]
+    if name in ("movedim", "moveaxis"):
+        rest = [call.argument(1, "source"), call.argument(2, "destination")]
+        sources, places = ([wrap_dim(dim, ndim) for dim in leaves([each])] for each in rest)
+        order = [dim for dim in order if dim not in sources]
+        for place, dim in sorted(zip(places, sources)):
+            order.insert(place, dim)
+        return order
+    a, b = (wrap_dim(dim, max(ndim, 1)) for dim in rest or (-2, -1))
+    if ndim:
+        order[a], order[b] = b, a
+    return order
 
 
-@intercept("repeat expand_as")
-def _repeat_the_batch(call: Call) -> Any:
+@rule(PERMUTATIONS)
+def _permute(call: Call) -> Argument:
+    x, order = call.args[0], order_of(call)
+    if type(x) is JaggedTensor and order[0] == 0:
+        return x.permute(order)
+    axis, stack = axis_of(x), stack_of(x).permute(0, *(dim + 1 for dim in order))
+    return as_arange(from_stack(stack, axis and axis.at(order.index(axis.dim))), first_of_arange(x))
+
+
+@rule("unsqueeze_ squeeze_ transpose_ t_")
+def _change_the_shape_in_place(call: Call) -> Argument:
     x = call.args[0]
-    if call.name == "expand_as":
-        return _expand(call) if any(type(x) is JaggedTensor for x in call.args) else DECLINED
-    if type(x) is not JaggedTensor:
-        return DECLINED
-    times = new_shape(call)
-    return DECLINED if len(times) == x.ndim and is_literally(times[0], 1) else _expand(call)
+    result = run(getattr(Tensor, call.name[:-1]), *call.args, **call.kwargs)
+    if type(x) is not PerSequence or type(result) is not PerSequence:
+        raise Declined
+    x.rebind(result.unwrap(), result.axis)
+    return x
 
 
-@rule("expand expand_as broadcast_to repeat tile")
-def _expand(call: Call) -> Any:
+@rule("as_strided as_strided_ data_ptr untyped_storage")
+def _by_address(call: Call) -> Argument:
+    if not is_regular(call.args[0]):
+        raise RuntimeError(
+            "the strides of a batch are not those of a sequence alone, so a kernel cannot go by "
+            "them. Pass split=True to njt.vectorize"
+        )
+    return on_the_whole_batch(call)
+
+
+@rule("expand broadcast_to repeat tile")
+def _expand(call: Call) -> Argument:
     x, sizes = call.args[0], new_shape(call)
     is_repeat = call.name in ("repeat", "tile")
     if call.name == "tile":
@@ -273,30 +313,42 @@ def _expand(call: Call) -> Any:
     if len(sizes) < x.ndim:
         raise RuntimeError(f"expected at least {x.ndim} sizes")
     count, ndim = count_among([x, sizes]), len(sizes)
-    axis = None if axis_of(x) is None else axis_of(x) + ndim - x.ndim  # type: ignore[operator]
-    if axis is not None and is_repeat and not is_literally(sizes[axis], 1):
-        thread.scope.has_batch_inside_a_dim = True
-    if axis is not None and not is_repeat:
-        sizes[axis] = -1 if not is_count(sizes[axis]) or is_batch(x) else sizes[axis]
-    counts = [dim for dim, size in enumerate(sizes) if is_count(size) and size.alone is not None]
-    axis = counts[0] if axis is None and counts else axis
-    sizes = [alone(size) if dim == axis else whole(size) for dim, size in enumerate(sizes)]
-    stack = broadcastable(x, count, ndim, None if is_repeat else axis)
+    operands = Operands([x], count, ndim)
+    axis = operands.axis
+    counts = [dim for dim, size in enumerate(sizes) if is_count(size)]
+    if len(counts) > 1 or (
+        axis is not None and counts not in ([], [] if is_repeat else [axis.dim])
+    ):
+        return on_the_whole_batch(call)
+    if counts:
+        require_count(sizes[counts[0]], count)
+    if axis is None and counts:
+        operands.place(
+            Axis(counts[0], 1 if is_repeat else sizes[counts[0]].outer),
+            1 if is_repeat else sizes[counts[0]].value_for_one,
+        )
+        axis = operands.axis
+    elif axis is not None and is_repeat:
+        axis = Axis(axis.dim, sizes[axis.dim] * axis.outer)
+    elif axis is not None and not counts and not is_literally(count, 1):
+        sizes[axis.dim] = -1
+    elif axis is not None and not counts and sizes[axis.dim] not in (-1, operands.size):
+        axis = None  # in a batch of one, what looked like the batch dim was only a 1
+    sizes = [value_for_one(size) for size in sizes]
+    if is_repeat and counts:
+        operands.axis = None  # the rows of `x` are repeated, and are not the sequences'
+    stack = operands.stack(x)
     own, times = sizes_of(stack)[1:], [1] * ndim
     if is_repeat:  # a dim of size 1 expands, and the others repeat
         times = [1 if is_literally(size, 1) else n for size, n in zip(own, sizes)]
         sizes = [n if is_literally(size, 1) else -1 for size, n in zip(own, sizes)]
-        if has_length(times):
-            return DECLINED
     for dim, (size, wanted) in enumerate(zip(own, sizes)):
-        if (
-            (type(size) is Length) != (type(wanted) is Length)
-            and not is_literally(size, 1)
-            and not is_literally(wanted, -1)
-        ):
-            return DECLINED
-        if type(size) is Length and size.is_surely(wanted):
+        if not is_literally(size, 1) and are_surely_equal(size, wanted):
             sizes[dim] = -1
+        elif has_length(size, wanted) and not (is_literally(size, 1) or is_literally(wanted, -1)):
+            raise Declined
+    if has_length(times):
+        raise Declined
     stack = for_each(stack, count).expand(count, *for_njt(sizes, x.device))
-    result = finished(stack.repeat(1, *times) if is_repeat else stack, axis)
-    return as_ramp(result, x.ramp[0]) if is_ramp(x) and not is_repeat else result
+    result = from_stack(stack.repeat(1, *times) if is_repeat else stack, axis)
+    return result if is_repeat else as_arange(result, first_of_arange(x))

@@ -3,27 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-import weakref
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from njt._torch.dispatch import make_wrapper_subclass, without_any_torch_function
+from njt._torch.dispatch import without_any_torch_function
 from njt._torch.functorch import outside_transforms
-from njt.core.scope import thread
 from njt.core.structure.sizes import Size
 from njt.kernels.common.streams import upload
-from njt.vectorize.notes import changes_to
-from njt.vectorize.numbers import Length
-from njt.vectorize.per_sequence import PerSequence
-from njt.vectorize.rules.factories import ramp
+from njt.vectorize.copies import note_copy
+from njt.vectorize.values.base import changes_to
+from njt.vectorize.values.length import Length, Number
+from njt.vectorize.values.per_sequence import Axis, PerSequence, counting
 
 # A graph serves all lengths, so it reads its masks this far and asserts that this is enough.
 _REACH_IN_A_GRAPH = 2**15
 
 
-class Diagonals(PerSequence):
+class LazyMask(PerSequence):
     """Element `[..., i, ..., j, ...]` is `line[..., 0, ..., j - i + reach, ...]`.
 
     It is filled in when a rule first reads `held`. Once that is written to, the line is void.
@@ -31,14 +28,14 @@ class Diagonals(PerSequence):
     Attributes:
         line: On the host if it can be, so that reading a mask off it waits for no device.
         dims, lengths: Those of `i` and of `j`.
-        views: All that share the line.
+        family: What this and its other views were filled in with, and its version then.
         table: If it is a slice of a stored tensor, that tensor and its version.
     """
 
     line: Tensor
     dims: tuple[int, int]
     lengths: tuple[Length, Length]
-    views: list[weakref.ref]
+    family: list[tuple[Tensor, int]]
     table: tuple[Tensor, int] | None
     home: torch.device
     filled: tuple[Tensor, int] | None = None
@@ -49,14 +46,12 @@ class Diagonals(PerSequence):
         dims: tuple[int, int],
         lengths: tuple[Length, Length],
         device: torch.device,
-        axis: int | None = None,
-        base: Diagonals | None = None,
-    ) -> Any:
-        self = make_wrapper_subclass(cls, [0] * line.ndim, dtype=line.dtype, device=device)
-        views, table = ([], None) if base is None else (base.views, base.table)
-        self.__dict__ = {"line": line, "dims": dims, "lengths": lengths, "home": device}
-        self.axis, self.scope, self.views, self.table = axis, thread.scope, views, table
-        views.append(weakref.ref(self))
+        axis: Axis | None = None,
+        base: LazyMask | None = None,
+    ) -> LazyMask:
+        self = cls._new([0] * line.ndim, line.dtype, device, line=line, dims=dims, lengths=lengths)
+        self.family, self.table = ([], None) if base is None else (base.family, base.table)
+        self.axis, self.home = axis, device
         return self
 
     @property
@@ -67,43 +62,57 @@ class Diagonals(PerSequence):
     def reach(self) -> int:
         return self.line.shape[self.dims[1]] // 2
 
-    def alone_sizes(self) -> list[Any]:
+    def sizes_for_one(self) -> list[Number]:
+        if self.filled is not None:
+            return super().sizes_for_one()
         with without_any_torch_function():
-            sizes: list[Any] = list(self.line.shape)
+            sizes: list[Number] = list(self.line.shape)
         sizes[self.dims[0]], sizes[self.dims[1]] = self.lengths
         return sizes
 
     def dim(self) -> int:
-        return self.line.ndim
+        return self.line.ndim if self.filled is None else self.filled[0].ndim - 1
 
-    ndim: Any = property(dim)
-    dtype: Any = property(lambda self: self.line.dtype)
-    device: Any = property(lambda self: self.home)
+    dtype: torch.dtype = property(lambda self: self.line.dtype)  # type: ignore[assignment]
+    device: torch.device = property(lambda self: self.home)  # type: ignore[assignment]
+    is_filled: bool = property(lambda self: self.filled is not None)  # type: ignore[assignment]
+
+    def rebind(self, held: Tensor, axis: Axis | None) -> None:
+        self.filled, self.axis, self.family = (held, -1), axis, []
 
     @property
     def is_written(self) -> bool:
-        return self.filled is not None and self.filled[1] != changes_to(self.filled[0])
+        with self.scope.reopened():
+            return self.filled is not None and self.filled[1] != changes_to(self.filled[0])
 
     def require_fresh(self) -> None:
-        others = [view for ref in self.views if (view := ref()) is not None and view is not self]
-        is_stale = self.table is not None and self.table[1] != changes_to(self.table[0])
-        if is_stale or any(view.is_written for view in others):
+        others = [each for each in (self.table, *self.family) if each and each is not self.filled]
+        with self.scope.reopened():
+            is_stale = any(version != changes_to(x) for x, version in others)
+        if is_stale:
             raise RuntimeError(
                 "this mask is a view of a tensor that has since been changed in place. Take it "
                 "again, or clone() it"
             )
 
     @property
-    def held(self) -> Tensor:  # type: ignore[override]
+    def held(self) -> Tensor:
         self.require_fresh()
         if self.filled is None:
             with self.scope.reopened():
                 cells = self._cells()
                 self.filled = cells, changes_to(cells)
+                self.family.append(self.filled)
+                if self.table is not None:
+                    note_copy(cells, self.table[0])
         return self.filled[0]
 
+    @held.setter
+    def held(self, held: Tensor) -> None:
+        self.rebind(held, self.axis)
+
     def _cells(self) -> Tensor:
-        i, j = (ramp(0, length, 1, self.home) for length in self.lengths)
+        i, j = (counting(0, length, 1, self.home) for length in self.lengths)
         with on_the_host(self.lengths):
             line = self.line.movedim(self.dims, (0, 1))[0]
             listed = line.tolist() if is_in_a_graph(self.lengths) else None
@@ -133,7 +142,7 @@ def reach_for(lengths: tuple[Length, ...]) -> int | None:
     return max(*longest, 1) - 1
 
 
-def require_within_reach(x: Diagonals) -> None:
+def require_within_reach(x: LazyMask) -> None:
     """In a graph. The message is the same for all batches."""
     reach = x.reach
     for length in x.lengths:

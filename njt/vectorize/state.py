@@ -1,0 +1,107 @@
+"""What one call of a vectorized function has seen so far."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import itertools
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from njt.core.scope import thread
+from njt.core.structure.sizes import Size
+
+if TYPE_CHECKING:
+    from njt.vectorize.call import Argument
+    from njt.vectorize.copies import Copy
+    from njt.vectorize.values.base import ScopedTensor
+    from njt.vectorize.values.batch_total import Traits
+    from njt.vectorize.values.length import Length
+
+ANOTHER_CALL = (
+    "this value was made from the lengths of another call of njt.vectorize. A model must not keep "
+    "it: fill its cache beforehand, by a call on one long dense sequence"
+)
+NAME_THE_ARGUMENTS = (
+    "Take sizes from x.shape[0], not from len(x), and name a dense argument in shared= or batched= "
+    "of njt.vectorize"
+)
+
+_serials = itertools.count()
+
+
+class CannotSplit(RuntimeError):
+    """The function needs the whole batch, so it cannot run on groups of sequences."""
+
+
+class Current:
+    """Makes a scope, or none, the thread's own for a while."""
+
+    def __init__(self, scope: ScopeState | None) -> None:
+        self.scope = scope
+
+    def __enter__(self) -> None:
+        self.outer, thread.scope, thread.active = (thread.scope, thread.active), self.scope, None
+
+    def __exit__(self, *error: object) -> None:
+        thread.scope, thread.active = self.outer
+
+
+class ScopeState:
+    """Nothing here says whose data a tensor holds. Its type does."""
+
+    def __init__(self, is_group: bool = False) -> None:
+        self.serial, self.is_group, self.depth = next(_serials), is_group, 0
+        self.device = torch.device("cpu")  # of a length that is returned
+        self.is_needed_in_backward = False
+        self.contexts: list[Callable[[], contextlib.AbstractContextManager]] = []  # for backward
+        self.lengths: dict[tuple[int, int, int], Length] = {}
+        self.wrappers: weakref.WeakValueDictionary[int, ScopedTensor]
+        self.wrappers = weakref.WeakValueDictionary()
+        self.new_tensors: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self.constants: dict[int, tuple[Tensor, int, float]] = {}
+        self.copies: dict[int, Copy] = {}  # by the id of the storage
+        self.writes: collections.Counter[int] = collections.Counter()  # the same
+        self.seen_across: set[int] = set()  # the storages of sequences that a total is a view of
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        """Forgets what the user's code has done, before it runs again."""
+        self.keys: dict[int, list[weakref.ref]] = {}  # the sizes that were hashed
+        self.looked_for: dict[int, bool] = {}  # by `in`, and whether they were then stored
+        self.leak: str | None = None  # how a count of all tokens became a plain number
+        self.knows_the_count = False  # the batch size, or a total, became a plain number
+        self.reads_as_alone = False  # `x.max()` or `x[0]` gave each sequence its own
+        self.has_unnamed_rows = False  # so a dim of B rows may be the batch dim, or not
+        self.counts: list[Size] = []  # of the batches that sequences were taken from or put in
+        self.is_reordered = False  # two of those are equally large, so the count tells nothing
+        self.totals_in: dict[int, tuple[Tensor, Traits]] = {}  # memory that a total was written to
+
+    def run(self, op: Callable[..., Argument], args: tuple, kwargs: dict) -> Argument:
+        raise NotImplementedError
+
+    def reopened(self) -> Current:
+        """For njt's own code: this scope's values may be used, and no call is redirected."""
+        return Current(self)
+
+    def require_keys_kept(self) -> None:
+        """A size equals no plain int as a key. That suits a cache, but not a table of cases."""
+        self.lengths.clear()
+        is_kept = all(any(size() is not None for size in sizes) for sizes in self.keys.values())
+        if not (is_kept and all(self.looked_for.values())):
+            raise RuntimeError(
+                "njt.vectorize: a length was looked up in a set or dict, where it equals no int. "
+                "Compare it with ==, or pass split=True"
+            )
+
+    def require_the_whole_batch(self, what: str) -> None:
+        if self.is_group:
+            raise CannotSplit(f"{what}, so njt.vectorize cannot run the sequences in groups")
+
+
+def current() -> ScopeState:
+    return thread.scope
