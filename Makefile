@@ -10,7 +10,7 @@ NATIVE_SOURCES := CMakeLists.txt $(wildcard csrc/*/*)
 # A compile error must stop the build, rather than give a package without its kernels.
 export NJT_REQUIRE_KERNELS := 1
 
-.PHONY: demo test test-core test-compile-all test-inductor test-properties test-install \
+.PHONY: demo test test-core test-compile-all test-inductor test-properties test-programs test-install \
   test-triton test-triton-all test-gpu test-waits test-clang test-abi3 sweep sweep-models lint sanitize neon bench
 
 demo: $(VENV)/njt-$(TORCH).stamp
@@ -50,7 +50,12 @@ test-waits: $(VENV)/test-$(TORCH).stamp
 
 MINUTES ?= 20
 test-properties: $(VENV)/test-$(TORCH).stamp
-	NJT_PROPERTY_MINUTES=$(MINUTES) $(BIN)/python -m pytest tests/properties tests/vectorize/test_idioms.py
+	NJT_PROPERTY_MINUTES=$(MINUTES) $(BIN)/python -m pytest tests/properties \
+	  tests/vectorize/test_idioms.py tests/vectorize/test_database.py
+
+# 20,000 random dense programs under njt.vectorize, and 300 compiled ones.
+test-programs: $(VENV)/test-$(TORCH).stamp
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.vectorize.programs $(ARGS)
 
 # Installs with the compiler hidden, and uses the result.
 test-install: $(VENV)/torch-$(TORCH).stamp
