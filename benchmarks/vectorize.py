@@ -100,7 +100,38 @@ def lookup(report: Report) -> None:
     table.add("width 256, 32 sequences", cells)
 
 
-SECTIONS = {"training": training, "compiled": compiled, "lookup": lookup}
+def split(report: Report) -> None:
+    table = report.table("A CRF's forward algorithm under split=True, against a loop")
+    moves = torch.randn(8, 8, device=report.device)
+
+    def log_partition(scores: Tensor) -> Tensor:
+        best = scores[:, 0]
+        for t in range(1, scores.shape[1]):
+            best = (best[:, :, None] + moves + scores[:, t, None]).logsumexp(1)
+        return best.logsumexp(1)
+
+    for label, function in (
+        ("for each", log_partition),
+        ("summed", lambda x: log_partition(x).sum()),
+    ):
+        for count in 8, 64:
+            lengths = lognormal_lengths(count, 24, 2, 128).tolist()
+            parts = [torch.randn(n, 8, device=report.device) for n in lengths]
+            runs = {
+                "njt": functools.partial(
+                    njt.vectorize(function, split=True), njt.nested_tensor(parts)
+                ),
+                "loop": lambda parts=parts, function=function: [function(x[None]) for x in parts],
+            }
+            seconds = report.time(runs, rounds=15, least_budget=1.0)
+            cells = {
+                "njt ms": seconds["njt"] * 1e3,
+                "times the loop": seconds["njt"] / seconds["loop"],
+            }
+            table.add(f"{count} sequences, {label}", cells)
+
+
+SECTIONS = {"training": training, "compiled": compiled, "lookup": lookup, "split": split}
 
 if __name__ == "__main__":
     main(SECTIONS, __doc__)
