@@ -40,7 +40,7 @@ def _is_its_own_buffer(layout: Layout) -> bool:
 
 @rule("Tensor.values aten.values")
 def _values(op: Op, x: JaggedTensor) -> Tensor:
-    if _is_its_own_buffer(x._layout):
+    if x._layout.is_plain or _is_its_own_buffer(x._layout):
         return _as_values(buffer_of(x), x._layout)
     copy = copied_view(x, _packed_copy, JaggedTensor.copy_)
     return dense_view(_as_values(buffer_of(copy), copy._layout), copy)

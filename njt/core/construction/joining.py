@@ -43,11 +43,16 @@ def from_sequences(
             if x is not None:
                 return x
         tensors = [_as_tensor(sequence, dtype, device) for sequence in sequences]
-        typed = {t.dtype for t, row in zip(tensors, sequences) if type(row) is not list or row}
-        has_empty_list = any(type(row) is list and not row for row in sequences)
-        is_loose = are_lists or (has_empty_list and len(typed) == 1)
+        is_loose = are_lists or _only_empty_lists_differ(sequences, tensors)
         sequences = _made_alike(tensors, dims) if is_loose else tensors
     return _from_tensors_along(sequences, dims) if dims else _from_tensors(sequences)
+
+
+def _only_empty_lists_differ(rows: Sequence[object], tensors: list[Tensor]) -> bool:
+    if list not in [*map(type, rows)]:
+        return False
+    typed = [t.dtype for t, row in zip(tensors, rows) if type(row) is not list or row]
+    return len(typed) < len(rows) and len(set(typed)) == 1
 
 
 def _made_alike(tensors: list[Tensor], dims: list[int]) -> list[Tensor]:

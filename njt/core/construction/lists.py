@@ -2,10 +2,13 @@
 
 import itertools
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from numpy import ndarray
 
 
 def checked_tensor(data: Any, dtype: torch.dtype | None = None, device: Any = None) -> Tensor:
@@ -33,12 +36,13 @@ def _holds_arrays(data: object) -> bool:
 
 def plain_row(row: object) -> object:
     """A row of polars or pandas, or an array of objects, as lists and arrays of numbers."""
+    if _is_a(row, "numpy", "ndarray"):
+        array = cast("ndarray", row)
+        return [*map(plain_row, array)] if array.dtype.hasobject and array.ndim else array
     if _is_a(row, "polars", "Series"):
         return row.to_list()  # type: ignore[attr-defined]
     if _is_a(row, "pandas", "Series"):
-        row = row.to_numpy()  # type: ignore[attr-defined]
-    if _is_a(row, "numpy", "ndarray") and row.dtype == object and row.ndim:  # type: ignore[attr-defined]
-        return [*map(plain_row, row)]  # type: ignore[call-overload]
+        return plain_row(row.to_numpy())  # type: ignore[attr-defined]
     return row
 
 
