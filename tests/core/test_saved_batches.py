@@ -124,6 +124,20 @@ def test_a_change_before_saving_is_an_ordinary_step(name, change):
         assert_close(weight.grad, 3 * dense_sum(x))
 
 
+def test_a_checkpoint_of_a_compiled_function():
+    torch.compiler.reset()
+    step, (x, change) = saved(torch.compile(scale, backend="aot_eager")), over(from_jagged)
+    change()
+    loss = step(x, weight := new_weight())
+    x.sum()
+    loss.backward()
+    assert_close(weight.grad, dense_sum(x))
+    loss = step(x, weight)
+    change()
+    with pytest.raises(RuntimeError, match=CHANGED):
+        loss.backward()
+
+
 class Exp(torch.autograd.Function):
     """Fills its result through a dense view, as a wrapper of a kernel does."""
 

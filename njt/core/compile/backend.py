@@ -15,6 +15,7 @@ from njt._torch import dynamo
 from njt._torch.autograd import change_counter, saved_by_running_node, storage_id, version_of
 from njt._torch.dispatch import with_torch_function
 from njt.core.autograd.link import refresh
+from njt.core.autograd.versions import count_unseen_change
 from njt.core.compile.guards import (
     changes_a_shared_input,
     refuse_tracked_changes_through_dense_views,
@@ -95,6 +96,9 @@ def _compile(backend: Callable[..., Any], module: GraphModule, *args: Any, **kwa
     def run(*inputs: Any) -> Any:
         grad_mode = torch.is_grad_enabled()  # the graph may leave another one behind
         batches = [inputs[at] for at in jagged]
+        for batch in batches:  # the graph reads their data without `buffer_of`
+            if batch._versions is not None:
+                count_unseen_change(batch)
         if not changed:
             results = compiled(*inputs)
         elif _share_memory(batches, inputs):  # no guard tells these from the traced inputs
