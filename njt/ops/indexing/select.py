@@ -10,6 +10,7 @@ from njt.core.rules import Op, rule
 from njt.core.structure.nested_int import is_ragged_size
 from njt.core.structure.sizes import is_negative, require, wrap_dim
 from njt.core.tensor import JaggedTensor
+from njt.core.views.copied_views import copied_view
 from njt.core.views.mutation import view_of
 from njt.ops.common.indexing.advanced_index import AdvancedIndex
 from njt.ops.common.indexing.indices import as_int
@@ -83,4 +84,12 @@ def _narrow(op: Op, x: JaggedTensor, dim: int, start: Any, length: Any) -> Tenso
     shown = needed if isinstance(needed, int) else "more"
     ragged.require_at_least(needed, f"each sequence needs {shown} elements in dim {dim}")
     positions = torch.arange(length, device=data.device) + start
-    return AdvancedIndex(data, layout, {dim: positions}).read(data)
+    index = AdvancedIndex(data, layout, {dim: positions})
+    if layout.grid is None:
+        return index.read(data)
+    key = (*[slice(None)] * dim, positions)
+    return copied_view(
+        x,
+        lambda base: index.read(buffer_of(base)),  # type: ignore[arg-type, return-value]
+        lambda base, copy: base.__setitem__(key, copy),
+    )

@@ -73,10 +73,10 @@ def slice_scatter(b: Batch) -> Iterator[Sample]:
 
 
 OPS = [
-    Op("narrow", narrow),
+    Op("narrow", narrow, layouts=EVERY_ORDER),
     Op("", windows, title="njt.narrow", call=njt.narrow, layouts=EVERY_ORDER),
-    Op("select", select),
-    Op("slice", slices),
+    Op("select", select, layouts=EVERY_ORDER),
+    Op("slice", slices, layouts=EVERY_ORDER),
     Op("select_scatter", select_scatter),
     Op("slice_scatter", slice_scatter, layouts=NONEMPTY),
 ]
