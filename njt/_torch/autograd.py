@@ -154,3 +154,17 @@ def replace_backward(ctx: Any, around: Callable[..., object]) -> None:
 def expected_shape(node: Any, place: int) -> list[int]:
     """Of the gradient that a node takes."""
     return node._input_metadata[place].shape
+
+
+def has_aliases(tensor: Tensor) -> bool:
+    """Whether another tensor has the same memory."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2  # with Python's own
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def is_njt_s(node: Any) -> bool:
+    """Of a custom Function's node."""
+    return node._forward_cls.__module__.startswith(("njt.", "torch._functorch."))

@@ -20,3 +20,7 @@ class TwoLevelBase:
 
 class ScopedBase:
     """The base of the tensors and sizes that exist only inside `njt.vectorize`."""
+
+
+class DenseBase(Tensor):
+    """The base of the dense tensors that njt follows. It takes itself out of each call."""

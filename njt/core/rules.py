@@ -30,6 +30,8 @@ RULES: dict[Any, tuple[Rule, Op]] = {}
 SIZE_RULES: set[str] = set()
 # The rules that also serve a `SequenceFirst`, because the order of its dims means nothing to them.
 SEQUENCE_FIRST_RULES: set[Rule] = set()
+# The rules that treat each element alone.
+ELEMENTWISE_RULES: set[Rule] = set()
 
 _names: dict[Any, str] = {}
 _spellings: dict[Any, str] = {}

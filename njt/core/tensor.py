@@ -26,7 +26,7 @@ from njt._torch.symbolic import is_traced
 from njt.core import rules
 from njt.core.autograd.own_results import own_results
 from njt.core.autograd.versions import Versions
-from njt.core.bases import ScopedBase, TwoLevelBase
+from njt.core.bases import DenseBase, ScopedBase, TwoLevelBase
 from njt.core.compile.inner_tensors import InnerTensors
 from njt.core.compile.source import own_method
 from njt.core.errors import explain
@@ -54,6 +54,7 @@ _ON_SEQUENCE_FIRST = frozenset(
     rnn_relu
 """.split()
 )
+_WITH_OWN_RULES = TwoLevelBase, ScopedBase, DenseBase
 _NO_STRIDES = [(0,) * ndim for ndim in range(65)]
 
 
@@ -85,7 +86,7 @@ class JaggedTensor(InnerTensors):
     def __torch_function__(
         cls, called: Any, types: tuple, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
-        if len(types) > 1 and any(issubclass(kind, (TwoLevelBase, ScopedBase)) for kind in types):
+        if len(types) > 1 and any(issubclass(kind, _WITH_OWN_RULES) for kind in types):
             return NotImplemented  # these have their own rules
         if waiting_scopes and thread.waiting is not None and scope_for_a_batch() is not None:
             return called(*args, **(kwargs or {}))
@@ -102,7 +103,9 @@ class JaggedTensor(InnerTensors):
                 or (args and result._views is getattr(args[0], "_views", None))
             ):
                 return result  # the usual cases: no view, or one of the first argument
-            return own_results(result, (*args, kwargs))
+            result = own_results(result, (*args, kwargs))
+            copied = getattr(args[0], "_copied_view", None) if args else None
+            return result if copied is None else copied.with_dense_views(result, args[0])
         except Exception as error:
             explain(error, called, args, kwargs)
             raise

@@ -42,17 +42,8 @@ def _is_its_own_buffer(layout: Layout) -> bool:
 def _values(op: Op, x: JaggedTensor) -> Tensor:
     if x._layout.is_plain or _is_its_own_buffer(x._layout):
         return _as_values(buffer_of(x), x._layout)
-    copy = copied_view(x, _packed_copy, JaggedTensor.copy_)
+    copy = copied_view(x, standard_form, JaggedTensor.copy_)  # type: ignore[arg-type]
     return dense_view(_as_values(buffer_of(copy), copy._layout), copy)
-
-
-def _packed_copy(x: JaggedTensor) -> JaggedTensor:
-    if not torch.is_inference_mode_enabled():
-        return standard_form(x)  # type: ignore[return-value]
-    data, layout = to_packed(x)
-    with torch.inference_mode(False), torch.no_grad():  # an inference tensor counts no writes
-        data, layout = layout.with_major(min(layout.dims), data)
-        return wrap(data.clone(), layout)
 
 
 def _as_values(data: Tensor, layout: Layout) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from njt.core import rules as jagged_rules
 from njt.core.scope import thread
-from njt.ops.common.pointwise import in_place, pointwise
+from njt.ops.common.pointwise import in_place
 from njt.vectorize.containers import leaves, mapped
 
 # Whatever the user's code gave to PyTorch, or gets back from it.
@@ -104,7 +104,7 @@ class Call:
     @property
     def is_pointwise(self) -> bool:
         entry = jagged_rules.RULES.get(self.op)
-        if entry is not None and entry[0] in (pointwise, in_place):
+        if entry is not None and entry[0] in jagged_rules.ELEMENTWISE_RULES:
             return True
         if self.name in ("min", "max"):
             return isinstance(self.argument(1, "other"), Tensor)

@@ -46,8 +46,7 @@ def under_accelerate(early_loader):
     if accelerator.is_main_process:  # the only one that reads, when batches are dispatched
         with pytest.raises(RuntimeError, match="pass shard=False"):
             next(iter(prepare_data_loader(loader_of(), put_on_device=True, dispatch_batches=True)))
-    with pytest.warns(UserWarning, match="made before torch.distributed"):
-        next(iter(early_loader))
+    assert early_loader.batch_sampler.world_size == 2  # it was made before the process group
     loader = accelerator.prepare(loader_of(shard=False))
     for _ in range(EPOCHS):
         for batch in loader:

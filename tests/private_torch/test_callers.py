@@ -109,6 +109,7 @@ def test_the_backward_of_a_running_forward_can_be_replaced():
 
     x = torch.ones(3, requires_grad=True)
     y = Twice.apply(x)
+    assert not autograd.is_njt_s(y.grad_fn)
     assert list(autograd.expected_shape(y.grad_fn, 0)) == [3]
     assert torch.autograd.grad(y.sum(), x)[0].tolist() == [3, 3, 3]
     assert callers.context_of_the_running_forward() is None

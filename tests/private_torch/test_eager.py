@@ -297,3 +297,11 @@ def test_a_compiled_function_runs_as_written_in_the_eager_stance():
     compiled = torch.compile(lambda: torch.compiler.is_compiling(), backend="eager")
     with dynamo.eager_stance():
         assert not compiled()
+
+
+def test_aliases_and_the_order_of_nodes():
+    x = torch.ones(2, requires_grad=True)
+    assert not autograd.has_aliases(x)
+    alias, early, start, late = x.detach(), x * 2, autograd.next_node_number(), x * 3
+    assert autograd.has_aliases(x) and autograd.has_aliases(alias)
+    assert autograd.node_number(early.grad_fn) < start <= autograd.node_number(late.grad_fn)

@@ -31,6 +31,8 @@ from njt._torch.dispatch import without_torch_function
 from njt._torch.functorch import below_transforms, forward_ad_is_active, functorch_is_active
 from njt.core.autograd.piece_gradients import materialized, pack_piece
 from njt.core.autograd.versions import count_unseen_change, record_versions
+from njt.core.bases import DenseBase
+from njt.core.scope import thread
 from njt.core.structure.layout import Layout
 from njt.core.structure.sizes import Size, require
 from njt.core.tensor import JaggedTensor, make_wrapper
@@ -44,6 +46,9 @@ _CHANGED_THROUGH_VIEW = (
 
 def wrap(data: Tensor, layout: Layout) -> JaggedTensor:
     """The jagged tensor that `data` stores in `layout`. No other one may hold the same object."""
+    if isinstance(data, DenseBase):
+        with without_torch_function():
+            data = data.as_subclass(Tensor)
     if data.requires_grad and is_grad_enabled() and not functorch_is_active():
         return _wrap(data, layout)
     return make_wrapper(data, layout)
@@ -74,6 +79,8 @@ def buffer_of(x: JaggedTensor) -> Tensor:
         return _unwrap(x, True)  # not kept: the data would lead back to x, a cycle
     if node is not x._link:
         x._data, x._link = _unwrap(x, x._is_untracked_view), node
+        if thread.scope is not None:
+            thread.scope.adopt(node)
     return x._data
 
 

@@ -16,6 +16,7 @@ from njt._torch.autograd import change_counter, saved_by_running_node, storage_i
 from njt._torch.dispatch import with_torch_function
 from njt.core.autograd.link import refresh
 from njt.core.autograd.versions import count_unseen_change
+from njt.core.compile.flat_tokens import follow_flat_tokens
 from njt.core.compile.guards import (
     changes_a_shared_input,
     refuse_tracked_changes_through_dense_views,
@@ -25,7 +26,13 @@ from njt.core.compile.returned_views import ReturnedViews, viewed_data
 from njt.core.errors import warn_once
 from njt.core.rules import Op, rule
 from njt.core.tensor import JaggedTensor
-from njt.core.views.dense_views import DenseView, as_plain, copy_behind, kept_in_step
+from njt.core.views.dense_views import (
+    DenseView,
+    as_plain,
+    copy_behind,
+    kept_in_step,
+    link_traced_views,
+)
 from njt.core.views.mutation import changed_unseen
 
 _STORED_GRAPH = (
@@ -64,11 +71,19 @@ def _enter_with_a_dense_view(op: Op) -> None:
 
 
 def _compile(backend: Callable[..., Any], module: GraphModule, *args: Any, **kwargs: Any) -> Any:
+    around = follow_flat_tokens(module, args[0])
+    return around(_compile_graph(backend, module, *args, **kwargs))
+
+
+def _compile_graph(
+    backend: Callable[..., Any], module: GraphModule, *args: Any, **kwargs: Any
+) -> Any:
     for part, rewrite in itertools.product(module.modules(), GRAPH_PASSES):
         if isinstance(part, GraphModule):
             rewrite(part)
     if all(_is_ours_or_plain(tensor) for tensor in args[0]):
         dynamo.keep_torch_functions_on()  # what was inlined belongs to a batch with two levels
+    link_traced_views(dynamo.example_value(node) for node in module.graph.nodes)
     if changes_a_shared_input() or _leaves_a_dense_view_behind(module):
         if dynamo.graph_is_stored():
             raise RuntimeError(_SHARED_INPUT)
@@ -84,6 +99,8 @@ def _compile(backend: Callable[..., Any], module: GraphModule, *args: Any, **kwa
     jagged = [at for at, value in enumerate(values) if isinstance(value, JaggedTensor)]
     tensors = [at for at, value in enumerate(values) if isinstance(value, Tensor)]
     changed = [at for at in tensors if views.was_changed(placeholders[at])]
+    if changed and any(isinstance(value, DenseView) for value in args[0]):
+        return module.forward  # eagerly, where a copy and its base follow each other
     if _may_save_a_changed_input(module, [values[at] for at in changed if at in jagged]):
         warn_once(_RUNS_EAGERLY)
         return module.forward

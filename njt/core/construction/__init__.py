@@ -121,9 +121,7 @@ def narrow(
     """From each row of a batch, the `length` elements along `dim` that begin at `start`.
 
     `start` and `length` are ints or one int per row, and a negative start counts from the row's
-    end. Of a jagged batch, `dim` is a ragged dim and the result is a view with gaps. So it is of a
-    dense one, if the batch dim and `dim` can merge without a copy, as for dim 1 of a contiguous
-    tensor.
+    end. The result is a view with gaps. Of a jagged batch, `dim` must be a ragged dim.
     """
     _check_layout(layout)
     return from_windows(tensor, dim, _per_row(start, tensor), _per_row(length, tensor))

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from njt._torch.symbolic import is_traced
-from njt.core.autograd.link import as_view
+from njt.core.autograd.link import as_view, buffer_of
 from njt.core.compile.graph_op import graph_op
 from njt.core.construction.arguments import check_dense, padded_dim, ragged_dims
 from njt.core.construction.trusted import from_rows, from_values, packed_layout
@@ -17,6 +17,7 @@ from njt.core.structure.layout import Gaps, Layout
 from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import Size, guard_or_false, read_size, wrap_dim
 from njt.core.tensor import JaggedTensor
+from njt.core.views.copied_views import copied_view
 from njt.core.views.dense_views import DenseView, as_plain
 from njt.core.views.mutation import register_view
 from njt.kernels import padding
@@ -47,7 +48,8 @@ def _view_of_values(
     if not isinstance(values, DenseView):
         return as_view(from_values(values, Layout(ragged, dim, gaps)))
     x = from_values(as_plain(values), Layout(ragged, dim, gaps))
-    register_view(values._copy, x)
+    if values._copy is not None:
+        register_view(values._copy, x)
     return x
 
 
@@ -93,11 +95,46 @@ def _windows(dense: Tensor, dim: int, start: Tensor, length: Tensor) -> JaggedTe
     dim = padded_dim(dim, dense)
     count, room = dense.shape[0], dense.shape[dim]
     first, length = _checked_windows(start, length, count, room, "row")
-    offsets = torch.arange(count + 1, device=first.device) * room + F.pad(first, (0, 1))
-    ragged = Ragged.from_lengths(length).to(dense.device)
-    values = dense.movedim(dim, 1).flatten(0, 1).movedim(0, dim - 1)
-    gaps = Gaps(ragged, offsets=offsets)
-    return as_view(from_values(values, Layout(ragged, dim, gaps)))
+    ragged, rows = Ragged.from_lengths(length).to(dense.device), dense.movedim(dim, 1)
+
+    def windows(values: Tensor, step: Size) -> JaggedTensor:
+        """`step` rows of `values` lie between the starts of two rows of the batch."""
+        offsets = torch.arange(count + 1, device=first.device) * step + F.pad(first, (0, 1))
+        gaps = Gaps(ragged, offsets=offsets.clamp(max=values.shape[0]))
+        return as_view(from_values(values.movedim(0, dim - 1), Layout(ragged, dim, gaps)))
+
+    def take(base: Tensor) -> JaggedTensor:
+        return windows(base.movedim(dim, 1).flatten(0, 1), room)
+
+    def put(base: Tensor, copy: JaggedTensor) -> None:
+        base.movedim(dim, 1).copy_(
+            buffer_of(copy)[0].movedim(dim - 1, 0).unflatten(0, (count, room))
+        )
+
+    outer, inner, *strides = rows.stride()
+    if (
+        guard_or_false(outer == inner * room)
+        or guard_or_false(count <= 1)
+        or guard_or_false(room <= 1)
+        or guard_or_false(rows.numel() == 0)
+    ):
+        return take(dense)
+    if (
+        not (is_traced(dense) or dense.requires_grad)
+        and inner
+        and outer % inner == 0
+        and outer > inner * room
+    ):
+        # A true view. Its gaps overlap the other heads, which autograd could not follow.
+        step = outer // inner
+        return windows(
+            rows.as_strided([(count - 1) * step + room, *rows.shape[2:]], [inner, *strides]), step
+        )
+    if dense.is_inference():
+        raise RuntimeError(
+            "in inference mode, no view can follow a tensor with these strides: call contiguous()"
+        )
+    return copied_view(dense, take, put)
 
 
 def _one_per_sequence(name: str, indices: Any, count: Size) -> Tensor:

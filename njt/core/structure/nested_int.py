@@ -84,6 +84,29 @@ class _Unknown:
         return self, self
 
 
+class TokenCount(int):
+    """How many rows flattened tokens have. Divided by their ragged size, it is the batch size."""
+
+    structure: Callable[[], Ragged]
+
+    def __new__(cls, rows: int, structure: Callable[[], Ragged]) -> TokenCount:
+        count = super().__new__(cls, rows)
+        count.structure = structure
+        return count
+
+    def __floordiv__(self, size: int) -> int:
+        return self.structure().count if self._is_the_sum_of(size) else int(self) // size
+
+    def __mod__(self, size: int) -> int:
+        return 0 if self._is_the_sum_of(size) else int(self) % size
+
+    def _is_the_sum_of(self, size: object) -> bool:
+        return isinstance(size, NestedInt) and size == self.structure().size
+
+    def __reduce__(self) -> tuple:
+        return int, (int(self),)
+
+
 class NestedInt(SymInt):
     """Equal to an int or another ragged size if every length is. Multiples of it work in shapes.
 

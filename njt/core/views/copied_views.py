@@ -5,15 +5,23 @@ the base is read in before the copy is next used.
 """
 
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from njt._torch.autograd import forward_grad_is_enabled, version_of
+from njt._torch.autograd import forward_grad_is_enabled, storage_id, version_of
+from njt._torch.functorch import functorch_is_active
+from njt._torch.symbolic import is_traced
 from njt.core.autograd.link import buffer_of, wrap
+from njt.core.scope import thread
+from njt.core.structure.layout import Layout
+from njt.core.structure.ragged import Ragged
 from njt.core.tensor import JaggedTensor
+from njt.core.views.dense_views import DenseView, dense_view
 from njt.core.views.mutation import catch_up, change_shared_buffer
 
+_Base = TypeVar("_Base", bound=Tensor)
 _READ_ONLY = (
     "this would be a view in dense PyTorch, but the ragged dim makes it a copy, so the change "
     "would not reach its base. Use the out-of-place op, or clone() it"
@@ -25,16 +33,37 @@ _OUT_OF_STEP = (
 
 
 def copied_view(
-    base: JaggedTensor,
-    take: Callable[[JaggedTensor], JaggedTensor],
-    put: Callable[[JaggedTensor, JaggedTensor], object] | None = None,
+    base: _Base,
+    take: Callable[[_Base], JaggedTensor],
+    put: Callable[[_Base, JaggedTensor], object] | None = None,
     is_reshape: bool = False,
 ) -> JaggedTensor:
     """`take(base)`, a copy, made to act as a view. Without `put(base, copy)`, writes raise."""
-    copy = take(base)
+    if torch.is_inference_mode_enabled() and not is_traced(getattr(base, "_data", base)):
+        with torch.inference_mode(False), torch.no_grad():  # an inference tensor counts no writes
+            copy = take(base)
+    else:
+        copy = take(base)
     copy._copied_view, copy._catch_up = _CopiedView(base, copy, take, put), catch_up
     copy._is_a_view, copy._copied_view.is_reshape = True, is_reshape
     return copy
+
+
+def copied_dense_view(
+    base: JaggedTensor,
+    take: Callable[[JaggedTensor], Tensor],
+    put: Callable[[JaggedTensor, Tensor], object],
+) -> Tensor:
+    """The same where `take(base)` is dense, as `x[:, 0]` is."""
+    if thread.scope is not None or functorch_is_active():  # a scope follows its copies itself
+        return take(base)
+
+    def as_a_batch(base: JaggedTensor) -> JaggedTensor:
+        dense = take(base)
+        return wrap(dense[None, None], Layout(Ragged.uniform(1, 1, dense.device), 1))
+
+    copy = copied_view(base, as_a_batch, lambda base, copy: put(base, buffer_of(copy)[0, 0]))
+    return dense_view(buffer_of(copy).squeeze((0, 1)), copy)
 
 
 def reshaped_base(x: JaggedTensor) -> JaggedTensor | None:
@@ -52,7 +81,7 @@ class _CopiedView:
     is_expanded = False  # so the dense view is not contiguous, although this copy is
 
     def __init__(
-        self, base: JaggedTensor, copy: JaggedTensor, take: Callable, put: Callable | None
+        self, base: Tensor, copy: JaggedTensor, take: Callable, put: Callable | None
     ) -> None:
         self.base, self.take, self.put = base, take, put
         self.data, self.layout = copy._data, copy._layout
@@ -60,7 +89,22 @@ class _CopiedView:
         self.record_versions()
 
     def _base_version(self) -> tuple[int, int]:
+        if not isinstance(self.base, JaggedTensor):
+            return version_of(self.base), 0
         return version_of(self.base._data), self.base._changes  # inference mode counts no version
+
+    def with_dense_views(self, results: object, x: JaggedTensor) -> object:
+        """What an op gave for `x`, the copy or one of its views. A dense view acts as one too."""
+        if type(results) in (tuple, list):
+            return type(results)(self.with_dense_views(each, x) for each in results)  # type: ignore[attr-defined, call-arg]
+        is_dense = (
+            isinstance(results, Tensor)
+            and not isinstance(results, (JaggedTensor, DenseView))
+            and results.layout is torch.strided
+        )
+        if not is_dense or functorch_is_active() or storage_id(results) != storage_id(self.data):  # type: ignore[arg-type]
+            return results
+        return dense_view(results, x)  # type: ignore[arg-type]
 
     def record_versions(self) -> None:
         self.own_version, self.base_version = version_of(self.data), self._base_version()
@@ -87,7 +131,7 @@ class _CopiedView:
 
     def synchronize(self, x: JaggedTensor) -> None:
         """`x` is the copy or one of its views. A dense view or a graph may have changed it."""
-        if self.base._catch_up is not None:
+        if isinstance(self.base, JaggedTensor) and self.base._catch_up is not None:
             self.base._catch_up(self.base)
         was_changed = version_of(self.data) != self.own_version
         is_stale = self._base_version() != self.base_version

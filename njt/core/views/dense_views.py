@@ -21,7 +21,8 @@ from njt._torch.functorch import functorch_is_active
 from njt._torch.symbolic import is_traced
 from njt._torch.tensors import tree_leaves, tree_map
 from njt.core import rules
-from njt.core.bases import JaggedBase
+from njt.core.bases import DenseBase, JaggedBase
+from njt.core.scope import thread
 from njt.core.tensor import JaggedTensor
 from njt.core.views.mutation import catch_up
 
@@ -30,12 +31,13 @@ if TYPE_CHECKING:
     from numpy.typing import DTypeLike
 
 _T = TypeVar("_T")
+_OF_THE_ENGINE = torch.autograd.grad, torch.autograd.backward  # which tell tensors by identity
 
 
-class DenseView(Tensor):
+class DenseView(DenseBase):
     """To its user a plain tensor. Only its views are of this class too."""
 
-    _copy: JaggedTensor
+    _copy: JaggedTensor | None
 
     @classmethod
     def __torch_function__(
@@ -54,7 +56,9 @@ class DenseView(Tensor):
                 return called(*args, **kwargs)
         views = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, DenseView)]
         with kept_in_step(views):
-            if len(types) > 1:  # the other class needs its own torch function
+            if called in _OF_THE_ENGINE and any(issubclass(kind, JaggedBase) for kind in types):
+                result = JaggedTensor.__torch_function__(called, (), args, kwargs)
+            elif not all(issubclass(kind, DenseView) for kind in types):  # it has its own function
                 args, kwargs = tree_map(as_plain, (args, kwargs))
                 result = called(*args, **kwargs)
             else:
@@ -84,7 +88,8 @@ class DenseView(Tensor):
         """Read-only, since a write through NumPy could not be passed on."""
         with kept_in_step([self]):
             array = as_plain(self).numpy(force=force)
-        array.flags.writeable = False
+        if self._copy is not None:
+            array.flags.writeable = False
         return array
 
     def __array__(self, dtype: DTypeLike | None = None) -> ndarray:
@@ -108,7 +113,9 @@ def dense_view(view: Tensor, copy: JaggedTensor) -> Tensor:
     if is_traced(view):  # njt.core.compile.backend looks for changes to either
         vars(view)["_copy"] = copy
         return view
-    if functorch_is_active():  # whose tensors can have no subclass
+    if (
+        functorch_is_active() or thread.scope is not None
+    ):  # which has no subclass, or follows itself
         return view
     result = view.as_subclass(DenseView)
     result._copy = copy
@@ -120,6 +127,21 @@ def copy_behind(value: object) -> JaggedTensor | None:
     return vars(value).get("_copy") if isinstance(value, Tensor) else None
 
 
+def link_traced_views(values: Iterable[object]) -> None:
+    """In a graph, a view of a result of `dense_view` is a plain tensor. This makes it one too."""
+    copies: dict[int, JaggedTensor] = {}
+    for value in tree_leaves(list(values)):
+        if (
+            isinstance(value, Tensor)
+            and not isinstance(value, JaggedBase)
+            and value.layout is torch.strided
+        ):
+            if (copy := copy_behind(value)) is not None:
+                copies[storage_id(value)] = copy
+            elif copies and storage_id(value) in copies:
+                vars(value)["_copy"] = copies[storage_id(value)]
+
+
 def as_plain(value: _T) -> _T | Tensor:
     with without_torch_function():
         return value.as_subclass(Tensor) if isinstance(value, DenseView) else value
@@ -128,7 +150,7 @@ def as_plain(value: _T) -> _T | Tensor:
 @contextlib.contextmanager
 def kept_in_step(views: Iterable[DenseView]) -> Iterator[None]:
     """Around whatever may read or change these."""
-    copies = [view._copy for view in views]
+    copies = [view._copy for view in views if view._copy is not None]
     for copy in copies:
         catch_up(copy)
     yield
@@ -140,9 +162,13 @@ def _linked(result: object, views: list[DenseView]) -> object:
     if type(result) is not Tensor or result.layout is not torch.strided or functorch_is_active():
         return result
     with without_torch_function():
-        shared = (view for view in views if storage_id(view) == storage_id(result))
-        source = next(shared, None)
-    return result if source is None else dense_view(result, source._copy)
+        shared = (
+            view._copy
+            for view in views
+            if view._copy is not None and storage_id(view) == storage_id(result)
+        )
+        copy = next(shared, None)
+    return result if copy is None else dense_view(result, copy)
 
 
 def _enter_graph() -> bool:

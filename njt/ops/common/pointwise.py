@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from njt.core.autograd.link import buffer_of, to_packed, wrap
-from njt.core.rules import Op
+from njt.core.rules import ELEMENTWISE_RULES, Op
 from njt.core.tensor import JaggedTensor
 from njt.core.views.mutation import mutate
 from njt.ops.common.broadcasting import align, broadcast, expand_unit_lengths
@@ -64,3 +64,6 @@ def with_several_results(op: Op, x: JaggedTensor, *args: Any, **kwargs: Any) -> 
     data, layout = to_packed(x)
     results = op(data, *args, **kwargs)
     return type(results)([wrap(result, layout) for result in results])
+
+
+ELEMENTWISE_RULES.update((pointwise, in_place))

@@ -4,6 +4,7 @@ Ints, slices and None give a view, with one exception: an int in the only ragged
 no stride describes, so `x[:, 0]` is a dense copy. `x[:, 0] += 1` still works, being an assignment.
 """
 
+import functools
 from numbers import Integral
 from typing import Any
 
@@ -14,9 +15,12 @@ from njt._torch.dispatch import dispatch_mode_count
 from njt.core.autograd.link import buffer_of, to_packed, wrap
 from njt.core.rules import Op, name_of, rule
 from njt.core.structure.layout import Layout
+from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import Size, guard_or_false, require
 from njt.core.structure.validation import readable
 from njt.core.tensor import JaggedTensor
+from njt.core.views.copied_views import copied_dense_view
+from njt.core.views.flat_tokens import flat_tokens
 from njt.core.views.mutation import mutate, mutate_buffer, view_of
 from njt.ops.common.broadcasting import broadcast
 from njt.ops.common.indexing.advanced_index import (
@@ -239,7 +243,10 @@ def _get(op: Op | None, x: Tensor, key: Any) -> Tensor:
         _check_mask(items[0], data, layout, 0)
         rows, *columns = nonzero(to_packed(items[0])[0].squeeze(0)).unbind(1)
         data = data.squeeze(0)
-        return data[(rows, *columns)] if columns else data.index_select(0, rows)
+        picked = data[(rows, *columns)] if columns else data.index_select(0, rows)
+        return flat_tokens(
+            picked, functools.partial(_picked, layout.ragged, rows), layout.ragged.count
+        )
     target = _Target(buffer_of(x), layout, items)
     data, layout, indices, points = target.data, target.layout, target.indices, target.points
     if not indices and not points:
@@ -248,7 +255,18 @@ def _get(op: Op | None, x: Tensor, key: Any) -> Tensor:
         return view_of(x, *line_at(data, layout, *points.popitem()))
     if not points and list(indices) == [0] and indices[0].ndim == 1:
         return pick_sequences(data, layout, whole_sequences(indices[0], layout.ragged))
-    return target.advanced_index().read(data)
+    if indices:
+        return target.advanced_index().read(data)
+
+    def take(base: JaggedTensor) -> Tensor:
+        own = _Target(buffer_of(base), base._layout, items)
+        return own.advanced_index().read(own.data)
+
+    return copied_dense_view(x, take, lambda base, value: _put(base, tuple(items), value))
+
+
+def _picked(ragged: Ragged, rows: Tensor) -> Ragged:
+    return Ragged.from_offsets(torch.searchsorted(rows.contiguous(), ragged.offsets))
 
 
 def _as_key(indices: Any) -> tuple[Any, ...]:

@@ -8,10 +8,10 @@ from torch import Tensor
 from njt.core.autograd.link import buffer_of
 from njt.core.rules import Op, rule
 from njt.core.structure.nested_int import is_ragged_size
-from njt.core.structure.sizes import is_negative, require, wrap_dim
+from njt.core.structure.sizes import Size, is_negative, require, wrap_dim
 from njt.core.tensor import JaggedTensor
-from njt.core.views.copied_views import copied_view
-from njt.core.views.mutation import view_of
+from njt.core.views.copied_views import copied_dense_view, copied_view
+from njt.core.views.mutation import mutate_buffer, view_of
 from njt.ops.common.indexing.advanced_index import AdvancedIndex
 from njt.ops.common.indexing.indices import as_int
 from njt.ops.common.indexing.slices import line_at, slice_view
@@ -55,7 +55,7 @@ def _select(op: Op, x: JaggedTensor, dim: int, index: Any) -> Tensor:
         return view_of(x, data.select(dim, index), layout.without_dims([dim]))
     if layout.grid is not None:
         return view_of(x, *line_at(data, layout, dim, index))
-    return AdvancedIndex(data, layout, {}, {dim: index}).read(data)
+    return _at_positions(x, {}, {dim: index})
 
 
 @rule("narrow")
@@ -84,12 +84,19 @@ def _narrow(op: Op, x: JaggedTensor, dim: int, start: Any, length: Any) -> Tenso
     shown = needed if isinstance(needed, int) else "more"
     ragged.require_at_least(needed, f"each sequence needs {shown} elements in dim {dim}")
     positions = torch.arange(length, device=data.device) + start
-    index = AdvancedIndex(data, layout, {dim: positions})
-    if layout.grid is None:
-        return index.read(data)
-    key = (*[slice(None)] * dim, positions)
-    return copied_view(
-        x,
-        lambda base: index.read(buffer_of(base)),  # type: ignore[arg-type, return-value]
-        lambda base, copy: base.__setitem__(key, copy),
-    )
+    return _at_positions(x, {dim: positions}, {})
+
+
+def _at_positions(x: JaggedTensor, indices: dict[int, Tensor], points: dict[int, Size]) -> Tensor:
+    """The same positions of each sequence. They are a copy, which acts as a view."""
+
+    def index(base: JaggedTensor) -> AdvancedIndex:
+        return AdvancedIndex(buffer_of(base), base._layout, dict(indices), dict(points))
+
+    def take(base: JaggedTensor) -> Tensor:
+        return index(base).read(buffer_of(base))
+
+    def put(base: JaggedTensor, value: Tensor) -> None:
+        mutate_buffer(base, lambda data: index(base).write(data, value, False))
+
+    return (copied_dense_view if x._layout.grid is None else copied_view)(x, take, put)  # type: ignore[arg-type]

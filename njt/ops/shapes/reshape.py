@@ -21,7 +21,8 @@ from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import Size, as_sizes, guard_or_false, require, wrap_dim
 from njt.core.structure.traced_size import ragged_of
 from njt.core.tensor import JaggedTensor
-from njt.core.views.copied_views import copied_view
+from njt.core.views.copied_views import copied_dense_view, copied_view
+from njt.core.views.flat_tokens import flat_tokens
 from njt.core.views.mutation import view_of
 from njt.kernels.common.indexing import copy_to_rows_
 from njt.ops.common.indexing.indices import as_int
@@ -310,8 +311,31 @@ def _merge_batch(x: JaggedTensor, sizes: list[Size], may_copy: bool) -> Tensor:
         first = layout.total * width // prod(rest)
     if not may_copy and not _is_in_order(x):
         raise RuntimeError(_NEEDS_A_COPY)
-    data = _in_sequence_order(x)
-    return data.reshape(first, *rest) if may_copy else data.view(first, *rest)
+    return _tokens_of(x, [first, *rest], may_copy)
+
+
+def _tokens_of(x: JaggedTensor, sizes: list[Size], may_copy: bool) -> Tensor:
+    """The sequences one after the other, as a dense tensor."""
+    layout, shape = x._layout, x._data.shape
+    width = prod(size for dim, size in enumerate(shape) if dim != layout.dim)
+
+    def take(base: JaggedTensor) -> Tensor:
+        data = _in_sequence_order(base)
+        return data.reshape(sizes) if may_copy else data.view(sizes)
+
+    def put(base: JaggedTensor, value: Tensor) -> None:
+        packed = layout.packed
+        flat = Layout(packed.blocks.scaled(width), 1)
+        base.copy_(_in_the_shape_of(base, wrap(value.reshape(1, -1), flat)))
+
+    is_a_copy = not _is_in_order(x) and _is_a_view_when_dense(x, [1, *sizes], 1)
+    dense = copied_dense_view(x, take, put) if is_a_copy else take(x)
+    if x._copied_view is not None:
+        dense = x._copied_view.with_dense_views(dense, x)
+    blocks, row = layout.blocks, prod(sizes[1:])
+    return flat_tokens(
+        dense, lambda: blocks.scaled(width, row) if row else blocks, layout.ragged.count
+    )
 
 
 def _reshape_grid(x: JaggedTensor, sizes: list[Size], dims: list[int], may_copy: bool) -> Tensor:
@@ -366,7 +390,7 @@ def _flatten(op: Op, x: JaggedTensor, start_dim: int = 0, end_dim: int = -1) -> 
     if start > 0:
         return _reshape(x, [layout.ragged.count, *shape[1:start], -1, *shape[end + 1 :]], True)
     rows = layout.total * prod(n for dim, n in enumerate(shape[: end + 1]) if dim != layout.dim)
-    return _in_sequence_order(x).reshape(rows, *shape[end + 1 :])
+    return _tokens_of(x, [rows, *shape[end + 1 :]], True)
 
 
 def _flatten_into_batch(x: JaggedTensor, end: int) -> Tensor:

@@ -104,8 +104,11 @@ def _split_by_size(op: Op, x: JaggedTensor, *args: Any, dim: int = 0, **sizes: A
         whole = x._layout.ragged_at(dim)
         if isinstance(size, (list, tuple)):
             whole.require(lambda n: n == sum(size), "the sizes must add up to each length")
-            pieces = x.narrow(dim, 0, sum(size)).split(size, dim)
-            return tuple(piece.clone(memory_format=torch.contiguous_format) for piece in pieces)
+            if (
+                whole.traced or x._layout.grid is not None
+            ):  # a graph cannot return views of one copy
+                return tuple(x.narrow(dim, end - n, n) for n, end in zip(size, accumulate(size)))
+            return x.narrow(dim, 0, sum(size)).split(size, dim)
         require(size > 0, lambda: f"the size must be positive, got {size}")
         count = _common_count(
             whole,

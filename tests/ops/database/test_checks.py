@@ -25,7 +25,7 @@ PROTOCOLS = """__dir__ _cdata _has_compatible_shallow_copy_type _is_zerotensor _
     new_empty_strided"""
 NEED_AN_ACCELERATOR = "cuda xpu pin_memory _pin_memory record_stream"
 ON_LISTS = r"_foreach_|_fused_(?!rms)|_amp_"  # tests/ops/test_foreach.py has these
-NOT_OPS = set(f"{AUTOGRAD_STATE} {MEMORY} {PROTOCOLS} {NEED_AN_ACCELERATOR}".split())
+NOT_OPS = set(f"{AUTOGRAD_STATE} {MEMORY} {PROTOCOLS} {NEED_AN_ACCELERATOR} enter_graph".split())
 
 
 def test_every_rule_has_an_entry():
