@@ -18,7 +18,7 @@ from njt.vectorize.call import Argument, Op
 from njt.vectorize.compile import call_in_a_graph, register
 from njt.vectorize.containers import leaves_of, zipped
 from njt.vectorize.scope import Scope
-from njt.vectorize.split import Batched, run_split
+from njt.vectorize.split import is_a_list_of_items, run_split
 from njt.vectorize.subclass import Options, same_name_subclass
 from njt.vectorize.values.per_sequence import count_among, differs, from_sequence_first, rows
 
@@ -83,7 +83,7 @@ def call_vectorized(
     is_nested = thread.active is not None
     if is_nested and not options.split:
         return function(*args, **kwargs)
-    found = leaves_of((args, kwargs), opens_objects=options.split)
+    found = leaves_of((args, kwargs), opens_objects=options.split or bool(options.batched))
     batch = next((x for x in found if isinstance(x, Tensor) and differs(x)), None)
     if batch is None and (is_nested or thread.waiting is not None):
         return function(*args, **kwargs)
@@ -116,12 +116,14 @@ def _step(scope: Scope, run: Callable[[], Argument], *, is_open: bool) -> Argume
 
     def for_the_caller() -> Argument:
         result = run()
-        if thread.active is not scope or (type(result) is JaggedTensor and not scope.totals_in):
+        if thread.active is not scope or (
+            type(result) is JaggedTensor and not torch.is_grad_enabled() and not scope.totals_in
+        ):
             return result
         if inspect.isawaitable(result) or inspect.isasyncgen(result):
             raise TypeError("njt.vectorize cannot follow a coroutine: vectorize what it calls")
         with scope.reopened():
-            return zipped(scope.ordinary, [result], opens_objects=True, in_place=True)
+            return zipped(scope.returned, [result], opens_objects=True, in_place=True)
 
     def in_the_scope() -> Argument:
         with scope:
@@ -146,11 +148,15 @@ def _steps(scope: Scope, generator: Argument) -> Generator:
             value = _step(scope, functools.partial(step, given), is_open=scope.has_opened)
             try:
                 step, given = generator.send, (yield value)
-            except BaseException as error:  # it is meant for the generator
+            except GeneratorExit:
+                _step(scope, generator.close, is_open=scope.has_opened)
+                raise
+            except Exception as error:  # it is meant for the generator
                 step, given = generator.throw, error
     except StopIteration as stop:
-        return zipped(scope.ordinary, [stop.value], opens_objects=True, in_place=True)
+        return zipped(scope.returned, [stop.value], opens_objects=True, in_place=True)
     finally:
+        given = None  # an error, whose traceback holds this frame
         scope.depth -= 1
         scope.close()
 
@@ -176,9 +182,9 @@ def _with_rows(
         if type(value) is JaggedTensor or value is None:
             return value
         if name in options.batched:
-            if type(value) is list and not any(isinstance(x, Tensor) and differs(x) for x in value):
+            if is_a_list_of_items(value):
                 require_rows(name, len(value))
-                return Batched(value)
+                return value
             return zipped(functools.partial(as_rows, name), [value])
         for x in () if name in options.shared else leaves_of(value):
             if type(x) is Tensor and x.ndim and guard_or_false(x.shape[0] == count):

@@ -12,6 +12,8 @@ from torch.autograd.graph import Node
 from njt._torch.autograd import (
     expected_shape,
     forward_grad_is_enabled,
+    is_njt_s,
+    node_number,
     replace_backward,
     replace_saved_tensors_hooks,
     saved_tensors_hooks,
@@ -57,14 +59,25 @@ def keep_scope(scope: ScopeState) -> None:
         replace_saved_tensors_hooks(hooks[0], _InScope(scope, hooks[1]))
     if not forward_grad_is_enabled() and not torch.is_inference_mode_enabled():
         ctx = context_of_the_running_forward()
-        if ctx is not None and "apply" not in vars(ctx) and any(ctx.needs_input_grad):
-            replace_backward(ctx, _InScope(scope, _backward))
+        if ctx is not None and any(ctx.needs_input_grad):
+            adopt(scope, ctx)
+
+
+def adopt(scope: ScopeState, node: Argument) -> None:
+    """If `node` is that of a user's Function in this call, its backward will run in the scope."""
+    is_new = isinstance(node, BackwardCFunction) and "apply" not in vars(node)
+    if is_new and not is_njt_s(node) and node_number(node) >= scope.first_node:
+        replace_backward(node, _InScope(scope, _backward))
+        for earlier, _ in node.next_functions:  # one Function may feed the next
+            adopt(scope, earlier)
 
 
 def _backward(ctx: Argument, backward: Callable[..., Argument], *gradients: Argument) -> Argument:
     """Autograd wants each gradient to be of its input's kind."""
     may_mix = not any(map(differs, leaves(gradients)))
-    results = backward(ctx, *gradients)
+    # For a result that was not used, autograd has made zeros in the wrapper's empty shape.
+    is_blank = [type(g) is Tensor and g.ndim > 0 and not any(g.shape) for g in gradients]
+    results = backward(ctx, *(g.new_zeros(()) if b else g for g, b in zip(gradients, is_blank)))
     edges = (edge for edge in ctx.next_functions if edge[0] is not None)
     is_one = not isinstance(results, tuple)
     with current().reopened():

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import enum
-from collections.abc import Callable, Iterable, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
 from types import ModuleType
 from typing import Any, TypeAlias, TypeVar
 
@@ -125,3 +125,16 @@ def leaves_of(value: Tree, *, opens_objects: bool = False) -> list[Tree]:
             seen[id(value)] = value
             waiting += reversed(parts.values())
     return found
+
+
+def is_an_array(value: Tree) -> bool:
+    """Whether it is one of NumPy's, with dims."""
+    return type(value).__name__ == "ndarray" and value.ndim > 0
+
+
+def lists_in(value: Tree, _within: tuple[int, ...] = ()) -> Iterator[Tree]:
+    """The lists and arrays in `value`, at any depth."""
+    if isinstance(value, list) or is_an_array(value):
+        yield value
+    for part in () if id(value) in _within else (parts_of(value, True) or {}).values():
+        yield from lists_in(part, (*_within, id(value)))

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from njt._torch.autograd import base_of
+from njt._torch.autograd import base_of, forward_grad_is_enabled
 from njt.core.autograd.link import to_packed, wrap
 from njt.core.tensor import JaggedTensor
 from njt.vectorize.state import current
@@ -42,7 +42,7 @@ class Copy:
         self.root, self.dtype = weakref.ref(base_of(data)), data.dtype
         storage = torch.func.debug_unwrap(data).untyped_storage()
         self.storage = weakref.ref(storage, lambda _: copies.pop(key, None))
-        self.keeps_alive = base  # or another tensor could get its id
+        self.keeps_alive = data_of(base)  # or another tensor could get its id
 
     def data(self) -> Tensor:
         root, storage = self.root(), self.storage()
@@ -77,7 +77,8 @@ def note_copy(
 def before_a_change(memory: int) -> None:
     copies = current().copies
     own = copies.get(memory)
-    if own is not None and own.put is None:
+    in_a_function = not (forward_grad_is_enabled() or torch.is_inference_mode_enabled())
+    if own is not None and (own.put is None or (in_a_function and own.keeps_alive.requires_grad)):
         raise RuntimeError(_READ_ONLY)
     if own is not None:
         before_a_change(own.base)

@@ -27,7 +27,7 @@ from njt.vectorize.rules import masks, whole_batch
 from njt.vectorize.rules.fallback import without_a_rule
 from njt.vectorize.rules.questions import QUESTIONS
 from njt.vectorize.state import ANOTHER_CALL, ScopeState, current
-from njt.vectorize.values.base import ScopedTensor, memory_of, note_constant
+from njt.vectorize.values.base import ScopedTensor, data_of, memory_of, note_constant
 from njt.vectorize.values.batch_total import BatchTotal, Traits, batch_total
 from njt.vectorize.values.count import COUNTS, batch_value, is_a_total, is_count
 from njt.vectorize.values.lazy_mask import LazyMask
@@ -94,7 +94,8 @@ def _changing(scope: ScopeState, targets: list[Tensor], rule: Rule, call: Call) 
     result = rule(call)
     for target in targets:
         if getattr(target, "is_filled", True):
-            after_a_change(memory_of(target))
+            with torch.set_grad_enabled(torch.is_grad_enabled() and data_of(target).requires_grad):
+                after_a_change(memory_of(target))
             if isinstance(target, ScopedTensor):
                 target.note_change()
             if type(target) is BatchTotal:

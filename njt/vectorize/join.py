@@ -12,13 +12,13 @@ from njt._torch.dispatch import without_any_torch_function
 from njt.core.tensor import JaggedTensor
 from njt.ops.common.fallback import batch_results
 from njt.vectorize.call import Argument, Call, run
-from njt.vectorize.containers import Unlike, leaves, parts_of, with_parts, zipped
+from njt.vectorize.containers import Unlike, is_an_array, leaves, parts_of, with_parts, zipped
 from njt.vectorize.rules.whole_batch import is_unchanged
 from njt.vectorize.state import ScopeState, current
 from njt.vectorize.values.base import ScopedTensor, data_of
 from njt.vectorize.values.batch_total import BatchTotal, Traits, batch_total
 from njt.vectorize.values.count import COUNTS, batch_size
-from njt.vectorize.values.length import Length, is_a_number
+from njt.vectorize.values.length import Length, is_a_number, is_literally
 from njt.vectorize.values.per_sequence import (
     Axis,
     axis_of,
@@ -150,7 +150,7 @@ class ScopedResults(_Results):
             with without_any_torch_function():
                 is_custom = any_requires_grad(x) and not hasattr(x.grad_fn, "watched")
             with scope.reopened():
-                if x.recipe is None or is_custom or not is_unchanged(x):
+                if x.recipe is None or is_custom or self.knows_the_count or not is_unchanged(x):
                     raise CannotJoin(_NO_BATCH)
         with torch.set_grad_enabled(any(data_of(x).requires_grad for x in parts)):
             result = leaves([self._again([x.recipe[0] for x in parts])])[parts[0].recipe[1]]
@@ -163,13 +163,6 @@ class ScopedResults(_Results):
         key = tuple(map(id, calls))
         if key in self.done:
             return self.done[key][1]
-        is_arithmetic = first.is_pointwise or not first.tensors
-        if (
-            self.knows_the_count
-            and is_arithmetic
-            and any(type(x) in (int, float) for x in first.found)
-        ):
-            raise CannotJoin("a number may come from the size of a group")
         args, kwargs = zipped(self._value, [(call.args, call.kwargs) for call in calls])  # type: ignore[union-attr]
         if first.is_in_place:
             args = run(Tensor.clone, args[0]), *args[1:]
@@ -180,7 +173,7 @@ class ScopedResults(_Results):
 
 
 class DenseResults(_Results):
-    """`probe` is the result for some `copies` of the first sequence."""
+    """`probe` is the result for the first sequence in a batch of `copies` of its size."""
 
     def __init__(
         self,
@@ -214,16 +207,16 @@ class DenseResults(_Results):
                 for key, part in inner[0].items()
             }
             return with_parts(first, new)
-        if type(first).__name__ == "ndarray" and first.ndim and len(probe) != len(first):
+        if is_an_array(first) and len(probe) != len(first):
             rows = self._in_order([row for x in parts for row in x])
             return rows if len({x.shape for x in rows}) > 1 else sys.modules["numpy"].stack(rows)
         if isinstance(first, Tensor) and isinstance(probe, Tensor) and probe.shape != first.shape:
-            return self._batch(parts, probe)
+            return self._batch(parts, probe, path)
         if all(_are_equal(probe, x) for x in parts) and not getattr(first, "requires_grad", False):
             return first
         return self._without_a_batch_dim(parts, path)
 
-    def _batch(self, parts: list[Tensor], probe: Tensor) -> Tensor:
+    def _batch(self, parts: list[Tensor], probe: Tensor, path: tuple) -> Tensor:
         count, first = len(self.groups[0]), parts[0]
         dims = [dim for dim, (a, b) in enumerate(zip(probe.shape, first.shape)) if a != b]
         if probe.ndim != first.ndim or len(dims) != 1:
@@ -231,9 +224,15 @@ class DenseResults(_Results):
         dim, size = dims[0], probe.shape[dims[0]] // self.copies
         if size * count != first.shape[dim] or size * self.copies != probe.shape[dim]:
             raise CannotJoin(_NO_BATCH)
-        halves = probe.detach().split(size, dim)
-        if size > 1 and not torch.allclose(halves[0], halves[1], 1e-3, 1e-5, equal_nan=True):
-            raise CannotJoin("the rows of a result are not known to lie sequence by sequence")
+        if not _are_close(probe.narrow(dim, 0, size), first.narrow(dim, 0, size)):
+            # It is random, or mixes the sequences, or has their rows in another order.
+            kind = self._kind_at(path)
+            is_on_purpose = type(kind) is BatchTotal and not (
+                kind.traits.mixed or differs(kind.held)
+            )
+            axis = axis_of(getattr(kind, "held", kind) if type(kind) is BatchTotal else kind)
+            if is_on_purpose or (size > 1 and (axis is None or not is_literally(axis.outer, 1))):
+                raise CannotJoin(_NO_BATCH)
         if any(
             len(group) > 1 and x.shape[dim] % len(group) for x, group in zip(parts, self.groups)
         ):
@@ -243,12 +242,15 @@ class DenseResults(_Results):
         ]
         return from_stack(batch_results(self._in_order(pieces), []), Axis(dim))
 
-    def _without_a_batch_dim(self, parts: list[Argument], path: tuple) -> Argument:
-        """Only a run in a scope shows what kind of value it is."""
+    def _kind_at(self, path: tuple) -> Argument:
+        """Only a run in a scope shows what kind of value a result is. None if that run fails."""
         probe = self.in_a_scope()
+        return probe and functools.reduce(lambda x, key: parts_of(x, True)[key], path, probe[0])  # type: ignore[index]
+
+    def _without_a_batch_dim(self, parts: list[Argument], path: tuple) -> Argument:
+        probe, kind = self.in_a_scope(), self._kind_at(path)
         if probe is None:
             raise CannotJoin(_NO_BATCH)
-        kind = functools.reduce(lambda x, key: parts_of(x, True)[key], path, probe[0])  # type: ignore[index]
         is_own = not probe[1].knows_the_count or differs(kind)
         if is_own and not isinstance(kind, BatchTotal) and type(kind) not in COUNTS:
             if all(is_a_number(x) for x in parts):
@@ -258,8 +260,12 @@ class DenseResults(_Results):
                 and getattr(kind, "over_the_batch", None) is None
             ):
                 return from_stack(batch_results(self._each(parts), []), None)
-        weights = None if probe[1].knows_the_count and _has_numbers(kind) else self._weights(kind)
+        weights = self._weights(kind)
         if weights is None:
+            raise CannotJoin(_NO_BATCH)
+        # The scope had two copies of the first sequence. `len(x)` may have gone into their terms.
+        twice = parts[0] * (2 if kind.traits.is_a_sum else 1)
+        if probe[1].knows_the_count and not _are_close(data_of(kind), twice):
             raise CannotJoin(_NO_BATCH)
         total = torch.stack([x * weight for x, weight in zip(parts, weights)]).sum(0)
         return batch_total(total, Traits(is_pooled=True))
@@ -286,10 +292,6 @@ class DenseResults(_Results):
         )
 
 
-def _has_numbers(total: Argument) -> bool:
-    """Whether a plain number, which may be the size of a group, has gone into it."""
-    if type(total) is not BatchTotal or total.recipe is None:
-        return False
-    call = total.recipe[0]
-    has_one = call.is_pointwise and any(type(x) in (int, float) for x in call.found)
-    return has_one or any(map(_has_numbers, call.found))
+def _are_close(a: Tensor, b: Tensor) -> bool:
+    noise = torch.finfo(a.dtype).eps ** 0.5 if a.is_floating_point() else 0
+    return torch.allclose(a, b, noise, noise, equal_nan=True)

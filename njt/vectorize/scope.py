@@ -20,6 +20,7 @@ from njt._torch.dynamo import eager_stance, is_compiling
 from njt._torch.symbolic import is_traced
 from njt.core.scope import open_scopes, thread
 from njt.core.tensor import JaggedTensor
+from njt.core.views.flat_tokens import flat_tokens
 from njt.vectorize import checkpoint
 from njt.vectorize.call import Argument, Call, Op
 from njt.vectorize.containers import mapped
@@ -28,11 +29,11 @@ from njt.vectorize.fast_path import QUESTIONS, SHARED, fast_path
 from njt.vectorize.rules.fallback import as_tokens
 from njt.vectorize.rules.questions import size_of
 from njt.vectorize.rules.whole_batch import as_a_total_if_it_holds_one, as_totals
-from njt.vectorize.state import ScopeState
+from njt.vectorize.state import Current, ScopeState
 from njt.vectorize.values.base import ScopedTensor, data_of
 from njt.vectorize.values.batch_total import BatchTotal
 from njt.vectorize.values.count import batch_value
-from njt.vectorize.values.per_sequence import for_the_caller, rows
+from njt.vectorize.values.per_sequence import FIRST, for_the_caller, is_tokens, rows
 
 # Their dense results have a row for each sequence.
 _GIVE_ROWS = frozenset("lengths padding_mask to_padded_tensor map reduce".split())
@@ -76,6 +77,7 @@ class Scope(ScopeState, TorchFunctionMode):
     def open_late(self) -> None:
         """The call had only dense arguments, and now has a batch."""
         if not is_compiling():
+            self.has_unnamed_rows = True  # of any dense argument, since the count was not known
             self.late.enter_context(eager_stance())
             self._become_current()
             insert_mode(self, self._modes_below)
@@ -116,6 +118,9 @@ class Scope(ScopeState, TorchFunctionMode):
     def run(self, op: Op, args: tuple, kwargs: dict) -> Argument:
         return dispatch(self, op, args, kwargs)
 
+    def adopt(self, node: object) -> None:
+        checkpoint.adopt(self, node)
+
     def size_of(self, x: JaggedTensor, dim: int | None) -> Argument:
         checkpoint.keep_scope(self)
         return size_of(x, dim)
@@ -136,6 +141,18 @@ class Scope(ScopeState, TorchFunctionMode):
             if isinstance(value, ScopedTensor) and value.scope is not self:
                 return _after_its_call(value)
             return value.after_its_call() if type(value) is BatchTotal else for_the_caller(value)
+
+    def returned(self, value: Argument) -> Argument:
+        """The same for a result. Flattened tokens go on remembering their batch."""
+        result = self.ordinary(value)
+        if type(value) is JaggedTensor:
+            with without_any_torch_function():
+                self.adopt(value.grad_fn)
+        if is_tokens(value) and type(result) is Tensor and value.axis == FIRST:
+            ragged = value.held._layout.ragged
+            with Current(None):
+                return flat_tokens(result, lambda: ragged, ragged.count)
+        return result
 
     def call_njt(self, function: Callable[..., Argument], args: tuple, kwargs: dict) -> Argument:
         """One of njt's own functions and methods, which take ordinary batches."""

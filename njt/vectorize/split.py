@@ -7,7 +7,6 @@ groups whose sequences have equal sizes, which run as plain dense batches.
 import collections
 import contextlib
 import functools
-import traceback
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +16,7 @@ from njt._torch.dispatch import without_mode
 from njt.core.tensor import JaggedTensor
 from njt.ops.common.fallback import naming_sequence
 from njt.vectorize.call import Argument, Call, Op, name_of
-from njt.vectorize.containers import Unlike, leaves, leaves_of, zipped
+from njt.vectorize.containers import Unlike, is_an_array, leaves, leaves_of, lists_in, zipped
 from njt.vectorize.join import CannotJoin, DenseResults, ScopedResults
 from njt.vectorize.rules.pointwise import at_one_length
 from njt.vectorize.scope import Scope
@@ -34,6 +33,7 @@ from njt.vectorize.values.per_sequence import (
     count_among,
     differs,
     in_any_order,
+    is_regular,
     per_sequence,
     sizes_for_one,
     stack_of,
@@ -53,8 +53,11 @@ _MOST_ATTEMPTS = 6  # in scopes. A loop that compares with the length would take
 _COST_OF_A_SCOPE = 10  # on small ops, against dense code
 
 
-class Batched(list):
-    """A list with an item for each sequence."""
+def is_a_list_of_items(value: Argument) -> bool:
+    """Of a `batched=` argument. A tuple of tensors, such as a state, has rows in each of them."""
+    if isinstance(value, (list, tuple)):
+        return not any(map(differs if isinstance(value, list) else torch.is_tensor, value))
+    return is_an_array(value)
 
 
 def run_split(function: Op, args: tuple, kwargs: dict[str, Argument], options: Options) -> Argument:
@@ -69,8 +72,8 @@ def run_split(function: Op, args: tuple, kwargs: dict[str, Argument], options: O
         is_final = isinstance(error, (CannotSplit, torch.OutOfMemoryError)) or splitter.count == 0
         if is_final or not (options.may_run_dense or splitter.can_follow(error, splitter.count)):
             raise
-        traceback.clear_frames(error.__traceback__)
-        refusal = error
+        refusal = error.with_traceback(None)  # its frames hold the tensors of that attempt
+        refusal.__context__ = None
     with scope.reopened(), without_mode(scope):
         _require_unchanged((args, kwargs), before)
         scope.start_afresh()
@@ -130,7 +133,12 @@ class _Splitter:
             torch.stack([everyone * 0, *(n.cpu() for n in sizes)], 1).tolist()
         ):
             alike[tuple(key)].append(at)
-        keys = sorted(alike, key=lambda key: (0 in key[1:], sum(key)))
+        keys = sorted(alike, key=sum)
+        # The first is probed. It is short, but long enough to enter a loop or pass `if T > 1`.
+        keys.insert(
+            0,
+            keys.pop(next((at for at, key in enumerate(keys) if min(key[1:], default=0) > 2), -1)),
+        )
         groups = [torch.tensor(alike[key], device="cpu") for key in keys]
         if len(groups) == 1:
             return self._dense(groups[0])
@@ -200,10 +208,16 @@ class _Splitter:
             return done[id(x)]
 
         def argument(name: str | None, value: Argument) -> Argument:
-            if type(value) is Batched:
-                return [value[at] for at in group.tolist()]
-            if type(value) is list and not any(map(differs, leaves_of(value))):
-                self._require_a_name(name, len(value), len(group))
+            if name in self.options.batched and is_a_list_of_items(value):
+                places = group.tolist()
+                return (
+                    type(value)(value[at] for at in places)
+                    if isinstance(value, (list, tuple))
+                    else value[places]
+                )
+            for x in lists_in(value):
+                if not any(map(differs, leaves_of(x))):
+                    self._require_a_name(name, len(x), len(group))
             return zipped(functools.partial(part, name), [value], opens_objects=True)
 
         return tuple(map(argument, names, args)), {
@@ -226,25 +240,39 @@ class _Splitter:
             self.sequences[id(x)] = x.unbind()
         return torch.stack([self.sequences[id(x)][at] for at in group.tolist()])
 
-    def _dense(self, group: Tensor, is_guarded: bool = False) -> Argument:
-        args, kwargs = given = self._chosen(group, self._dense_part)
-        mode = _WholeBatchGuard(leaves_of(given, opens_objects=True)) if is_guarded else None
+    def _dense(self, group: Tensor, choose: Op | None = None) -> Argument:
+        """With its own way to `choose` the arguments, the run is a probe."""
+        args, kwargs = given = self._chosen(group, choose or self._dense_part)
+        mode = choose and _WholeBatchGuard(leaves_of(given, opens_objects=True))
         before = _state_of(given)
         with Current(None), mode or contextlib.nullcontext():
             result = self.function(*args, **kwargs)
         _require_unchanged(given, before)
         return result
 
+    def _cut_to_the_first(self, x: Argument, group: Tensor, count: int) -> Argument:
+        """The other sequences are cropped to the first one's sizes, if they are large enough."""
+        if type(x) is not JaggedTensor:
+            return _as_dense(x, group if is_regular(x) else group[:1].repeat(len(group)), count)
+        first, *others = (self._dense_part(x, one, count) for one in group.split(1))
+        parts = (other[tuple(map(slice, first.shape))] for other in others)
+        return torch.cat([first, *(part if part.shape == first.shape else first for part in parts)])
+
+    def _probe(self, first: Tensor, last: Tensor, count: int) -> Argument:
+        """One sequence beside others. That shows the batch dims of the results, and if they mix."""
+        with contextlib.suppress(IndexError, ValueError, AssertionError):  # a crop may be invalid
+            return self._dense(torch.cat([first, last.repeat(count - 1)]), self._cut_to_the_first)
+        with naming_sequence(int(first)):
+            return self._dense(first.repeat(count), self._dense_part)
+
     def _in_dense_groups(self, groups: list[Tensor], costs: list[int]) -> Argument:
-        # Copies of one sequence show which dims and lists of the results follow the batch size.
-        copies = 3 if len(groups[0]) == 2 else 2
-        with naming_sequence(int(groups[0][0])):
-            probe = self._dense(groups[0][:1].repeat(copies), is_guarded=True)
+        first, count = groups[0][:1], 3 if len(groups[0]) == 2 else 2
+        probe = self._probe(first, groups[-1][:1], count)
 
         @functools.cache
         def in_a_scope() -> tuple[Argument, Scope] | None:
             with contextlib.suppress(*_REFUSALS):
-                return self._in_a_scope(groups[0][:1].repeat(2))
+                return self._in_a_scope(first.repeat(2))
             return None
 
         saved = sum(cost * (len(group) - 1) for cost, group in zip(costs, groups))
@@ -255,7 +283,7 @@ class _Splitter:
             with naming_sequence(int(group[0])):
                 results.append(self._dense(group))
         try:
-            return DenseResults(groups, results, probe, copies, in_a_scope).joined()
+            return DenseResults(groups, results, probe, count, in_a_scope).joined()
         except CannotJoin:
             if in_a_scope() is None:
                 raise
@@ -339,6 +367,8 @@ class _WholeBatchGuard(TorchFunctionMode):
             raise CannotSplit(
                 "batch norm takes its statistics from the batch, so groups cannot run apart"
             )
+        if name == "backward":
+            raise CannotSplit("the function calls backward(), so groups cannot run apart")
         if name.endswith("_") or kwargs:
             self._require_its_own(Call(op, args, kwargs))
         results = op(*args, **kwargs)
@@ -350,7 +380,7 @@ class _WholeBatchGuard(TorchFunctionMode):
 
     def _require_its_own(self, call: Call) -> None:
         for x in leaves([call.args[:1] if call.is_in_place else call.kwargs.get("out")]):
-            is_kept = isinstance(x, Tensor) and x.ndim and memory_of(x) not in self.made_here
+            is_kept = isinstance(x, Tensor) and memory_of(x) not in self.made_here
             if is_kept and not self.made_here.isdisjoint(map(memory_of, call.tensors)):
                 raise CannotSplit(
                     "the function writes to a tensor that it keeps, so groups cannot run apart"

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from njt._torch.autograd import next_node_number
 from njt.core.scope import thread
 from njt.core.structure.sizes import Size
 
@@ -57,7 +58,7 @@ class ScopeState:
     def __init__(self, is_group: bool = False) -> None:
         self.serial, self.is_group, self.depth = next(_serials), is_group, 0
         self.device = torch.device("cpu")  # of a length that is returned
-        self.is_needed_in_backward = False
+        self.is_needed_in_backward, self.first_node = False, next_node_number()
         self.contexts: list[Callable[[], contextlib.AbstractContextManager]] = []  # for backward
         self.lengths: dict[tuple[int, int, int], Length] = {}
         self.wrappers: weakref.WeakValueDictionary[int, ScopedTensor]
@@ -82,6 +83,10 @@ class ScopeState:
         self.totals_in: dict[int, tuple[Tensor, Traits]] = {}  # memory that a total was written to
 
     def run(self, op: Callable[..., Argument], args: tuple, kwargs: dict) -> Argument:
+        raise NotImplementedError
+
+    def adopt(self, node: object) -> None:
+        """Call this on the `grad_fn` of a tensor that a custom Function may have made."""
         raise NotImplementedError
 
     def reopened(self) -> Current:

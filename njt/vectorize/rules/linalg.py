@@ -12,13 +12,17 @@ from njt.vectorize.rules.pointwise import are_rows, on_rows
 from njt.vectorize.rules.whole_batch import on_the_whole_batch
 from njt.vectorize.values.length import are_surely_equal
 from njt.vectorize.values.per_sequence import (
+    Axis,
     Operands,
     axis_of,
     count_among,
     differs,
     for_each,
     from_stack,
+    in_any_order,
+    is_tokens,
     sizes_for_one,
+    stack_of_rows,
 )
 
 
@@ -35,9 +39,20 @@ def _matmul(call: Call) -> Argument:
 
 @rule("cdist")
 def _cdist(call: Call) -> Argument:
-    a, b = call.tensors
-    is_over_rows = (axis := axis_of(b)) is not None and axis.dim == b.ndim - 2
-    return on_the_whole_batch(call) if is_over_rows else _of_two_matrices(call, a, b, (-1, -1))
+    return _of_two_matrices(call, call.tensors[0], call.tensors[1], (-1, -1))
+
+
+@rule("linalg_solve_triangular")
+def _solve(call: Call) -> Argument:
+    if differs(call.args[0]) or not call.kwargs.get("left", True) or not is_tokens(call.args[1]):
+        raise Declined
+    x = call.args[1]
+    if x.axis.dim != x.ndim - 1 or call.args[0].ndim > x.ndim:
+        raise Declined
+    solved = call.op(call.args[0], in_any_order(x), **call.kwargs)  # each column alone
+    return from_stack(
+        stack_of_rows(solved, x.count, x.sizes_for_one()[-1], Axis(x.ndim - 1)), x.axis
+    )
 
 
 def _of_two_matrices(call: Call, a: Tensor, b: Tensor, summed: tuple[int, int]) -> Argument:
@@ -52,6 +67,10 @@ def _of_two_matrices(call: Call, a: Tensor, b: Tensor, summed: tuple[int, int]) 
     if axis is not None and axis.dim >= ndim - 2:
         operands.axis = None  # the other operand's dim in that place is another dim of the result
     left = operands.stack(a)
+    if call.name == "cdist" and axis is not None and axes[1] == -2:
+        if axes[0] is not None:
+            return on_the_whole_batch(call)
+        axis = axis.at(ndim - 1)
     if call.name == "cdist":
         stacks = (for_each(x, count) for x in (left, operands.stack(b)))
         return from_stack(call.op(*stacks, *call.args[2:], **call.kwargs), axis)

@@ -55,7 +55,16 @@ def lazily(call: Call) -> Argument:
     raise Declined
 
 
+def _is_random(name: str) -> bool:
+    op = getattr(torch.ops.aten, name, None) if not name.startswith("__") else None
+    return op is not None and any(
+        torch.Tag.nondeterministic_seeded in getattr(op, each).tags for each in op.overloads()
+    )
+
+
 def _may_keep(call: Call) -> bool:
+    if call.is_pointwise and _is_random(call.name):
+        return False
     shared = [x for x in call.tensors if not differs(x)] if call.is_pointwise else []
     if torch.is_grad_enabled() and any(x.requires_grad for x in shared):
         return False

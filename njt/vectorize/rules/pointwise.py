@@ -5,6 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
+from njt._torch.autograd import has_aliases
 from njt._torch.dispatch import without_any_torch_function
 from njt.core.autograd.link import to_packed, wrap
 from njt.core.structure.sizes import Size
@@ -46,6 +47,8 @@ def make_writable(target: Tensor, stack: Tensor, axis: Axis | None) -> bool:
     scope = current()
     if scope.new_tensors.pop(id(target), None) is not target or target.requires_grad:
         return False
+    if has_aliases(target):  # which would not follow
+        return False
     own = PerSequence(stack.clone(), axis)
     del scope.wrappers[id(own)], stack
     return _swapped(target, own)
@@ -55,7 +58,7 @@ def _swapped(target: Tensor, own: PerSequence) -> bool:
     try:
         with without_any_torch_function():
             torch.utils.swap_tensors(target, own)
-    except RuntimeError:  # it has views, which would not follow
+    except RuntimeError:  # autograd has saved it
         return False
     current().wrappers[id(target)] = target  # type: ignore[assignment]
     return True
@@ -257,6 +260,19 @@ def are_rows(tensors: list[Tensor], count: Size, ndim: int | None = None) -> boo
     if ndim is not None and any(x.ndim != ndim for x in own):
         return False
     return all(has_one_row_each(x) and count_among([x]) == count for x in own)
+
+
+@rule("data")
+@rule("data", with_totals=True)
+def _replace_the_data(call: Call) -> None:
+    if len(call.args) == 1:
+        raise Declined
+    x, value = call.args
+    if type(x) is not type(value) or axis_of(x) != axis_of(value):
+        raise RuntimeError("`.data` can only be given a tensor with the batch in the same place")
+    call.op(getattr(x, "held", x), getattr(value, "held", value))
+    if type(x) is PerSequence:
+        x.arange = None
 
 
 @rule(*LAST_DIMS)

@@ -1,5 +1,6 @@
 """Calls that give a Python value, and autograd's interface. They serve every kind of value."""
 
+import contextlib
 import math
 import operator
 from collections.abc import Callable
@@ -7,14 +8,15 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from njt._torch.autograd import any_requires_grad
+from njt._torch.autograd import any_requires_grad, in_backward
+from njt._torch.dispatch import without_any_torch_function
 from njt.core.tensor import JaggedTensor
 from njt.vectorize import checkpoint
 from njt.vectorize.call import Argument, Call, Rule, run
 from njt.vectorize.containers import leaves, mapped
 from njt.vectorize.rules.whole_batch import as_totals, dense_form
 from njt.vectorize.state import current
-from njt.vectorize.values.base import ScopedTensor, data_of
+from njt.vectorize.values.base import ScopedTensor, data_of, memory_of
 from njt.vectorize.values.batch_total import BatchTotal
 from njt.vectorize.values.count import (
     FloatCount,
@@ -115,7 +117,10 @@ def _as_python(call: Call) -> Argument:
     if is_tokens(x):
         note_a_leak(scope)
     scope.knows_the_count = True
-    return call.run_on(dense_form)
+    value = call.run_on(dense_form)
+    if name in ("numpy", "__array__") and memory_of(x) in scope.copies:
+        value.flags.writeable = False  # a write could not be passed on
+    return value
 
 
 def _of_a_total(call: Call, x: BatchTotal, is_a_number: bool) -> Argument:
@@ -125,7 +130,12 @@ def _of_a_total(call: Call, x: BatchTotal, is_a_number: bool) -> Argument:
     if call.name == "item" and type(value) in (int, float):
         return as_count(FloatCount if type(value) is float else IntCount, value, None, scope, call)
     scope.knows_the_count = True
-    is_a_count = is_a_number and type(value) is int and traits.is_pooled
+    is_a_count = (
+        is_a_number
+        and not x.dtype.is_floating_point
+        and x.dtype is not torch.bool
+        and traits.is_pooled
+    )
     if is_a_count or (traits.mixed and not is_a_number):
         note_a_leak(scope)
     return value
@@ -185,7 +195,21 @@ def _requires_grad(call: Call) -> Argument:
 
 @_answers("grad_fn is_leaf retain_grad retains_grad output_nr _base _is_view")
 def _of_the_graph(call: Call) -> Argument:
+    if call.name == "grad_fn" and isinstance(call.args[0], ScopedTensor):
+        with without_any_torch_function():
+            node = call.args[0].grad_fn
+        if node is not None and not hasattr(node, "watched"):  # a custom Function's
+            return node
     return None if call.name == "_base" else call.run_on(_unwrapped)
+
+
+@_answers("detach_")
+def _detach_in_place(call: Call) -> Argument:
+    x = call.args[0]
+    if isinstance(x, ScopedTensor):
+        x.held, x.link = x.held.detach(), None
+    with without_any_torch_function() if isinstance(x, ScopedTensor) else contextlib.nullcontext():
+        return x.detach_()
 
 
 @_answers("grad _grad")
@@ -216,8 +240,6 @@ def _roots(outputs: Argument, gradients: Argument) -> tuple[list[Tensor], list[A
                 "this has a value for each sequence: return it, and reduce it outside"
             )
         if isinstance(x, PerSequence) and not isinstance(gradient, ScopedTensor):
-            if gradient.numel() == 0 and x.ndim:
-                continue  # for a result that was not used, autograd made zeros of no size
             gradient = run(Tensor.add, run(torch.zeros_like, x), gradient)
         roots.append((_unwrapped(x), _unwrapped(gradient)))
     return [root for root, _ in roots], [gradient for _, gradient in roots]
@@ -225,6 +247,8 @@ def _roots(outputs: Argument, gradients: Argument) -> tuple[list[Tensor], list[A
 
 @_answers("backward")
 def _backward(call: Call) -> None:
+    if not in_backward():  # as a reentrant checkpoint is
+        current().require_the_whole_batch("the function calls backward()")
     options = dict(call.kwargs)
     given = options.pop("grad_tensors", options.pop("gradient", None))
     with torch.enable_grad():
@@ -237,18 +261,14 @@ def _backward(call: Call) -> None:
 
 
 def _gradients(call: Call) -> Argument:
-    """Those of a sum over the batch are each sequence's own, as forces and penalties need."""
     (outputs, inputs), options = call.args, dict(call.kwargs)
     with torch.enable_grad():
         roots, gradients = _roots(outputs, options.pop("grad_outputs", None))
         targets = mapped(_unwrapped, inputs)
     found = torch.autograd.grad(roots, targets, gradients, **options)
-    is_summed = all(_is_a_plain_sum(x) for x in leaves([outputs]))
+    if not all(type(x) is not BatchTotal or x.traits.is_a_sum for x in leaves([outputs])):
+        current().require_the_whole_batch("the function takes the gradient of a batch's loss")
     return tuple(
-        _like(x, gradient) if differs(x) and is_summed else as_totals(call, _like(x, gradient))
+        _like(x, gradient) if differs(x) else as_totals(call, _like(x, gradient))
         for x, gradient in zip(inputs, found)
     )
-
-
-def _is_a_plain_sum(x: Tensor) -> bool:
-    return type(x) is not BatchTotal or x.traits.is_a_sum

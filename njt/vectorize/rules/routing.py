@@ -19,7 +19,13 @@ from njt.vectorize.rules.tables import LAST_DIMS, LAYERS, works_along
 from njt.vectorize.values.batch_total import NONE, SEVERAL, BatchTotal, Origins
 from njt.vectorize.values.count import is_a_total
 from njt.vectorize.values.length import Number, is_literally
-from njt.vectorize.values.per_sequence import differs, is_tokens, rows
+from njt.vectorize.values.per_sequence import (
+    count_among,
+    differs,
+    has_one_row_each,
+    is_tokens,
+    rows,
+)
 
 _MOVE_ROWS = frozenset(
     [*"split split_with_sizes chunk tensor_split narrow".split(), "index_select", "flip", "roll"]
@@ -37,8 +43,8 @@ def nobody_s(x: Tensor) -> Origins:
 def origins_of(x: Argument) -> Origins | None:
     if type(x) is BatchTotal:
         return x.origins
-    if type(x) is JaggedTensor:
-        return Origins(torch.arange(x._layout.ragged.count, device=x.device), None)
+    if has_one_row_each(x):
+        return Origins(torch.arange(count_among([x]), device=x.device), None)
     if is_tokens(x) and x.axis.dim == 0 and is_literally(x.axis.outer, 1):
         length = x.sizes_for_one()[0]
         return Origins(length.structure(x.device).ids, length)
@@ -200,8 +206,10 @@ def after_a_write(call: Call, dense: Call) -> Origins | None:
     if places is None or not all(map(_only_points, pointers)):
         return None
     written = own if _is_shared(value) else origins_of(value)
-    if written is None or written is own:
-        return written
+    if written is None or written is own:  # a position that Python chose may count on one length
+        return (
+            written if BatchTotal in map(type, call.found) or type(target) is JaggedTensor else None
+        )
     if not guard_or_false(written.sequences.shape == places.shape):
         return None
     # A row that several write to stays one sequence's if the least and the greatest are the same.

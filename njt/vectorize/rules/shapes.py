@@ -17,6 +17,7 @@ from njt.vectorize.copies import note_copy
 from njt.vectorize.rules import routing
 from njt.vectorize.rules.factories import as_number, axis_among
 from njt.vectorize.rules.pointwise import as_arange, at_one_length, first_of_arange
+from njt.vectorize.rules.reductions import require_no_unnamed_rows
 from njt.vectorize.rules.whole_batch import on_the_whole_batch
 from njt.vectorize.state import current
 from njt.vectorize.values.batch_total import BatchTotal
@@ -154,6 +155,10 @@ def _reshape(call: Call) -> Argument:
     ):
         return rows(reshaped(x, sizes[1:]))  # the usual case
     if axis_of(x) is None:
+        if x.ndim and not (
+            sizes and type(sizes[0]) is int and are_surely_equal(sizes[0], sizes_for_one(x)[0])
+        ):
+            require_no_unnamed_rows(x, [0])
         sizes, axis = [value_for_one(size) for size in sizes], axis_among(sizes)
     elif (placed := _placed(x, sizes, count)) is not None:
         sizes, axis = placed

@@ -110,7 +110,7 @@ def traits_after(call: Call, result: Tensor) -> Traits:
         mixed = mixed or MIXED + users_line()
     is_positions &= not result.dtype.is_floating_point
     lists_tokens &= result.ndim > 0
-    return Traits(is_pooled, lists_tokens, is_positions, is_arange, mixed, _is_a_sum(call))
+    return Traits(is_pooled, lists_tokens, is_positions, is_arange, mixed, _is_a_sum(call, result))
 
 
 def _spoils_a_sequence(value: Argument, call: Call) -> bool:
@@ -124,9 +124,11 @@ def _spoils_a_sequence(value: Argument, call: Call) -> bool:
     return traits.is_pooled and value.origins is None and not is_an_index
 
 
-def _is_a_sum(call: Call) -> bool:
+def _is_a_sum(call: Call, result: Tensor) -> bool:
     totals = [x for x in call.found if type(x) is BatchTotal]
     if any(map(is_a_total, call.found)) or not all(x.traits.is_a_sum for x in totals):
+        return False
+    if call.kwargs.get("rounding_mode") or (totals and not result.is_floating_point()):
         return False
     name, own = call.name.strip("_"), [x for x in call.found if differs(x)]
     if not totals:
@@ -174,8 +176,8 @@ def _change_in_place(call: Call, dense: Call) -> Argument:
         raise NotImplementedError("njt.vectorize has no rule for this change in place")
     origins, traits = routing.after_a_write(call, dense), traits_after(call, form)
     is_ragged = differs(target) and not is_regular(target)
-    stays_apart = is_ragged and routing.is_each_sequence_s_own(origins, target)
-    if (is_ragged and not stays_apart) or (not is_ragged and memory_of(target) in scope.copies):
+    stays_apart = differs(target) and routing.is_each_sequence_s_own(origins, target)
+    if (is_ragged and not stays_apart) or (not stays_apart and memory_of(target) in scope.copies):
         raise RuntimeError(f"this would write into each sequence what {MIXED}")
     is_a_total_s_own = type(target) is BatchTotal and memory_of(target) not in scope.seen_across
     if not is_a_total_s_own and not stays_apart:

@@ -57,6 +57,12 @@ class ScopedTensor(ScopedBase, Tensor):
         """A value of the same kind, such as its gradient, with no `grad_fn` of its own."""
         raise NotImplementedError
 
+    def is_like(self, other: Tensor) -> bool:
+        is_own = type(other) is type(self) and other.ndim == self.ndim
+        return is_own and all(
+            getattr(other, name, None) == getattr(self, name, None) for name in ("axis", "traits")
+        )
+
     def gradient_maker(self) -> Callable[[Tensor], Tensor]:
         """What gives a gradient of `held` this tensor's kind. It does not keep this one alive."""
         raise NotImplementedError
@@ -72,6 +78,7 @@ class ScopedTensor(ScopedBase, Tensor):
                 node = self.grad_fn
             if node is not self.link and torch.is_grad_enabled():  # a custom Function's result
                 self.held, self.link = _unwrap(self), node
+                self.scope.adopt(node)
         elif (
             not (
                 forward_grad_is_enabled() or torch.is_inference_mode_enabled() or self.is_untracked
@@ -118,10 +125,29 @@ class ScopedTensor(ScopedBase, Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, op: Argument, types: tuple, args: tuple = (), kwargs: dict | None = None
     ) -> Argument:
-        """Autograd's engine adds up and keeps gradients."""
+        """Autograd's engine adds up and keeps gradients, and TorchScript runs activations."""
         own = next(x for x in leaves(args) if isinstance(x, ScopedTensor))
-        if op.overloadpacket.__name__ not in ("add", "add_", "detach", "alias", "clone"):
-            raise NotImplementedError(f"{op} cannot take a {own._kind} tensor from C++")
+        tensors = [x for x in leaves(args) if isinstance(x, Tensor)]
+        are_alike = all(
+            own.is_like(x) or (type(x) is Tensor and x.ndim == 0 and not x.requires_grad)
+            for x in tensors
+        )
+        is_pointwise = (
+            torch.Tag.pointwise in op.tags
+            and not op.overloadpacket.__name__.endswith("_")
+            and are_alike
+        )
+        if not is_pointwise and op.overloadpacket.__name__ not in (
+            "add",
+            "add_",
+            "detach",
+            "alias",
+            "clone",
+        ):
+            raise NotImplementedError(
+                f"{op} cannot take a {own._kind} tensor from TorchScript or torch.func. Pass "
+                "split=True to njt.vectorize"
+            )
         with as_if_called_from_python(), own.scope.reopened():
             given = mapped(lambda x: x.held if isinstance(x, ScopedTensor) else x, args)
             held = op(*given, **(kwargs or {}))

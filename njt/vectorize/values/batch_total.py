@@ -89,6 +89,8 @@ class BatchTotal(ScopedTensor):
         return lambda gradient: batch_total(gradient, traits) if differs(gradient) else gradient
 
     def after_its_call(self) -> Tensor:
+        if self.scope.is_group and not self.scope.depth:
+            raise RuntimeError("this was kept from one group of a split batch: return it instead")
         if differs(self.held) or (self.traits.mixed and self.ndim):
             raise RuntimeError(
                 f"njt.vectorize: a result {self.traits.mixed or MIXED}. So it is not what each "

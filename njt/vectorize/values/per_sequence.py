@@ -223,7 +223,7 @@ def in_any_order(x: PerSequence) -> Tensor:
     if is_tokens(x):
         return stack.packed()[0]
     if dim == 0 and 1 not in stack._layout.dims:
-        return stack.flatten(0, 1)
+        return stack.squeeze(1) if is_literally(stack._data.shape[1], 1) else stack.flatten(0, 1)
     sizes = x.sizes_for_one()
     if dim == 1 and is_literally(sizes[1], 1) and stack._layout.dims == (1,):
         return stack.squeeze(2).transpose(0, 1)
