@@ -23,7 +23,7 @@ from njt.vectorize.call import (
 )
 from njt.vectorize.containers import leaves, mapped
 from njt.vectorize.copies import after_a_change, before_a_change
-from njt.vectorize.rules import masks, whole_batch
+from njt.vectorize.rules import constants, masks, whole_batch
 from njt.vectorize.rules.fallback import without_a_rule
 from njt.vectorize.rules.questions import QUESTIONS
 from njt.vectorize.state import ANOTHER_CALL, ScopeState, current
@@ -130,6 +130,8 @@ def _serve(scope: ScopeState, call: Call, kinds: set[type]) -> Argument:
         result = _changing(scope, targets, _by_the_rules, call)
         return given.args[0] if result is call.args[0] else result
     result = _by_the_rules(call)
+    if call.name in constants.FILLS or (call.args and id(call.args[0]) in scope.constants):
+        constants.note_if_constant(call, result)
     return mapped(lambda x: _after_a_leak(x, scope), result) if scope.leak else result
 
 

@@ -48,11 +48,6 @@ def _with_weights(op: Op, x: JaggedTensor, rest: tuple, kwargs: dict) -> Tensor 
     return op(x, *rest, **kwargs)
 
 
-def _converted(op: Op, x: JaggedTensor, rest: tuple, kwargs: dict) -> Tensor | None:
-    """A mask that is known to be all ones has no features, and its rule keeps that knowledge."""
-    return _with_weights(op, x, rest, kwargs) if x._data.ndim > 2 else None
-
-
 def _attention(op: Op, x: JaggedTensor, rest: tuple, kwargs: dict) -> Tensor | None:
     is_usual = all(type(y) in _NUMBERS or _is_like(y, x) for y in (*rest, *kwargs.values()))
     return op(x, *rest, **kwargs) if is_usual else None
@@ -155,7 +150,7 @@ _PATHS: dict[Op, Callable[..., Tensor | None]] = {
     **dict.fromkeys(
         [F.linear, F.layer_norm, F.rms_norm, F.embedding, Tensor.contiguous], _with_weights
     ),
-    **dict.fromkeys([Tensor.to, Tensor.float], _converted),
+    **dict.fromkeys([Tensor.to, Tensor.float], _with_weights),
     **dict.fromkeys([Tensor.mean, Tensor.sum, Tensor.softmax, F.softmax], _along(0)),
     **dict.fromkeys([Tensor.chunk, Tensor.split], _along(1)),
     **dict.fromkeys([Tensor.view, Tensor.reshape], _reshaped),

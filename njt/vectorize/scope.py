@@ -110,6 +110,7 @@ class Scope(ScopeState, TorchFunctionMode):
         try:
             checkpoint.keep_scope(self)
             is_usual = args and not (self.leak or self.totals_in or self.is_reordered)
+            is_usual = is_usual and id(args[0]) not in self.constants
             result = fast_path(op, args, kwargs) if is_usual else None
             return dispatch(self, op, args, kwargs) if result is None else result
         finally:

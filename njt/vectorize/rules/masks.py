@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from njt._torch.symbolic import is_traced
+from njt.core.structure.sizes import guard_or_false
 from njt.vectorize.call import CONVERSIONS, Argument, Call, Declined, is_all
 from njt.vectorize.containers import mapped
 from njt.vectorize.copies import before_a_change
@@ -24,7 +25,16 @@ from njt.vectorize.values.lazy_mask import (
     reach_for,
 )
 from njt.vectorize.values.length import Length, is_literally
-from njt.vectorize.values.per_sequence import Axis, PerSequence, differs, has_length, per_sequence
+from njt.vectorize.values.per_sequence import (
+    Axis,
+    PerSequence,
+    axis_of,
+    count_among,
+    differs,
+    has_length,
+    per_sequence,
+    sizes_for_one,
+)
 
 _LazyRule = Callable[[Call, LazyMask], Argument]
 _KEEP_LAZY: dict[str, _LazyRule] = {}
@@ -55,7 +65,7 @@ def lazily(call: Call) -> Argument:
     raise Declined
 
 
-def _is_random(name: str) -> bool:
+def is_random(name: str) -> bool:
     op = getattr(torch.ops.aten, name, None) if not name.startswith("__") else None
     return op is not None and any(
         torch.Tag.nondeterministic_seeded in getattr(op, each).tags for each in op.overloads()
@@ -63,7 +73,7 @@ def _is_random(name: str) -> bool:
 
 
 def _may_keep(call: Call) -> bool:
-    if call.is_pointwise and _is_random(call.name):
+    if call.is_pointwise and is_random(call.name):
         return False
     shared = [x for x in call.tensors if not differs(x)] if call.is_pointwise else []
     if torch.is_grad_enabled() and any(x.requires_grad for x in shared):
@@ -171,12 +181,15 @@ def _slice_of_a_table(call: Call) -> Argument:
 
 
 def _fits(constant: Tensor, x: LazyMask) -> bool:
-    """Whether it broadcasts to `x`, and so may stand as a number."""
-    if type(constant) is not PerSequence or constant.dtype is not torch.bool:
+    """Whether it adds at most dims of size 1 to `x`, and so may stand as one element."""
+    if not differs(constant):
         return constant.ndim == 0
-    pairs = zip(constant.sizes_for_one()[::-1], x.sizes_for_one()[::-1])
-    fit = (is_literally(a, 1) or (type(a) is Length and a.is_surely(b)) for a, b in pairs)
-    return constant.ndim <= x.ndim and constant.axis is None and all(fit)
+    sizes, axis = sizes_for_one(constant)[::-1], axis_of(constant)
+    own = [*x.sizes_for_one()[::-1], *[1] * constant.ndim]
+    if axis is not None and not is_literally(own[constant.ndim - 1 - axis.dim], 1):
+        return False
+    fit = (is_literally(a, 1) or (type(a) is Length and a.is_surely(b)) for a, b in zip(sizes, own))
+    return all(fit) and not guard_or_false(count_among([constant]) != x.count)
 
 
 def _pointwise(call: Call, x: LazyMask) -> Argument:
@@ -197,7 +210,9 @@ def _pointwise(call: Call, x: LazyMask) -> Argument:
                 lines[id(each)] = turned if turn == 1 else turned.transpose(*each.dims)
         elif (number := constant_in(each)) is not None and _fits(each, x):
             with on_the_host(x.lengths):
-                lines[id(each)] = torch.tensor(number, dtype=each.dtype, device="cpu")
+                one = torch.tensor(number, dtype=each.dtype, device="cpu")
+                lines[id(each)] = one.view([1] * each.ndim)
+            axes |= {theirs.dim + ndim - each.ndim} if (theirs := axis_of(each)) else set()
         elif (
             differs(each)
             or is_traced(each)
@@ -209,11 +224,12 @@ def _pointwise(call: Call, x: LazyMask) -> Argument:
     axis = min(axes, default=None)
     if len(axes) > 1 or has_length(call.found) or any(map(is_count, call.found)):
         raise Declined
-    if axis is not None and any(
-        line.ndim >= ndim - axis and line.shape[axis - ndim] != x.line.shape[axis - ndim]
-        for line in lines.values()
-    ):
-        raise Declined  # such rows may be the sequences'
+    if axis is not None:
+        rows = {line.shape[axis - ndim] for line in lines.values() if line.ndim >= ndim - axis}
+        if len(rows) > 1:
+            raise Declined  # such rows may be the sequences'
+        if call.is_in_place and axis_of(call.args[0]) is None:
+            raise Declined
     with on_the_host(x.lengths):
         line = call.run_on(lambda each: lines.get(id(each), each))
     if call.is_in_place:

@@ -16,7 +16,7 @@ from njt.vectorize.containers import mapped
 from njt.vectorize.rules.tables import LAST_DIMS, LIKES
 from njt.vectorize.rules.whole_batch import blank, has_a_dense_form, on_the_whole_batch
 from njt.vectorize.state import current
-from njt.vectorize.values.base import changes_to, constant_in, memory_of, note_constant
+from njt.vectorize.values.base import changes_to, memory_of, note_constant
 from njt.vectorize.values.length import Length, is_literally
 from njt.vectorize.values.per_sequence import (
     FIRST,
@@ -271,6 +271,7 @@ def _replace_the_data(call: Call) -> None:
     if type(x) is not type(value) or axis_of(x) != axis_of(value):
         raise RuntimeError("`.data` can only be given a tensor with the batch in the same place")
     call.op(getattr(x, "held", x), getattr(value, "held", value))
+    current().constants.pop(id(x), None)
     if type(x) is PerSequence:
         x.arange = None
 
@@ -293,10 +294,7 @@ def _on_the_last_dims(call: Call) -> Argument:
         return on_the_whole_batch(call)
     is_reflected = name == "pad" and call.argument(2, "mode", "constant") != "constant"
     if type(x) is JaggedTensor or (is_reflected and has_one_row_each(x)):
-        result = on_rows(call)
-        if name == "to" and constant_in(x) in (0, 1):
-            note_constant(result, constant_in(x))  # type: ignore[arg-type]
-        return result
+        return on_rows(call)
     if x.ndim < needed or is_reflected or has_all_classes:
         raise Declined
     stack = stack_of(x)

@@ -247,4 +247,5 @@ def note_constant(x: Tensor, number: float) -> None:
 def constant_in(x: Tensor) -> float | None:
     """The number that all of `x` is known to be, without a question to a device."""
     _, version, number = current().constants.get(id(x), (None, None, None))
-    return number if number is not None and version == changes_to(x) else None
+    is_known = number is not None and version == changes_to(x) and not data_of(x).requires_grad
+    return number if is_known else None
