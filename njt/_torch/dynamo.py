@@ -70,7 +70,8 @@ def _names_in(module: str) -> set[str]:
     names: set[str] = set()
     while pending:
         code = pending.pop()
-        names.update(code.co_names, [code.co_name], (c for c in code.co_consts if type(c) is str))
+        names.update(code.co_names, code.co_varnames, code.co_cellvars, code.co_freevars)
+        names.update([code.co_name], (c for c in code.co_consts if type(c) is str))
         pending += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
     return names
 
