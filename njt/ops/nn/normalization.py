@@ -220,8 +220,12 @@ def _batch_norm(op: Op, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
     if layout.ragged.traced and not guard_or_false(layout.total <= 1):
         # The dense op branches on this, which a graph cannot do if the total depends on data.
         require(layout.total > 1, lambda: "a compiled batch norm needs more than one element")
-    if name_of(op) != "batch_norm" and guard_or_false(data.numel() == 0) and data.requires_grad:
-        raise RuntimeError("this op's backward crashes on an empty input; use F.batch_norm")
+    if name_of(op) != "batch_norm" and guard_or_false(data.numel() == 0):
+        if data.requires_grad:
+            raise RuntimeError("this op's backward crashes on an empty input; use F.batch_norm")
+        # CUDA takes a stride of 1 in dim 1 for channels last, whose kernel cannot run on nothing.
+        result, *statistics = op(data.new_empty((1, x.size(1), 0, 2)), *args, **kwargs)
+        return wrap(result.view(data.shape), layout), *statistics
     # On the CPU (torch 2.13), the dense backward misreads a channels-last input or gradient if a
     # dim of size 1, as the batch dim is here, has an unusual stride. A 3-D input is safe.
     lines = data.flatten(2)

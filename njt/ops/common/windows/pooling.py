@@ -27,10 +27,18 @@ def pooled_dims(op: Op, x: JaggedTensor) -> range:
     return range(x.ndim - count, x.ndim)
 
 
+def _as_planes(tensor: Tensor) -> Tensor:
+    """`(N, ...)` as `(N, 1, ...)`, with the strides of a new tensor even in dims of size 1.
+
+    CUDA's adaptive pools step from one plane to the next by the stride of the channels.
+    """
+    return tensor.contiguous().flatten().view(tensor.shape[0], 1, *tensor.shape[1:])
+
+
 def on_each_token(op: Op, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
     """For a batch that is ragged in its channels. They go in dim 0, which may have size 0."""
     data, layout = to_packed(x)
-    results = op(data.transpose(0, 1), *args, **kwargs)
+    results = op(_as_planes(data.squeeze(0)), *args, **kwargs)
     if isinstance(results, Tensor):
         return wrap(results.transpose(0, 1), layout)
     return tuple(wrap(result.transpose(0, 1), layout) for result in results)
@@ -45,7 +53,7 @@ def along_dense_dim(x: Tensor, dim: int, pool: Op, *options: Any) -> Any:
         result = pooled.reshape(*lines.shape[:-1], pooled.shape[-1]).movedim(-1, dim)
         return result if layout is None else wrap(result, layout)
 
-    results = pool(lines.flatten(0, -2).unsqueeze(1), *options)
+    results = pool(_as_planes(lines.flatten(0, -2)), *options)
     return restored(results) if isinstance(results, Tensor) else tuple(map(restored, results))
 
 
