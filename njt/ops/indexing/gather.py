@@ -23,7 +23,7 @@ from njt.ops.common.indexing.coordinates import (
     flat_index,
     look_up,
 )
-from njt.ops.common.indexing.indices import as_positions, in_range, on_device
+from njt.ops.common.indexing.indices import as_positions, in_range, on_device, require_positions
 from njt.ops.common.layouts import parts_of
 
 _LITTLE = 8
@@ -143,6 +143,9 @@ def _flattened_index(
     trailing = index.data.shape[leading:]
     first: Any = (..., *[0] * len(trailing))
     positions = on_device(as_positions(index.data[first]), x.data.device)
+    if x.layout is not None and dim in x.ragged_dims:
+        counts = None if index.layout is None else index.layout.blocks
+        require_positions(x.layout.ragged_at(dim), dim, positions, counts)
     coords, size = element_coordinates(positions, index.layout), x.size(dim)
     size = look_up(size, coords[0]) if isinstance(size, Tensor) else size
     coords[dim] = in_range(positions, size, dim, coords[0], from_end)

@@ -21,6 +21,7 @@ from njt.ops.common.indexing.indices import (
     host_or_device,
     in_sequences,
     on_device,
+    require_positions,
     whole_sequences,
 )
 from njt.ops.common.layouts import ragged_in
@@ -90,6 +91,7 @@ def _index_write(
         for other in set(layout.dims) - {dim}:
             own.ragged_at(other).require_same(layout.ragged_at(other))
         sequences = torch.arange(count, device=index.device).unsqueeze(1)
+        require_positions(layout.ragged_at(dim), dim, index)
         in_sequences(index, layout.ragged_at(dim), dim, sequences, from_end=False)
     if len(own.dims) > len(layout.dims):
         raise RuntimeError("source is ragged in a dim in which the batch is not")

@@ -20,7 +20,13 @@ from njt.ops.common.indexing.coordinates import (
     look_up,
     lying_along,
 )
-from njt.ops.common.indexing.indices import in_range, in_sequences, on_device, whole_sequences
+from njt.ops.common.indexing.indices import (
+    in_range,
+    in_sequences,
+    on_device,
+    require_positions,
+    whole_sequences,
+)
 from njt.ops.common.layouts import for_each_sequence, layout_of, ragged_in
 
 _BATCH_FIRST = "the batch dim must stay first, but these indices would put another dim before it"
@@ -115,6 +121,8 @@ class AdvancedIndex:
         for dim in layout.dims:
             if dim in coords:
                 ragged = layout.ragged_at(dim)
+                if 0 in kept:
+                    require_positions(ragged, dim, coords[dim])
                 coords[dim] = in_sequences(coords[dim], ragged, dim, coords[0], from_end)
         picked = None if 0 in kept else coords[0]
         if not data.is_cpu:

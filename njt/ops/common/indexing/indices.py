@@ -33,6 +33,22 @@ def in_range(
     return wrapped
 
 
+def require_positions(
+    ragged: Ragged, dim: int, index: Tensor, counts: Ragged | None = None
+) -> None:
+    """Raise if an index on a device points into an empty sequence, which the host can tell.
+
+    `counts` has the number of indices for each sequence. Without it, each has some.
+    """
+    if index.is_cpu or not ragged.is_on_host or ragged.min_length or not index.numel():
+        return
+    if counts is not None and not counts.is_on_host:
+        return
+    is_spared = False if counts is None else counts.host_lengths == 0
+    requirement = f"dim {dim} needs an element to index"
+    ragged.require(lambda lengths: (lengths > 0) | is_spared, requirement, IndexError)
+
+
 def in_sequences(
     index: Tensor, ragged: Ragged, dim: int, sequences: Tensor, from_end: bool = True
 ) -> Tensor:
