@@ -114,6 +114,17 @@ def _identity_of(mod: Callable[..., Tensor] | None) -> object:
     return getattr(getattr(mod, "func", mod), "__code__", type(mod))
 
 
+def _places(ragged: Ragged) -> tuple[Tensor, Tensor]:
+    """Each row's sequence and position, in tables of at least two entries.
+
+    Inductor reads a table of one entry as a scalar, and then cannot compile the gradient of a
+    tensor that `score_mod` indexes by it.
+    """
+    if ragged.total == 1:
+        return ragged.ids.repeat(2), ragged.positions.repeat(2)
+    return ragged.ids, ragged.positions
+
+
 def attend(
     q: Tensor,
     k: Tensor,
@@ -127,8 +138,7 @@ def attend(
     want_max_scores: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """The output, lse and max scores of packed (rows, heads, size) tensors that `has_work`."""
-    q_ids, q_positions = queries.ids, queries.positions
-    k_ids, k_positions = keys.ids, keys.positions
+    (q_ids, q_positions), (k_ids, k_positions) = _places(queries), _places(keys)
     paired = q_ids.new_full((), int((queries.host_lengths * keys.host_lengths).argmax()))
 
     def locate(row: Tensor, column: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
