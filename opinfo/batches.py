@@ -138,9 +138,7 @@ class Batch:
         batch = Ragged(rows, lengths, shape.index(J), storage or self.layout.storage, grad)
         if K not in shape:
             return batch
-        if not rows.is_floating_point():
-            batch = replace(batch, rows=rows.real.double(), differentiable=False)
-        return Pairs(batch, self.other_lengths, rows.dtype, order)
+        return Pairs.of(batch, self.other_lengths, order)
 
     def other(self, *args: Any, **kwargs: Any) -> Any:
         """A batch whose buffer is laid out differently from that of `jagged()`."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import random
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -90,12 +91,24 @@ def _judge(trial: Trial, check: Callable[[], Any]) -> Outcome:
     return Outcome(trial, "passed")
 
 
+@contextlib.contextmanager
+def _without_tf32() -> Iterator[None]:
+    """By default cuDNN rounds float32 to TF32 in some algorithms, which it picks by the shapes."""
+    allowed, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.allow_tf32 = allowed
+
+
 def attempt(trial: Trial, required: bool = False, dense_only: bool = False) -> Outcome | None:
     """Run a trial. None if dense PyTorch refuses it, unless it is `required` to take it."""
     marks = [mark for mark in trial.op.marks if mark.applies(trial.mode, trial.label)]
     if skip := next((mark for mark in marks if isinstance(mark, Skip)), None):
         return Outcome(trial, "skipped", skip.reason)
-    with warnings.catch_warnings():
+    if trial.sample.error is not None and trial.sample.has_bad_index and trial.device == "cuda":
+        return Outcome(trial, "skipped", "CUDA asserts this, which ends the process")
+    with warnings.catch_warnings(), _without_tf32():
         warnings.simplefilter("ignore")  # deprecated aliases, statistics of nothing
         try:
             check = surroundings.MODES.get(trial.mode, type(trial).prepare)(trial)

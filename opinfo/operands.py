@@ -10,7 +10,7 @@ from __future__ import annotations
 import copy
 import enum
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any
 
@@ -306,6 +306,14 @@ class Pairs(Operand):
     widths: tuple[int, ...]
     dtype: torch.dtype
     order: tuple[int, ...] | None = None
+
+    @classmethod
+    def of(cls, left: Ragged, widths: tuple[int, ...], order: tuple[int, ...] | None = None) -> Pairs:
+        """In the dtype of `left`. CUDA has matrix products for floating dtypes alone."""
+        dtype = left.rows.dtype
+        if not dtype.is_floating_point:
+            left = replace(left, rows=left.rows.real.double(), differentiable=False)
+        return cls(left, widths, dtype, order)
 
     @property
     def dims(self) -> dict[Size, int]:

@@ -27,6 +27,7 @@ class Sample:
     kwargs: dict[str, Any]
     reference: Reference = each_sequence
     error: str | None = None  # the call must raise, and its message must match this pattern
+    has_bad_index: bool = False  # the error is in an index's values, which a device asserts
     stays_jagged: bool = False  # the result may be jagged although its sizes came out equal
     label: str = ""
     name: str = ""  # given by the entry
@@ -40,6 +41,9 @@ class Sample:
 
     def raises(self, pattern: str = "") -> Sample:
         return replace(self, error=pattern)
+
+    def bad_index(self) -> Sample:
+        return replace(self, has_bad_index=True)
 
     def jagged(self) -> Sample:
         return replace(self, stays_jagged=True)

@@ -6,6 +6,7 @@ import contextlib
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -112,6 +113,16 @@ def _out_operand(result: Any, storage: Storage) -> Any:
     return Ragged(torch.cat(parts, ragged[0]), lengths, ragged[0] + 1, storage)
 
 
+def _with_contiguous_out(call: Callable[..., Any], *args: Any, out: Any, **kwargs: Any) -> Any:
+    """Some of CUDA's kernels, such as that of `avg_pool2d`, ignore the strides of `out`."""
+    staged = map_nested(Tensor.contiguous, out)
+    result = call(*args, out=staged, **kwargs)
+    for target, written in zip(find_nested(Tensor, out), find_nested(Tensor, staged)):
+        if written is not target:
+            target.resize_(written.shape).copy_(written)
+    return result
+
+
 def _is_view(result: Any, inputs: Inputs) -> bool:
     def memory(value: Any) -> set[int]:
         tensors = (getattr(tensor, "_data", tensor) for tensor in find_nested(Tensor, value))
@@ -147,7 +158,9 @@ class Trial:
         binding = Binding(self.device, order > 0, self.variant.mutates)
         self._check_signature(sample)
         dense = sample.bind_dense(binding)
-        expected = sample.reference(self.variant.call, dense.args, dense.kwargs)
+        call = self.variant.call
+        call = partial(_with_contiguous_out, call) if self.variant.kind == "out" else call
+        expected = sample.reference(call, dense.args, dense.kwargs)
         results = [wanted for _, wanted in pair_up(expected, expected)]
         roots = [piece for result in results for piece in pieces(result)]
         gradients = {}

@@ -23,7 +23,7 @@ def images(b: Batch, leading: tuple[int, ...] = (2,), times: int = 1) -> Pairs:
     heights, widths = ([n * times for n in own] for own in (b.lengths, b.other_lengths))
     widths = [n + 3 * times for n in widths]
     rows = b.jagged((B, *leading, J, max(widths)), lengths=tuple(heights))
-    return Pairs(rows, tuple(widths), b.dtype)
+    return Pairs.of(rows, tuple(widths))
 
 
 def grids(b: Batch, dims: int) -> Iterator[Any]:

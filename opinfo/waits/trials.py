@@ -16,7 +16,7 @@ from njt.kernels.common.host_lengths import attached_to
 from ..compare import Wrong
 from ..entry import Op
 from ..modes import Outcome, attempt, valid_samples
-from ..operands import Dense, Pairs, Ragged, find_nested, map_nested
+from ..operands import Pairs, Ragged, find_nested, map_nested
 from ..sample import Sample
 from ..trial import NotApplicable, Trial
 from .allowed import ALWAYS, WITH_MAX_SEQLEN, Allowed
@@ -78,13 +78,10 @@ class WatchedTrial(Trial):
 
     def _may_assert(self, message: str) -> bool:
         """Only where the fault is in data that the device alone holds."""
-        if self.sample.error is None:
-            return False
-        operands = find_nested(Dense | Ragged, (self.sample.args, self.sample.kwargs))
-        tensors = [each.data if isinstance(each, Dense) else each.rows for each in operands]
-        has_indices = any(not (t.is_floating_point() or t.is_complex()) for t in tensors)
-        is_of_data = any(words in message for words in _CHECKS_OF_DATA)
-        return self.origin == "vouched" or (has_indices and is_of_data)
+        # An index on the device is checked there, and is no reason to read the lengths.
+        is_unread = self.origin == "unread" and "an index is out of range" in message
+        is_unseen = self.origin == "vouched" or is_unread or self.sample.has_bad_index
+        return self.sample.error is not None and is_unseen
 
     def _check_waits(self) -> None:
         if len(self.waits) <= self.dense_waits:
@@ -98,9 +95,6 @@ class WatchedTrial(Trial):
         if len(left) > self.dense_waits:
             listed = "; ".join(dict.fromkeys(left))
             raise Wrong(f"{len(left)} waits, and dense has {self.dense_waits}: {listed}")
-
-
-_CHECKS_OF_DATA = ("an index is out of range", "each target must", "repeats must not be negative")
 
 
 def _check_host_copy(batch: Any, origin: str) -> None:

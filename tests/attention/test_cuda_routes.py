@@ -239,7 +239,8 @@ def test_random_combinations_on_whichever_kernel_is_chosen(machine, seed):
 
 def test_the_last_resort_warns_once_with_each_kernel_s_reason(machine):
     operands = machine.operands(LENGTHS, dtype=torch.float64)
-    with pytest.warns(UserWarning, match="(?s)tiled.*flash.*float64.*efficient.*float64.*cudnn"):
+    reasons = "(?=.*not flash: [^\n]*float64)(?=.*not efficient: [^\n]*float64)(?=.*not cudnn)"
+    with pytest.warns(UserWarning, match=f"(?s)tiled{reasons}"):  # in an order that the GPU decides
         operands.check_varlen()
     with warnings.catch_warnings():
         warnings.simplefilter("error")

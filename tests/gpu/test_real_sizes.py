@@ -1,7 +1,7 @@
 """`unpad` and `vectorize` on a GPU, on random weights of real sizes.
 
-The truth is the stock model in float32 on each sequence alone. In bfloat16, njt may be at most twice
-as far from it as the stock model is.
+The truth is the stock model in float32 on each sequence alone. In bfloat16, njt may be at most
+twice as far from it as the stock model is.
 """
 
 import copy
@@ -89,7 +89,8 @@ class Encoder(nn.Module):
     def __init__(self):
         super().__init__()
         self.words, self.places = nn.Embedding(30000, 768), nn.Embedding(512, 768)
-        layer = nn.TransformerEncoderLayer(768, 12, 3072, dropout=0.0, batch_first=True)
+        # With ReLU, one rounding error flips a few of the units, and moves the gradient by 5e-4.
+        layer = nn.TransformerEncoderLayer(768, 12, 3072, 0.0, "gelu", batch_first=True)
         self.layers = nn.TransformerEncoder(layer, 6, enable_nested_tensor=False)
 
     def forward(self, ids):

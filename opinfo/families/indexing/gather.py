@@ -47,7 +47,7 @@ def gather(b: Batch) -> Iterator[Sample]:
     if b.plain:
         # In range for the buffer and for the longest sequence, but not for sequence 1.
         ones = b.each(lambda n: torch.ones(n, 6, dtype=torch.int64))
-        yield call(b.jagged(), 1, ones).raises(names_sequence(1))
+        yield call(b.jagged(), 1, ones).raises(names_sequence(1)).bad_index()
 
 
 def take_along_dim(b: Batch) -> Iterator[Sample]:
@@ -74,7 +74,7 @@ def scatters(*args: Any, repeats: bool = True, **kwargs: Any) -> Generator:
             yield call(bins, b.ragged, b.ids(3), b.other(), *args, **kwargs)
         if b.plain:
             ones = b.each(lambda n: torch.ones(n, 6, dtype=torch.int64))
-            yield call(b.jagged(), 1, ones, b.jagged(), *args).raises(names_sequence(1))
+            yield call(b.jagged(), 1, ones, b.jagged(), *args).raises(names_sequence(1)).bad_index()
 
     return generate
 

@@ -72,7 +72,7 @@ def getitem_batch(b: Batch) -> Iterator[Sample]:
         yield call(b.jagged(), (torch.tensor([0, 2, 2]), torch.tensor([1, 6, -1]))).gives(
             lambda x, key: torch.stack([x.parts[i][t] for i, t in zip(*key)])
         )
-        yield call(b.jagged(), (torch.tensor([0, 1]), torch.tensor([1, 1]))).raises()
+        yield call(b.jagged(), (torch.tensor([0, 1]), torch.tensor([1, 1]))).raises().bad_index()
         yield call(b.jagged(), b.size).raises()
 
 
@@ -159,7 +159,7 @@ def index_put_at(b: Batch) -> Iterator[Sample]:
     yield sample([0, 2, 3], [2, -1, 0])
     yield sample([2, 2, 0], [5, 5, 0], accumulate=True)
     if b.plain:
-        yield sample([0, 1], [0, 1]).raises(names_sequence(1))
+        yield sample([0, 1], [0, 1]).raises(names_sequence(1)).bad_index()
 
 
 def index_put_in_place(b: Batch) -> Iterator[Sample]:

@@ -16,7 +16,7 @@ def index_select(b: Batch) -> Iterator[Sample]:
     for dim in b.features:
         yield call(b.jagged(), dim, torch.tensor([1, 0, 1]))
     yield b.needs(1, call(b.jagged(), b.ragged, torch.tensor([0, 0])))
-    yield b.needs(2, call(b.jagged(), b.ragged, torch.tensor([1, 0])))
+    yield b.needs(2, call(b.jagged(), b.ragged, torch.tensor([1, 0]))).bad_index()
     order = torch.randint(b.size, (5,)) if b.size else torch.arange(0)
     yield call(b.jagged(), 0, order).using(picks_sequences)
 
@@ -30,7 +30,7 @@ def index_writes(source: bool) -> Generator:
         if all(b.lengths):
             yield call(b.jagged(), b.ragged, torch.tensor([0]), value)
         if b.plain:
-            yield b.needs(2, call(b.jagged(), b.ragged, torch.tensor([1]), value))
+            yield b.needs(2, call(b.jagged(), b.ragged, torch.tensor([1]), value)).bad_index()
 
     return generate
 

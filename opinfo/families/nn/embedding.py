@@ -21,7 +21,7 @@ def embedding(b: Batch) -> Iterator[Sample]:
         yield call(b.ids(7), b.dense((7, 3)), padding_idx=2)
         yield call(b.jagged(None, torch.int32, 0, 7), b.dense((7, 3)))
     if b.plain:
-        yield call(b.jagged(None, torch.int64, 7, 9), b.dense((7, 3))).raises()
+        yield call(b.jagged(None, torch.int64, 7, 9), b.dense((7, 3))).raises().bad_index()
 
 
 def embedding_bag(b: Batch) -> Iterator[Sample]:

@@ -28,6 +28,8 @@ def check(op, mode, device):
 @entries("forward")
 def test_forward(op, device):
     outcomes = check(op, "forward", device) + check(op, "errors", device)
+    if device != "cpu" and not outcomes:
+        pytest.skip("dense PyTorch has this op on the CPU alone")
     assert any(outcome.status == "passed" for outcome in outcomes)
 
 
