@@ -65,6 +65,10 @@ def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def has_backward_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
 def storage_id(tensor: Tensor) -> int:
     """Unlike the data pointer, this exists for the zeros that autograd never allocates."""
     return tensor.untyped_storage()._cdata

@@ -21,12 +21,20 @@ from njt._torch.autograd import (
 from njt._torch.callers import context_of_the_running_forward
 from njt._torch.dynamo import run_eagerly
 from njt.core.scope import thread
+from njt.core.tensor import JaggedTensor
 from njt.vectorize.call import Argument
 from njt.vectorize.containers import leaves
 from njt.vectorize.state import ScopeState, current
 from njt.vectorize.values.base import ScopedTensor
 from njt.vectorize.values.batch_total import BatchTotal
-from njt.vectorize.values.per_sequence import PerSequence, as_dense_code_has_it, differs
+from njt.vectorize.values.per_sequence import (
+    FIRST,
+    PerSequence,
+    as_dense_code_has_it,
+    differs,
+    per_sequence,
+    stack_of,
+)
 
 
 class _InScope:
@@ -100,6 +108,8 @@ def _for_an_input(gradient: Argument, edge: tuple[Node, int], may_mix: bool) -> 
         raise RuntimeError(
             "this backward got one gradient for the whole batch, and cannot use a length"
         )
+    if is_scoped and type(gradient) is JaggedTensor:  # of scores that were put off
+        return per_sequence(stack_of(gradient), FIRST)
     if is_scoped or not isinstance(gradient, PerSequence):
         return gradient
     # A shared input gets the sum of what each sequence gives it.

@@ -23,7 +23,7 @@ from njt.vectorize.call import (
 )
 from njt.vectorize.containers import leaves, mapped
 from njt.vectorize.copies import after_a_change, before_a_change
-from njt.vectorize.rules import constants, masks, whole_batch
+from njt.vectorize.rules import constants, masks, scores, whole_batch
 from njt.vectorize.rules.fallback import without_a_rule
 from njt.vectorize.rules.questions import QUESTIONS
 from njt.vectorize.state import ANOTHER_CALL, ScopeState, current
@@ -31,6 +31,7 @@ from njt.vectorize.values.base import ScopedTensor, data_of, memory_of, note_con
 from njt.vectorize.values.batch_total import BatchTotal, Traits, batch_total
 from njt.vectorize.values.count import COUNTS, batch_value, is_a_total, is_count
 from njt.vectorize.values.lazy_mask import LazyMask
+from njt.vectorize.values.lazy_scores import LazyScores
 from njt.vectorize.values.length import Length
 from njt.vectorize.values.per_sequence import (
     PerSequence,
@@ -43,7 +44,7 @@ from njt.vectorize.values.per_sequence import (
     shape_of,
 )
 
-_SCOPED = frozenset([PerSequence, LazyMask, BatchTotal, Length, *COUNTS])
+_SCOPED = frozenset([PerSequence, LazyMask, LazyScores, BatchTotal, Length, *COUNTS])
 _NOT_SHARED = _SCOPED | {JaggedTensor, SequenceFirst}
 _NEW = FACTORIES | {"tensor", "zeros_like", "ones_like", "empty_like", "full_like", "clone"}
 _TAKE_A_SHAPE: dict[str, Op] = {
@@ -111,6 +112,11 @@ def _serve(scope: ScopeState, call: Call, kinds: set[type]) -> Argument:
     )
     if is_foreign or SequenceFirst in kinds:
         return call.run_again(lambda x: _of_this_call(x, scope))
+    if LazyScores in kinds and not scores.needs_no_elements(call):
+        simpler = _without_stand_ins(call)
+        if simpler is None:
+            return scores.with_scores(call)
+        return scope.run(simpler.op, simpler.args, simpler.kwargs)
     if call.name in QUESTIONS and isinstance(call.found[0], Tensor):
         return QUESTIONS[call.name](call)
     if (simpler := _without_stand_ins(call)) is not None:

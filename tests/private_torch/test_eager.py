@@ -305,3 +305,12 @@ def test_aliases_and_the_order_of_nodes():
     alias, early, start, late = x.detach(), x * 2, autograd.next_node_number(), x * 3
     assert autograd.has_aliases(x) and autograd.has_aliases(alias)
     assert autograd.node_number(early.grad_fn) < start <= autograd.node_number(late.grad_fn)
+
+
+def test_has_backward_hooks():
+    x = torch.ones(1, requires_grad=True)
+    assert not autograd.has_backward_hooks(x)
+    handle = x.register_hook(print)
+    assert autograd.has_backward_hooks(x)
+    handle.remove()
+    assert not autograd.has_backward_hooks(x)

@@ -12,5 +12,6 @@ from njt.vectorize.rules import (  # noqa: F401
     pointwise,
     questions,
     reductions,
+    scores,
     shapes,
 )

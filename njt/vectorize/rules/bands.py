@@ -38,7 +38,7 @@ def band_of(
     with on_the_host(mask.lengths):
         line = mask.line.flatten(-2)
         line = line if mask.dims[0] < mask.dims[1] else line.flip(-1)
-        band = _read(line == seen if line.dtype is torch.bool else line, mask.reach)
+        band = read_band(line == seen if line.dtype is torch.bool else line, mask.reach)
         slopes = band and band.alibi_slopes
         listed = None if slopes is None else slopes.expand(heads).flatten().tolist()
     if band is not None and is_in_a_graph(mask.lengths):
@@ -48,11 +48,17 @@ def band_of(
     return band._replace(alibi_slopes=upload(torch.tensor(listed, dtype=torch.float32), mask.home))
 
 
-def _read(line: Tensor, reach: int) -> BandMask | None:
+def hidden_below(dtype: torch.dtype) -> float:
+    """The largest bias that hides a key."""
+    return max(_HIDDEN, torch.finfo(dtype).min)
+
+
+def read_band(line: Tensor, reach: int) -> BandMask | None:
+    """`line` is a bias or says what is seen, at each distance. Slopes stay on the host."""
     if not (line.dtype is torch.bool or line.is_floating_point()):
         return None
     is_bias = line.is_floating_point()
-    is_seen = ~(line <= max(_HIDDEN, torch.finfo(line.dtype).min)) if is_bias else line
+    is_seen = ~(line <= hidden_below(line.dtype)) if is_bias else line
     rows = is_seen.flatten(0, -2) if line.ndim > 1 else is_seen[None]
     places = rows[0].nonzero().flatten().tolist()
     if not (rows == rows[0]).all() or reach not in places or places[-1] - places[0] >= len(places):

@@ -27,7 +27,7 @@ from njt.vectorize.values.per_sequence import (
 
 
 @rule("matmul linalg_matmul __matmul__ __rmatmul__ bmm mm mv dot")
-def _matmul(call: Call) -> Argument:
+def matmul(call: Call) -> Argument:
     a, b = call.tensors[:: -1 if call.name == "__rmatmul__" else 1]
     if min(a.ndim, b.ndim) == 1:
         equation = "...ik,k->...i" if a.ndim > 1 else "k,...kj->...j" if b.ndim > 1 else "k,k->"

@@ -6,8 +6,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from njt._torch.functorch import functorch_is_active
 from njt._torch.symbolic import is_traced
 from njt.core.structure.sizes import guard_or_false
+from njt.kernels.common.streams import is_capturing
 from njt.vectorize.call import CONVERSIONS, Argument, Call, Declined, is_all
 from njt.vectorize.containers import mapped
 from njt.vectorize.copies import before_a_change
@@ -15,8 +17,8 @@ from njt.vectorize.rules.factories import axis_among, factory_arguments
 from njt.vectorize.rules.indexing import items_of
 from njt.vectorize.rules.pointwise import first_of_arange
 from njt.vectorize.rules.shapes import PERMUTATIONS, new_shape, order_of
-from njt.vectorize.values.base import changes_to, constant_in, memory_of
-from njt.vectorize.values.count import batch_value, is_a_total, is_count, value_for_one
+from njt.vectorize.values.base import changes_to, constant_in, data_of, memory_of
+from njt.vectorize.values.count import batch_value, count_in, is_a_total, is_count, value_for_one
 from njt.vectorize.values.lazy_mask import (
     LazyMask,
     distances,
@@ -24,8 +26,9 @@ from njt.vectorize.values.lazy_mask import (
     on_the_host,
     reach_for,
 )
-from njt.vectorize.values.length import Length, is_literally
+from njt.vectorize.values.length import Length, are_surely_equal, is_literally
 from njt.vectorize.values.per_sequence import (
+    FIRST,
     Axis,
     PerSequence,
     axis_of,
@@ -49,6 +52,8 @@ def lazily(call: Call) -> Argument:
     if not lazy:
         if call.name in _CONSTANTS:
             return _constant(call)
+        if call.name == "expand":
+            return _expanded_constant(call)
         if call.name == "__getitem__":
             return _slice_of_a_table(call)
         if call.name.strip("_") in _BY_DISTANCE and not call.is_in_place:
@@ -121,6 +126,42 @@ def _constant(call: Call) -> Argument:
         value = batch_value(fill[0]) if fill else int("ones" in call.name)
         line = torch.full(shape, value, dtype=result.dtype, device="cpu")
     return LazyMask(line, dims, lengths, result.device, axis_among(sizes))
+
+
+def found_constant(mask: Tensor) -> float | None:
+    """As `constant_in`, but it reads a mask of keys, which is cheaper than filling in all pairs."""
+    if (number := constant_in(mask)) is not None or mask.dtype is not torch.bool:
+        return number
+    if type(mask) is LazyMask or sum(type(n) is Length for n in sizes_for_one(mask)) != 1:
+        return None
+    data = data_of(mask)
+    if data.is_meta or functorch_is_active() or is_capturing(data.device):
+        return None
+    count = int(data.count_nonzero())
+    return False if count == 0 else True if count == data.numel() else None
+
+
+def _expanded_constant(call: Call) -> Argument:
+    """Such as `padding[:, None, None].expand_as(scores)`, where nothing is padding."""
+    x = call.args[0]
+    if axis_of(x) != FIRST or is_traced(data_of(x)):
+        raise Declined
+    sizes, own = new_shape(call), sizes_for_one(x)
+    if len(sizes) != x.ndim or not is_count(sizes[0]) or any(map(is_count, sizes[1:])):
+        raise Declined
+    if not are_surely_equal(sizes[0].value_for_one, own[0]) or count_in(sizes[0]) != count_among(
+        [x]
+    ):
+        raise Declined
+    if not all(is_literally(a, 1) or are_surely_equal(a, b) for a, b in zip(own[1:], sizes[1:])):
+        raise Declined
+    if not all(type(n) is Length or (type(n) is int and n >= 0) for n in sizes[1:]):
+        raise Declined
+    if sum(type(n) is Length for n in sizes) != 2 or (number := found_constant(x)) is None:
+        raise Declined
+    result = _constant(Call(torch.full, (sizes, number), {"dtype": x.dtype, "device": x.device}))
+    result.table = x, changes_to(x)
+    return result
 
 
 def _of_two_aranges(call: Call) -> Argument:

@@ -34,6 +34,7 @@ from njt.vectorize.values.per_sequence import (
     is_regular,
     is_tokens,
     shape_of,
+    stack_of,
 )
 
 QUESTIONS: dict[str, Rule] = {}
@@ -241,6 +242,8 @@ def _roots(outputs: Argument, gradients: Argument) -> tuple[list[Tensor], list[A
             )
         if isinstance(x, PerSequence) and not isinstance(gradient, ScopedTensor):
             gradient = run(Tensor.add, run(torch.zeros_like, x), gradient)
+        if isinstance(x, PerSequence) and type(gradient) is JaggedTensor:
+            gradient = stack_of(gradient)
         roots.append((_unwrapped(x), _unwrapped(gradient)))
     return [root for root, _ in roots], [gradient for _, gradient in roots]
 

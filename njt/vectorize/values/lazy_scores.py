@@ -1,0 +1,220 @@
+"""Attention scores that are not computed yet, because a fused kernel may make them needless."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from njt._torch.autograd import bare_apply, saved_tensors_hooks, version_of
+from njt.core.structure.sizes import Size
+from njt.core.tensor import JaggedTensor
+from njt.vectorize.call import Argument
+from njt.vectorize.state import current
+from njt.vectorize.values.base import data_of
+from njt.vectorize.values.length import Number
+from njt.vectorize.values.per_sequence import (
+    FIRST,
+    PerSequence,
+    count_among,
+    for_the_caller,
+    from_stack,
+    stack_of,
+)
+
+USE_MATH = "Run the call under torch.nn.attention.sdpa_kernel(SDPBackend.MATH)"
+
+
+class Modes(NamedTuple):
+    """The thread's settings on which a result, or its graph, depends."""
+
+    device_type: str
+    has_grad: bool
+    is_inference: bool
+    autocast: torch.dtype | None
+    pack_hook: Callable[[Tensor], object] | None
+
+    @classmethod
+    def now(cls, device_type: str) -> Modes:
+        is_cast, hooks = torch.is_autocast_enabled(device_type), saved_tensors_hooks()
+        autocast = torch.get_autocast_dtype(device_type) if is_cast else None
+        grad_modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+        return cls(device_type, *grad_modes, autocast, hooks and hooks[0])
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if Modes.now(self.device_type).pack_hook not in (None, self.pack_hook):
+                # A checkpoint that began later would not repeat these calls.
+                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_detached, _detached))
+            stack.enter_context(torch.inference_mode(self.is_inference))
+            stack.enter_context(torch.set_grad_enabled(self.has_grad))
+            is_cast = self.autocast is not None
+            stack.enter_context(torch.autocast(self.device_type, self.autocast, is_cast))
+            yield
+
+
+def _detached(x: Tensor) -> Tensor:
+    return x.detach()
+
+
+@dataclasses.dataclass
+class Slot:
+    """Where one tensor of a chain goes when it is computed, and its version then."""
+
+    value: Argument = None
+    version: int | None = None
+
+
+class Chain:
+    """The calls that were put off since `query @ keys`. It has its own copies of their operands.
+
+    Attributes:
+        steps: Each computes its second slot from its first.
+        late: What the user got of these results after a kernel had gone around them.
+    """
+
+    def __init__(self, query: Tensor, keys: Tensor) -> None:
+        self.query, self.keys, self.modes = query, keys, Modes.now(query.device.type)
+        self.steps: list[tuple[Callable[[Tensor], Tensor], Slot, Slot]] = []
+        self.has_views = self.is_fused = False
+        self.late: list[Tensor] = []
+
+    def fill(self) -> None:
+        """Makes all the calls in order, so views and changes in place act as they would have."""
+        scope = current()
+        leak, scope.leak = scope.leak, None
+        try:
+            with self.modes.restored():
+                while self.steps:
+                    step, source, target = self.steps[0]
+                    target.value = step(source.value)
+                    if self.modes.has_grad:
+                        target.version = version_of(data_of(target.value))
+                    del self.steps[0]
+        finally:
+            scope.leak = leak
+
+
+@dataclasses.dataclass
+class Dropout:
+    """`kept` tells which weights a kernel has kept, once one has drawn them."""
+
+    p: float
+    kept: Callable[[], Tensor] | None = None
+
+
+class Form(NamedTuple):
+    """`dropout(softmax(scale * query @ keys + key_bias + line))`, or the first part of that.
+
+    Attributes:
+        line: As in a `LazyMask`, with one row or one for each head.
+        key_bias: It has the dims of the scores at that step, and one row for all queries.
+    """
+
+    scale: float = 1.0
+    line: Tensor | None = None
+    key_bias: Tensor | None = None
+    has_softmax: bool = False
+    dropout: Dropout | None = None
+
+
+class LazyScores(PerSequence):
+    """It stands for the tensor in its slot. Any call that cannot be put off gets that tensor."""
+
+    chain: Chain
+    slot: Slot
+    form: Form
+    sizes: list[Number]
+    own_dtype: torch.dtype
+    changed: Tensor | None = None  # `held`, for a moment in which no view can be taken
+
+    def __new__(
+        cls, chain: Chain, slot: Slot, form: Form, sizes: list[Number], dtype: torch.dtype
+    ) -> LazyScores:
+        self = cls._new([0] * len(sizes), dtype, chain.query.device, chain=chain, slot=slot)
+        self.form, self.sizes, self.own_dtype, self.axis = form, sizes, dtype, FIRST
+        sources = data_of(chain.query), data_of(chain.keys)
+        return _link([self], *sources) if any(x.requires_grad for x in sources) else self
+
+    dtype: torch.dtype = property(lambda self: self.own_dtype)  # type: ignore[assignment]
+    device: torch.device = property(lambda self: self.chain.query.device)  # type: ignore[assignment]
+    is_filled: bool = property(lambda self: not self.chain.steps)  # type: ignore[assignment]
+
+    @property
+    def count(self) -> Size:
+        return count_among([self.chain.query])
+
+    def sizes_for_one(self) -> list[Number]:
+        return list(self.sizes)
+
+    def dim(self) -> int:
+        return len(self.sizes)
+
+    @property
+    def held(self) -> Tensor:
+        if self.changed is not None:
+            return self.changed
+        with self.scope.reopened():
+            if self.chain.steps:
+                self.chain.fill()
+            return stack_of(self.slot.value)
+
+    @held.setter
+    def held(self, held: Tensor) -> None:
+        self.slot = Slot(from_stack(held, FIRST))
+
+    def note_change(self) -> None:
+        self.changed = self.held
+        try:
+            super().note_change()
+        finally:
+            self.changed = None
+
+    def value(self) -> Tensor:
+        self.unwrap()
+        if self.chain.is_fused and not any(x is self.slot.value for x in self.chain.late):
+            self.chain.late.append(self.slot.value)
+        return self.slot.value
+
+    def after_its_call(self) -> Tensor:
+        return for_the_caller(self.value())
+
+    def __getattr__(self, name: str) -> Argument:
+        """The methods that only a batch has, such as `lengths`."""
+        if name.startswith("_") or not hasattr(JaggedTensor, name):
+            raise AttributeError(f"'Tensor' object has no attribute {name!r}")
+        with self.scope.reopened():
+            value = self.value()
+        return getattr(value, name)
+
+
+class _Link(torch.autograd.Function):
+    """For a custom Function that takes the scores. It reads their `grad_fn` before they exist."""
+
+    @staticmethod
+    def forward(ctx: Argument, wrapper: list[LazyScores], *sources: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        x = wrapper.pop()
+        ctx.watched, ctx.scope, ctx.slot, ctx.sources, x.link = None, x.scope, x.slot, sources, ctx
+        return x
+
+    @staticmethod
+    def backward(ctx: Argument, gradient: Argument) -> tuple[Tensor | None, ...]:
+        if gradient is None:
+            return None, None, None
+        value, is_repeated = ctx.slot.value, torch.is_grad_enabled()
+        if value is None or version_of(data_of(value)) != ctx.slot.version:
+            raise RuntimeError(f"a custom autograd.Function cannot follow these scores. {USE_MATH}")
+        with ctx.scope.reopened(), torch.enable_grad():
+            needed = [x for x in ctx.sources if x.requires_grad]
+            options = {"retain_graph": True, "create_graph": is_repeated}
+            found = iter(torch.autograd.grad(stack_of(value), needed, gradient.unwrap(), **options))
+        return None, *(next(found) if x.requires_grad else None for x in ctx.sources)
+
+
+_link = bare_apply(_Link)
