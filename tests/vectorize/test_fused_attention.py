@@ -1,5 +1,7 @@
 """Attention reaches a fused kernel where it can, and is right wherever it cannot."""
 
+import copy
+import pickle
 from unittest import mock
 
 import pytest
@@ -292,6 +294,14 @@ def test_weights_that_are_returned_or_kept_are_filled_in():
     returned = njt.vectorize(with_weights)(njt.as_nested_tensor(sequences))[1]
     expected = [with_weights(x[None])[1][0] for x in sequences]
     assert_close([list(returned.unbind()), list(kept[0].unbind())], [expected, expected])
+
+
+def test_weights_that_a_module_kept_can_be_copied_and_saved():
+    kept, x = [], njt.as_nested_tensor(batch()).detach()
+    njt.vectorize(lambda x: kept.extend(with_weights(x)[1] for _ in "ab"))(x)
+    copies = copy.deepcopy(kept[0]), pickle.loads(pickle.dumps(kept[1]))
+    expected = njt.vectorize(with_weights)(x)[1].unbind()
+    assert_close([each.unbind() for each in copies], [expected, expected])
 
 
 def test_returned_weights_are_those_that_the_kernel_s_dropout_kept():

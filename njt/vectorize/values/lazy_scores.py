@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -188,9 +189,16 @@ class LazyScores(PerSequence):
         """The methods that only a batch has, such as `lengths`."""
         if name.startswith("_") or not hasattr(JaggedTensor, name):
             raise AttributeError(f"'Tensor' object has no attribute {name!r}")
+        return self._of_the_value(name)
+
+    def _of_the_value(self, name: str) -> Argument:
         with self.scope.reopened():
             value = self.value()
         return getattr(value, name)
+
+
+for _name in "to_padded_tensor", "__reduce_ex__", "__deepcopy__":  # a batch has its own
+    setattr(LazyScores, _name, property(functools.partial(LazyScores._of_the_value, name=_name)))
 
 
 class _Link(torch.autograd.Function):
