@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from njt._torch import dynamo
 from njt._torch.autograd import storage_id
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
     from numpy.typing import DTypeLike
 
 _T = TypeVar("_T")
-_OF_THE_ENGINE = torch.autograd.grad, torch.autograd.backward  # which tell tensors by identity
+_ENGINE_CALLS = torch.autograd.grad, torch.autograd.backward, Tensor.backward
 
 
 class DenseView(DenseBase):
@@ -56,9 +57,9 @@ class DenseView(DenseBase):
                 return called(*args, **kwargs)
         views = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, DenseView)]
         with kept_in_step(views):
-            if called in _OF_THE_ENGINE and any(issubclass(kind, JaggedBase) for kind in types):
-                result = JaggedTensor.__torch_function__(called, (), args, kwargs)
-            elif not all(issubclass(kind, DenseView) for kind in types):  # it has its own function
+            if called in _ENGINE_CALLS:
+                return _run_engine(called, args, kwargs)
+            if any(kind is not Tensor and not issubclass(kind, DenseView) for kind in types):
                 args, kwargs = tree_map(as_plain, (args, kwargs))
                 result = called(*args, **kwargs)
             else:
@@ -156,6 +157,39 @@ def kept_in_step(views: Iterable[DenseView]) -> Iterator[None]:
     yield
     for copy in copies:
         catch_up(copy)
+
+
+def _run_engine(called: Callable[..., object], args: tuple, kwargs: dict) -> object:
+    """Runs autograd with torch functions on, because hooks and checkpoints inherit that state.
+
+    An alias can stand in for an output. An input is known by its node, so it goes in as an edge.
+    """
+    if called is not torch.autograd.grad:
+        inputs = kwargs.get("inputs")
+        if called is torch.autograd.backward and inputs is not None:
+            for each in inputs:
+                if isinstance(each, DenseView) and not each.is_leaf:
+                    each.retain_grad()
+            inputs = tuple(map(_as_an_edge, inputs))
+        with torch.enable_grad():
+            args, kwargs = tree_map(as_plain, (args, kwargs))
+        return called(*args, **{**kwargs, "inputs": inputs})
+    with torch.enable_grad():
+        outputs, kwargs = tree_map(as_plain, (args[0], kwargs))
+    wants_zeros = kwargs.pop("materialize_grads", False)  # which PyTorch refuses for an edge
+    found = torch.autograd.grad(outputs, tuple(map(_as_an_edge, args[1])), **kwargs)
+    return tuple(
+        torch.zeros_like(given, requires_grad=kwargs.get("create_graph", False))
+        if gradient is None and wants_zeros
+        else gradient
+        for given, gradient in zip(args[1], found)
+    )
+
+
+def _as_an_edge(value: Tensor | GradientEdge) -> Tensor | GradientEdge:
+    with without_torch_function():
+        is_tracked = isinstance(value, DenseView) and value.requires_grad
+        return get_gradient_edge(value) if is_tracked else as_plain(value)  # type: ignore[arg-type]
 
 
 def _linked(result: object, views: list[DenseView]) -> object:
