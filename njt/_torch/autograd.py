@@ -103,12 +103,12 @@ def running_node_number() -> int | None:
     return None if node is None else node._sequence_nr()
 
 
-def is_saved_by_running_node(tensor: Tensor) -> bool:
-    """Whether it holds this very tensor, and not what a pack hook made of it."""
+def held_by_running_node() -> list[Tensor]:
+    """The tensors that it saved as they were, and not through a pack hook."""
     node = torch._C._current_autograd_node()
     found = [getattr(node, name) for name in dir(node) if name.startswith("_raw_saved_")]
     saved = itertools.chain.from_iterable(s if isinstance(s, tuple) else (s,) for s in found)
-    return any(s is not None and s.unpack_hook is None and s.data is tensor for s in saved)
+    return [s.data for s in saved if s is not None and s.unpack_hook is None]
 
 
 def saved_by_running_node() -> list[Any]:

@@ -67,14 +67,14 @@ def test_the_state_inside_a_custom_function():
         @staticmethod
         def backward(ctx, gradient):
             seen["backward"] = autograd.running_node_number()
-            seen["saved"] = [autograd.is_saved_by_running_node(t) for t in (leaf, gradient)]
+            seen["saved"] = [t is leaf for t in autograd.held_by_running_node()]
             return gradient
 
     leaf, number = torch.ones((), requires_grad=True), autograd.next_node_number()
     result = autograd.bare_apply(Probe)(leaf)
     result.backward()
     assert isinstance(result.grad_fn, autograd.node_class(Probe))
-    assert seen == {"forward": (False, None), "backward": number, "saved": [True, False]}
+    assert seen == {"forward": (False, None), "backward": number, "saved": [True]}
     with torch.no_grad():
         assert autograd.forward_grad_is_enabled()
 

@@ -8,6 +8,7 @@ once a batch shares memory with a dense tensor, each read compares the version o
 from __future__ import annotations
 
 import weakref
+from collections.abc import Container, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -15,8 +16,8 @@ import torch
 from njt._torch import checkpoints
 from njt._torch.autograd import (
     forward_grad_is_enabled,
+    held_by_running_node,
     in_backward,
-    is_saved_by_running_node,
     next_node_number,
     raw_version_of,
     running_node_number,
@@ -106,13 +107,16 @@ def _is_older(refill: Refill) -> bool:
     return number is not None and number < refill.first_node
 
 
-def refuse_if_saved(x: JaggedTensor, exempt: weakref.WeakSet[object] | tuple[()] = ()) -> None:
+def saved_for_this_backward(exempt: Container[object] = ()) -> Iterator[object]:
+    """What the running node saved, and the arguments of each checkpoint that is running again."""
+    if in_backward():
+        yield from held_by_running_node()
+        for checkpoint, args in checkpoints.recomputing():
+            if checkpoint not in exempt:
+                yield from args
+
+
+def refuse_if_saved(x: JaggedTensor, exempt: Container[object] = ()) -> None:
     """`x` has changed. Raise if the running part of backward has saved it."""
-    if in_backward() and (
-        is_saved_by_running_node(x)
-        or any(
-            checkpoint not in exempt and any(arg is x for arg in args)
-            for checkpoint, args in checkpoints.recomputing()
-        )
-    ):
+    if any(saved is x for saved in saved_for_this_backward(exempt)):
         raise RuntimeError(CHANGED_SINCE_SAVED)

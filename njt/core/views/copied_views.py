@@ -14,11 +14,12 @@ from njt._torch.autograd import forward_grad_is_enabled, storage_id, version_of
 from njt._torch.functorch import functorch_is_active
 from njt._torch.symbolic import is_traced
 from njt.core.autograd.link import buffer_of, wrap
+from njt.core.autograd.versions import saved_for_this_backward
 from njt.core.scope import thread
 from njt.core.structure.layout import Layout
 from njt.core.structure.ragged import Ragged
 from njt.core.tensor import JaggedTensor
-from njt.core.views.dense_views import DenseView, dense_view
+from njt.core.views.dense_views import DenseView, copy_behind, dense_view
 from njt.core.views.mutation import catch_up, change_shared_buffer
 
 _Base = TypeVar("_Base", bound=Tensor)
@@ -137,8 +138,9 @@ class _CopiedView:
         is_stale = self._base_version() != self.base_version
         if not (was_changed or is_stale):
             return
-        in_custom_function = not (forward_grad_is_enabled() or torch.is_inference_mode_enabled())
-        if (was_changed and is_stale) or in_custom_function:
+        if not was_changed and self._is_saved_as_a_dense_view():
+            return  # autograd has checked its version already, and needs the values that it saved
+        if (was_changed and is_stale) or self._would_bypass_a_function(was_changed):
             raise RuntimeError(_OUT_OF_STEP)
         is_inference = torch.is_inference_mode_enabled() and not self.is_tracked
         with torch.inference_mode(is_inference), torch.set_grad_enabled(self.is_tracked):
@@ -146,6 +148,16 @@ class _CopiedView:
                 self.write_back()
             else:
                 self._read_in(x)
+
+    def _is_saved_as_a_dense_view(self) -> bool:
+        copies = map(copy_behind, saved_for_this_backward())
+        return any(copy is not None and copy._copied_view is self for copy in copies)
+
+    def _would_bypass_a_function(self, was_changed: bool) -> bool:
+        """A custom Function whose forward is running has taken its inputs' `grad_fn` already."""
+        if forward_grad_is_enabled() or torch.is_inference_mode_enabled() or not self.is_tracked:
+            return False
+        return was_changed or self.base.requires_grad or self.data.requires_grad
 
     def _read_in(self, x: JaggedTensor) -> None:
         fresh = buffer_of(self.take(self.base))
