@@ -55,5 +55,12 @@ def without_functorch_wrappers(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def below_wrappers(tensor: Tensor) -> Tensor:
+    """The tensor that has the memory, and counts the changes, of one under `torch.func`."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
 # Inside, a custom Function applies as it does with no transform active.
 below_transforms = temporarily_clear_interpreter_stack

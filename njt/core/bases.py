@@ -1,7 +1,12 @@
 """The bases of the two classes of batch, by which the modules below those classes know them."""
 
+from collections.abc import Callable
+from typing import TypeVar
+
 import torch
 from torch import Tensor
+
+_Batch = TypeVar("_Batch", bound="JaggedBase")
 
 
 class JaggedBase(Tensor):
@@ -24,3 +29,7 @@ class ScopedBase:
 
 class DenseBase(Tensor):
     """The base of the dense tensors that njt follows. It takes itself out of each call."""
+
+    def _as_data_of(self, wrap: Callable[[Tensor], _Batch]) -> _Batch:
+        """The batch that `wrap` makes of a plain alias, as a view of what this tensor views."""
+        raise NotImplementedError

@@ -77,6 +77,7 @@ class JaggedTensor(InnerTensors):
     _changes_through_others = 0
     _copied_view: Any = None
     _catch_up: Callable[[JaggedTensor], None] | None = None  # to call before its data is read
+    _exported_copies: list[JaggedTensor] | None = None  # shared with its views
     _versions: Versions | None = None  # once a dense tensor shares its memory
 
     def __new__(cls, *args: Any, **kwargs: Any) -> JaggedTensor:

@@ -24,6 +24,7 @@ def test_transforms_are_detected():
     for probe in (functorch.functorch_is_active, functorch.inside_torch_func_grad):
         assert observed_in(torch.func.grad, lambda _, probe=probe: probe()) and not probe()
     assert observed_in(torch.vmap, functorch.is_vmapped)
+    assert not functorch.is_vmapped(observed_in(torch.vmap, functorch.below_wrappers))
     assert observed_in(torch.func.grad, functorch.without_functorch_wrappers).numpy().shape == (2,)
     with forward_ad.dual_level():
         assert functorch.forward_ad_is_active()

@@ -12,6 +12,7 @@ the jagged tensor needs a `grad_fn` too:
 `x._link` is the `grad_fn` that `x._data` agrees with.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -47,8 +48,7 @@ _CHANGED_THROUGH_VIEW = (
 def wrap(data: Tensor, layout: Layout) -> JaggedTensor:
     """The jagged tensor that `data` stores in `layout`. No other one may hold the same object."""
     if isinstance(data, DenseBase):
-        with without_torch_function():
-            data = data.as_subclass(Tensor)
+        return data._as_data_of(functools.partial(wrap, layout=layout))
     if data.requires_grad and is_grad_enabled() and not functorch_is_active():
         return _wrap(data, layout)
     return make_wrapper(data, layout)

@@ -16,22 +16,26 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from njt._torch import dynamo
-from njt._torch.autograd import storage_id
+from njt._torch.autograd import storage_id, version_of
 from njt._torch.dispatch import without_torch_function
-from njt._torch.functorch import functorch_is_active
+from njt._torch.functorch import below_wrappers
 from njt._torch.symbolic import is_traced
 from njt._torch.tensors import tree_leaves, tree_map
 from njt.core import rules
 from njt.core.bases import DenseBase, JaggedBase
 from njt.core.scope import thread
 from njt.core.tensor import JaggedTensor
-from njt.core.views.mutation import catch_up
+from njt.core.views.mutation import catch_up, follow_in_export, register_view
 
 if TYPE_CHECKING:
     from numpy import ndarray
     from numpy.typing import DTypeLike
 
 _T = TypeVar("_T")
+_Batch = TypeVar("_Batch", bound=JaggedBase)
+_GET_DATA, _SET_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
+_DETACHING = Tensor.detach, torch.detach
+_UNCOUNTED_WRITES = Tensor.apply_, Tensor.map_, Tensor.map2_
 _ENGINE_CALLS = torch.autograd.grad, torch.autograd.backward, Tensor.backward
 
 
@@ -55,7 +59,7 @@ class DenseView(DenseBase):
                 return NotImplemented
             with without_torch_function():
                 return called(*args, **kwargs)
-        views = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, DenseView)]
+        views = _views_among((args, kwargs))
         with kept_in_step(views):
             if called in _ENGINE_CALLS:
                 return _run_engine(called, args, kwargs)
@@ -65,6 +69,10 @@ class DenseView(DenseBase):
             else:
                 with without_torch_function():
                     result = called(*args, **kwargs)
+            if called in _UNCOUNTED_WRITES and (copy := copy_behind(result)) is not None:
+                copy._copied_view.write_back_uncounted()
+        if called in _DETACHING and (copy := views[0]._copy) is not None:
+            return dense_view(result, copy._copied_view.detached(copy))  # type: ignore[arg-type]
         if isinstance(result, (tuple, list)) and result and type(result[0]) is Tensor:
             return type(result)([_linked(part, views) for part in result])
         is_of_autograd = called in torch.overrides.get_default_nowrap_functions()
@@ -82,8 +90,26 @@ class DenseView(DenseBase):
 
     @property
     def data(self) -> Tensor:  # type: ignore[override]
-        """`detach()`, since PyTorch counts no write through `data`. It cannot be assigned."""
-        return self.detach()
+        if torch.compiler.is_dynamo_compiling():
+            return self.detach()  # a graph must see a write through it
+        if self._copy is None:
+            return _GET_DATA(self)
+        with kept_in_step([self]), without_torch_function():
+            data = _GET_DATA(self)
+        return dense_view(data, self._copy._copied_view.detached(self._copy))
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        with kept_in_step(_views_among(value)), without_torch_function():
+            _SET_DATA(self, value)
+        self._copy = copy_behind(value)
+
+    def _as_data_of(self, wrap: Callable[[Tensor], _Batch]) -> _Batch:
+        with kept_in_step([self]):
+            batch = wrap(as_plain(self))
+        if self._copy is not None:
+            register_view(self._copy, batch)  # type: ignore[arg-type]
+        return batch
 
     def numpy(self, *, force: bool = False) -> ndarray:
         """Read-only, since a write through NumPy could not be passed on."""
@@ -113,10 +139,10 @@ def dense_view(view: Tensor, copy: JaggedTensor) -> Tensor:
     """`view`, a dense view of the data of `copy`, made to act as a view of the copy's base."""
     if is_traced(view):  # njt.core.compile.backend looks for changes to either
         vars(view)["_copy"] = copy
+        if torch.compiler.is_exporting():
+            follow_in_export(copy)
         return view
-    if (
-        functorch_is_active() or thread.scope is not None
-    ):  # which has no subclass, or follows itself
+    if thread.scope is not None:  # which follows its copies itself
         return view
     result = view.as_subclass(DenseView)
     result._copy = copy
@@ -151,12 +177,30 @@ def as_plain(value: _T) -> _T | Tensor:
 @contextlib.contextmanager
 def kept_in_step(views: Iterable[DenseView]) -> Iterator[None]:
     """Around whatever may read or change these."""
-    copies = [view._copy for view in views if view._copy is not None]
-    for copy in copies:
+    linked = [(view, view._copy) for view in views if view._copy is not None]
+    for _, copy in linked:
         catch_up(copy)
+    before = [_versions(view, copy) for view, copy in linked]
     yield
-    for copy in copies:
+    for (view, copy), (own, shared) in zip(linked, before):
+        own_now, shared_now = _versions(view, copy)
+        if own_now != own and shared_now == shared:  # `data` has a counter of its own
+            copy._copied_view.write_back_uncounted()
         catch_up(copy)
+
+
+def _versions(view: DenseView, copy: JaggedTensor) -> tuple[int, int]:
+    with without_torch_function():
+        return version_of(below_wrappers(view)), version_of(below_wrappers(copy._data))
+
+
+def _views_among(values: object) -> list[DenseView]:
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, DenseView)]
+
+
+def shares_memory(a: Tensor, b: Tensor) -> bool:
+    with without_torch_function():
+        return storage_id(below_wrappers(a)) == storage_id(below_wrappers(b))
 
 
 def _run_engine(called: Callable[..., object], args: tuple, kwargs: dict) -> object:
@@ -193,15 +237,10 @@ def _as_an_edge(value: Tensor | GradientEdge) -> Tensor | GradientEdge:
 
 
 def _linked(result: object, views: list[DenseView]) -> object:
-    if type(result) is not Tensor or result.layout is not torch.strided or functorch_is_active():
+    if type(result) is not Tensor or result.layout is not torch.strided:
         return result
-    with without_torch_function():
-        shared = (
-            view._copy
-            for view in views
-            if view._copy is not None and storage_id(view) == storage_id(result)
-        )
-        copy = next(shared, None)
+    linked = (view for view in views if view._copy is not None)
+    copy = next((view._copy for view in linked if shares_memory(view, result)), None)
     return result if copy is None else dense_view(result, copy)
 
 

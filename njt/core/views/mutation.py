@@ -54,6 +54,43 @@ def register_view(x: JaggedTensor, view: JaggedTensor) -> None:
         view._versions = Versions(x._versions.data, 0)
     if x._copied_view is not None:
         view._copied_view, view._catch_up = x._copied_view, catch_up
+    if x._exported_copies is not None:
+        view._exported_copies, view._catch_up = x._exported_copies, catch_up
+
+
+def count_changes(x: JaggedTensor) -> None:
+    """Gives `x` and its views a version counter, which an inference tensor lacks."""
+    with torch.inference_mode(False):
+        counter = torch.empty(0, dtype=x.dtype, device=x.device)
+        for member in (x, *_other_views(x)):
+            data = member._data
+            is_plain = type(data) is Tensor and not (data.is_conj() or data.is_neg())
+            if is_plain and data.dtype is counter.dtype and not functorch_is_active():
+                place = data.untyped_storage(), data.storage_offset(), data.shape, data.stride()
+                member._data = counter.detach().set_(*place)  # type: ignore[call-overload]
+                member._forget_inner_tensors()
+
+
+def follow_in_export(copy: JaggedTensor) -> None:
+    """An exported dense view has no class to keep it in step, so the base of its `copy` does."""
+    base = copy._copied_view.base
+    if not isinstance(base, JaggedTensor):
+        return
+    copies = [] if base._exported_copies is None else base._exported_copies
+    copies.append(copy)
+    for member in (base, *_other_views(base)):
+        member._exported_copies, member._catch_up = copies, catch_up
+
+
+def _synchronize_exported(copies: list[JaggedTensor]) -> None:
+    waiting = copies[:]
+    copies.clear()  # each of them reads the base, which would come back here
+    try:
+        for copy in sorted(waiting, key=lambda copy: not copy._copied_view.was_changed()):
+            if copy._catch_up is not None:
+                copy._catch_up(copy)
+    finally:
+        copies.extend(waiting)
 
 
 def read_only_view(view: Tensor, base: Tensor) -> Tensor:
@@ -141,6 +178,8 @@ def change_shared_buffer(x: JaggedTensor, change: Callable[[Tensor], object]) ->
         note_change(member)
     if x._views is not None and len(x._views) > _MANY_VIEWS:
         _drop_idle_views(x, family)
+    if x._exported_copies:
+        _synchronize_exported(x._exported_copies)
 
 
 @contextlib.contextmanager
@@ -192,10 +231,13 @@ def catch_up(x: JaggedTensor) -> None:
                     note_change(x)
         if x._copied_view is not None:
             x._copied_view.synchronize(x)
+        if x._exported_copies:
+            _synchronize_exported(x._exported_copies)
         if x._changes != changes:
             refuse_if_saved(x)
     finally:
-        x._catch_up = None if x._copied_view is None else catch_up
+        is_alone = x._copied_view is None and x._exported_copies is None
+        x._catch_up = None if is_alone else catch_up
 
 
 def _change_in_a_graph(data: Tensor, change: Callable[[Tensor], object]) -> None:
