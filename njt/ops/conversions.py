@@ -38,11 +38,31 @@ def _is_its_own_buffer(layout: Layout) -> bool:
     return layout.dim == min(layout.dims) and (layout.gaps is None or layout.gaps.are_the_user_s)
 
 
+def _overlaps_itself(x: JaggedTensor) -> bool:
+    """The gaps between the windows of a `(B, H, L, D)` cache lie over the other heads."""
+    data, dim = x._data, x._layout.dim
+    if x._layout.ragged.traced or data.is_contiguous() or x._layout.gaps is None:
+        return False
+    step, extent = data.stride(dim), data.stride(dim) * (data.shape[dim] - 1)
+    return any(
+        size > 1 and step < stride <= extent for size, stride in zip(data.shape, data.stride())
+    )
+
+
+def _without_overlap(x: JaggedTensor) -> JaggedTensor:
+    return wrap(buffer_of(x).clone(memory_format=torch.contiguous_format), x._layout)
+
+
 @rule("Tensor.values aten.values")
 def _values(op: Op, x: JaggedTensor) -> Tensor:
-    if x._layout.is_plain or _is_its_own_buffer(x._layout):
+    if x._layout.is_plain:
         return _as_values(buffer_of(x), x._layout)
-    copy = copied_view(x, standard_form, JaggedTensor.copy_)  # type: ignore[arg-type]
+    take = standard_form
+    if _is_its_own_buffer(x._layout):
+        if not _overlaps_itself(x):
+            return _as_values(buffer_of(x), x._layout)
+        take = _without_overlap
+    copy = copied_view(x, take, JaggedTensor.copy_)  # type: ignore[arg-type]
     return dense_view(_as_values(buffer_of(copy), copy._layout), copy)
 
 
@@ -116,7 +136,8 @@ def _to_torch(op: Op, x: JaggedTensor) -> Tensor:
     if x._layout.grid is not None:
         raise RuntimeError("torch.nested cannot hold two ragged dims")
     watch_for_changes(x)
-    data, layout = (buffer_of(x), x._layout) if _is_its_own_buffer(x._layout) else to_packed(x)
+    is_a_view = _is_its_own_buffer(x._layout) and not _overlaps_itself(x)
+    data, layout = (buffer_of(x), x._layout) if is_a_view else to_packed(x)
     ragged, lengths = layout.ragged, None
     if layout.gaps is not None:
         offsets, lengths = x.offsets(), x.lengths()
