@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from njt._torch.autograd import forward_grad_is_enabled, version_of
-from njt._torch.functorch import below_wrappers
+from njt._torch.functorch import below_wrappers, functorch_is_active
 from njt._torch.symbolic import is_traced
 from njt.core.autograd.link import buffer_of, wrap
 from njt.core.autograd.versions import saved_for_this_backward
@@ -45,9 +45,9 @@ def copied_view(
 ) -> JaggedTensor:
     """`take(base)`, a copy, made to act as a view. Without `put(base, copy)`, writes raise."""
     if torch.is_inference_mode_enabled() and not is_traced(getattr(base, "_data", base)):
-        if isinstance(base, JaggedTensor) and base._data.is_inference():
-            count_changes(base)
         with torch.inference_mode(False), torch.no_grad():  # an inference tensor counts no writes
+            if isinstance(base, JaggedTensor) and base._data.is_inference():
+                count_changes(base)
             copy = take(base)
     else:
         copy = take(base)
@@ -154,6 +154,8 @@ class _CopiedView:
     def require_writable(self) -> None:
         if self.put is None:
             raise RuntimeError(_READ_ONLY)
+        if functorch_is_active():  # there every batch is a leaf, and autograd checks its data
+            return
         if torch.is_grad_enabled() and self.base.requires_grad and self.base.is_leaf:
             raise RuntimeError("a view of a leaf that requires grad cannot be modified in place")
 
@@ -167,7 +169,7 @@ class _CopiedView:
 
     def write_back_uncounted(self) -> None:
         """After a write that autograd is not meant to see, as through `data`."""
-        original = self.original and self.original()
+        original = None if self.original is None else self.original()
         is_in_step = original is not None and original.is_in_step()
         with torch.no_grad():
             self.write_back()

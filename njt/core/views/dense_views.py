@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 _T = TypeVar("_T")
 _Batch = TypeVar("_Batch", bound=JaggedBase)
 _GET_DATA, _SET_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
-_DETACHING = Tensor.detach, torch.detach
+_DETACHING = Tensor.detach, torch.detach, _GET_DATA
 _UNCOUNTED_WRITES = Tensor.apply_, Tensor.map_, Tensor.map2_
 _ENGINE_CALLS = torch.autograd.grad, torch.autograd.backward, Tensor.backward
 
@@ -59,7 +59,7 @@ class DenseView(DenseBase):
                 return NotImplemented
             with without_torch_function():
                 return called(*args, **kwargs)
-        views = _views_among((args, kwargs))
+        views = [each for each in operands_of(args, kwargs) if isinstance(each, DenseView)]
         with kept_in_step(views):
             if called in _ENGINE_CALLS:
                 return _run_engine(called, args, kwargs)
@@ -89,18 +89,15 @@ class DenseView(DenseBase):
         return deepcopy(self._as_a_leaf() if self.is_leaf else as_plain(self), memo)
 
     @property
-    def data(self) -> Tensor:  # type: ignore[override]
+    def data(self) -> Tensor:
         if torch.compiler.is_dynamo_compiling():
             return self.detach()  # a graph must see a write through it
-        if self._copy is None:
-            return _GET_DATA(self)
-        with kept_in_step([self]), without_torch_function():
-            data = _GET_DATA(self)
-        return dense_view(data, self._copy._copied_view.detached(self._copy))
+        return _GET_DATA(self)
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        with kept_in_step(_views_among(value)), without_torch_function():
+        views = [value] if isinstance(value, DenseView) else []
+        with kept_in_step(views), without_torch_function():
             _SET_DATA(self, value)
         self._copy = copy_behind(value)
 
@@ -164,9 +161,9 @@ def link_traced_views(values: Iterable[object]) -> None:
             and value.layout is torch.strided
         ):
             if (copy := copy_behind(value)) is not None:
-                copies[storage_id(value)] = copy
-            elif copies and storage_id(value) in copies:
-                vars(value)["_copy"] = copies[storage_id(value)]
+                copies[_memory(value)] = copy
+            elif copies and _memory(value) in copies:
+                vars(value)["_copy"] = copies[_memory(value)]
 
 
 def as_plain(value: _T) -> _T | Tensor:
@@ -194,13 +191,20 @@ def _versions(view: DenseView, copy: JaggedTensor) -> tuple[int, int]:
         return version_of(below_wrappers(view)), version_of(below_wrappers(copy._data))
 
 
-def _views_among(values: object) -> list[DenseView]:
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, DenseView)]
+def operands_of(args: tuple, kwargs: dict) -> list[object]:
+    """The leaves of a call's arguments. Most calls have no container, and skip the pytree."""
+    operands = [*args, *kwargs.values()]
+    is_nested = any(isinstance(each, (tuple, list, dict)) for each in operands)
+    return tree_leaves(operands) if is_nested else operands
+
+
+def _memory(tensor: Tensor) -> int:
+    return storage_id(below_wrappers(tensor))
 
 
 def shares_memory(a: Tensor, b: Tensor) -> bool:
     with without_torch_function():
-        return storage_id(below_wrappers(a)) == storage_id(below_wrappers(b))
+        return _memory(a) == _memory(b)
 
 
 def _run_engine(called: Callable[..., object], args: tuple, kwargs: dict) -> object:
@@ -219,15 +223,24 @@ def _run_engine(called: Callable[..., object], args: tuple, kwargs: dict) -> obj
             args, kwargs = tree_map(as_plain, (args, kwargs))
         return called(*args, **{**kwargs, "inputs": inputs})
     with torch.enable_grad():
-        outputs, kwargs = tree_map(as_plain, (args[0], kwargs))
+        outputs, kwargs = tuple(map(_as_an_output, args[0])), tree_map(as_plain, kwargs)
     wants_zeros = kwargs.pop("materialize_grads", False)  # which PyTorch refuses for an edge
-    found = torch.autograd.grad(outputs, tuple(map(_as_an_edge, args[1])), **kwargs)
+    edges = tuple(map(_as_an_edge, args[1]))
+    found = torch.autograd.grad(outputs, edges, **kwargs)  # type: ignore[arg-type]
     return tuple(
         torch.zeros_like(given, requires_grad=kwargs.get("create_graph", False))
         if gradient is None and wants_zeros
         else gradient
         for given, gradient in zip(args[1], found)
     )
+
+
+def _as_an_output(value: Tensor | GradientEdge) -> Tensor | GradientEdge:
+    """Backward of `torch.func.vjp` runs after the transform, when an alias has no history."""
+    with without_torch_function():
+        if isinstance(value, DenseView) and below_wrappers(value) is not value and value.grad_fn:
+            return GradientEdge(value.grad_fn, value.output_nr)
+    return as_plain(value)
 
 
 def _as_an_edge(value: Tensor | GradientEdge) -> Tensor | GradientEdge:

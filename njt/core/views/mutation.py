@@ -59,16 +59,18 @@ def register_view(x: JaggedTensor, view: JaggedTensor) -> None:
 
 
 def count_changes(x: JaggedTensor) -> None:
-    """Gives `x` and its views a version counter, which an inference tensor lacks."""
-    with torch.inference_mode(False):
-        counter = torch.empty(0, dtype=x.dtype, device=x.device)
-        for member in (x, *_other_views(x)):
-            data = member._data
-            is_plain = type(data) is Tensor and not (data.is_conj() or data.is_neg())
-            if is_plain and data.dtype is counter.dtype and not functorch_is_active():
-                place = data.untyped_storage(), data.storage_offset(), data.shape, data.stride()
-                member._data = counter.detach().set_(*place)  # type: ignore[call-overload]
-                member._forget_inner_tensors()
+    """Outside inference mode: gives the inference data of `x` and its views a version counter."""
+    if functorch_is_active():
+        return
+    dtype = x._data.dtype
+    first: Tensor | None = None
+    for member in (x, *_other_views(x)):
+        data = member._data
+        if type(data) is Tensor and data.dtype is dtype and not (data.is_conj() or data.is_neg()):
+            counted = data.new_empty(0) if first is None else first.detach()
+            member._data = counted.set_(data)  # type: ignore[call-overload]
+            member._forget_inner_tensors()
+            first = member._data
 
 
 def follow_in_export(copy: JaggedTensor) -> None:
