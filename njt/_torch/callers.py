@@ -81,6 +81,14 @@ def _outside_njt() -> Iterator[tuple[FrameType, int]]:
             yield frame, line
 
 
+def einops_is_asking() -> bool:
+    """Whether the nearest caller outside PyTorch and njt is einops."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and not is_outside_torch_and_njt(frame):
+        frame = frame.f_back
+    return frame is not None and frame.f_globals["__name__"].partition(".")[0] == "einops"
+
+
 def users_line() -> str:
     """Where the code that called njt is, as the end of a sentence."""
     for frame, number in _outside_njt():

@@ -34,8 +34,11 @@ def torch_nested_in_a_graph(values: Tensor, offsets: Tensor, lengths: Any, dim: 
     return nested_view_from_values_offsets_lengths(values, offsets, lengths, dim)
 
 
+PARAMETER_FLAG = "_is_param"  # `nn.Parameter` sets it on a subclass, whose type it keeps
+
+
 def is_parameter(tensor: Tensor) -> bool:
-    return getattr(tensor, "_is_param", False)
+    return getattr(tensor, PARAMETER_FLAG, False)
 
 
 def format_elements(tensor: Tensor) -> str:

@@ -22,6 +22,11 @@ def test_the_weight_of_l1_loss_is_found_through_a_mode(weight):
         assert F.l1_loss(x, x, weight=weight) is weight
 
 
+def test_einops_is_seen_asking():
+    assert eval("ask()", {"__name__": "einops._backends", "ask": callers.einops_is_asking})
+    assert not callers.einops_is_asking()
+
+
 def test_accelerate_is_seen_asking_for_batches():
     loaders, seen = pytest.importorskip("accelerate.data_loader"), []
 

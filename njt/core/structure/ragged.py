@@ -57,6 +57,7 @@ class Ragged:
     # Made in a captured graph, from offsets that each replay may change. Nothing of it is cached.
     is_replayed = False
     least = 0  # no length is below it, by the way that they were made
+    outer: Ragged | None = None  # of the batch whose heads these sequences are
 
     def __init__(
         self,

@@ -5,28 +5,28 @@ So `losses.view(B, -1)` is jagged again, or raises. It never cuts the tokens int
 
 from __future__ import annotations
 
-import functools
+import operator
 from collections.abc import Callable, Sequence
 from math import prod
+from numbers import Integral
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from njt._torch.callers import einops_is_asking
 from njt._torch.dispatch import without_torch_function
-from njt._torch.functorch import functorch_is_active
 from njt._torch.symbolic import is_traced
-from njt._torch.tensors import tree_leaves
+from njt._torch.tensors import PARAMETER_FLAG
 from njt.core import rules
 from njt.core.autograd.link import as_view, wrap
 from njt.core.errors import explain
 from njt.core.scope import thread
 from njt.core.structure.layout import Layout
-from njt.core.structure.nested_int import TokenCount, is_ragged_size
+from njt.core.structure.nested_int import TokenCount
 from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import Size, as_sizes
-from njt.core.views.dense_views import DenseView, as_plain
-from njt.core.views.mutation import register_view
+from njt.core.views.dense_views import DenseView, operands_of
 
 EQUAL_ROWS = (
     "these are the tokens of sequences of different lengths, so this shape would cut them into "
@@ -37,30 +37,55 @@ RESHAPES = ("view", "reshape", "unflatten", "view_as", "reshape_as")
 _KEEP_ROWS = frozenset(
     """
     linear layer_norm rms_norm embedding one_hot to type_as float double half bfloat16 long int bool
-    cpu clone detach contiguous cross_entropy nll_loss mse_loss l1_loss smooth_l1_loss kl_div
-    binary_cross_entropy binary_cross_entropy_with_logits where
+    cpu clone contiguous cross_entropy nll_loss mse_loss l1_loss smooth_l1_loss kl_div
+    binary_cross_entropy binary_cross_entropy_with_logits where data
     """.split()
 )
 _ALONG_A_DIM = frozenset(
     "softmax log_softmax logsumexp sum mean amax max argmax gather squeeze unsqueeze".split()
 )
 _TAKE_PIECES = frozenset("split split_with_sizes chunk tensor_split narrow __getitem__".split())
+JOIN_PIECES = frozenset(
+    """
+    cat concat concatenate stack vstack hstack index_add index_copy index_put index_select scatter
+    scatter_add slice_scatter __getitem__
+    """.split()
+)
+_IN_PLACE_OPERATORS = frozenset(
+    f"__{name}__" for name in "setitem iadd isub imul idiv itruediv ipow iand ior ixor".split()
+)
+_OVERWRITE = frozenset("zero_ fill_ copy_".split())
 
 
 class Tokens(NamedTuple):
     """Where a dense tensor has the tokens of a batch.
 
     Attributes:
-        structure: Gives the rows of each sequence. It may cost a read-back, so it is called late.
-        dim: None for a piece of the tokens, which may be joined to the others again.
-        is_in_order: Whether the rows are known to lie sequence by sequence.
+        structure: The sequences have rows in proportion to its lengths. It may cost a read-back,
+            so it is called late.
+        rows: The size of `dim`, or for a piece that of the whole.
+        is_in_order: Whether the rows are known to lie sequence by sequence, along dim 0.
+        is_piece: Whether these are some of the tokens, which may be joined to the others again.
+        repeats: How often `dim` runs through the batch, once dims before it have merged into it.
+        outer: The structure and size of the batch whose heads or sentences the sequences are.
     """
 
     structure: Callable[[], Ragged]
     batch_size: int
     rows: int
-    dim: int | None = 0
+    dim: int = 0
     is_in_order: bool = True
+    is_piece: bool = False
+    repeats: int = 1
+    outer: tuple[Callable[[], Ragged], int] | None = None
+
+    def cut_into(self, parts: int) -> Ragged | None:
+        """The structure whose sequences so many equal parts would mix, if `parts` is its size."""
+        for structure, count in filter(None, [(self.structure, self.batch_size), self.outer]):
+            if parts == count > 1:
+                ragged = structure()
+                return None if ragged.min_length == ragged.max_length else ragged
+        return None
 
 
 class FlatTokens(DenseView):
@@ -79,33 +104,66 @@ class FlatTokens(DenseView):
         if torch.compiler.is_dynamo_compiling():
             return super().__torch_function__(called, types, args, kwargs)
         kwargs, entry = kwargs or {}, rules.RULES.get(called)
-        name = rules.name_of(entry[1]) if entry else ""
-        x = args[0] if args else None
-        if not isinstance(x, FlatTokens):
-            x = next(t for t in tree_leaves((args, kwargs)) if isinstance(t, FlatTokens))
-        elif name in RESHAPES and x._tokens.dim is not None:
+        name = rules.name_of(entry[1]) if entry else getattr(called, "__name__", "")
+        if not args and "input" in kwargs:
+            kwargs = dict(kwargs)
+            args = (kwargs.pop("input"),)
+        first = args[0] if args else None
+        if name in RESHAPES and isinstance(first, FlatTokens) and not first._tokens.is_piece:
             try:
-                if (batch := _as_a_batch(x, _sizes_asked(name, x, args, kwargs))) is not None:
-                    return batch
+                batch = _as_a_batch(first, _sizes_asked(name, first, args, kwargs))
             except RuntimeError as error:
                 explain(error, called, args, kwargs)
                 raise
+            if batch is not None:
+                return batch
         result = super().__torch_function__(called, types, args, kwargs)
-        if name in ("shape", "size") and x._tokens.dim == 0 and x._tokens.is_in_order:
-            return _with_a_token_count(result, x._tokens, args[1:] or tuple(kwargs.values()))
-        is_given = any(result is each for each in (*args, *kwargs.values()))
-        if is_given or called in torch.overrides.get_default_nowrap_functions():
+        if name in ("shape", "size") and isinstance(first, FlatTokens):
+            return _with_a_token_count(result, first._tokens, args[1:] or tuple(kwargs.values()))
+        is_many = isinstance(result, (tuple, list)) and result and isinstance(result[0], Tensor)
+        if not (is_many or isinstance(result, Tensor) or name == "__setitem__"):
             return result
-        keeps_rows = _keeps_rows(entry, name, x, args, kwargs)
-        if isinstance(result, (tuple, list)) and result and isinstance(result[0], Tensor):
-            given = set(map(id, tree_leaves((args, kwargs))))
-            return type(result)(
-                [
-                    part if id(part) in given else _marked(part, x, name, keeps_rows)
-                    for part in result
-                ]
-            )
-        return _marked(result, x, name, keeps_rows)
+        given = operands_of(args, kwargs)
+        sources = [each for each in given if isinstance(each, FlatTokens)]
+        if not sources or called in torch.overrides.get_default_nowrap_functions():
+            return result
+        x = min(sources, key=lambda each: each._tokens.is_piece)
+        if (target := _written(called, first, kwargs)) is not None:
+            _note_write(target, [each for each in sources if each is not target], name)
+            return result
+        keeps_rows, known = _keeps_rows(entry, name, x, args, kwargs), set(map(id, given))
+
+        def marked(part: object) -> object:
+            if id(part) in known or type(part) not in (Tensor, DenseView):
+                return part
+            tokens = _tokens_after(_shape(part), x, name, keeps_rows)  # type: ignore[arg-type]
+            return part if tokens is None else with_tokens(part, tokens)  # type: ignore[arg-type]
+
+        return type(result)([marked(part) for part in result]) if is_many else marked(result)  # type: ignore[attr-defined, call-arg]
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
+        if id(self) not in memo:
+            memo[id(self)] = with_tokens(super().__deepcopy__(memo), self._tokens)
+        return memo[id(self)]  # type: ignore[return-value]
+
+
+def _become_a_parameter(x: FlatTokens, flag: bool) -> None:
+    """A parameter outlives the batch that its first values came from, so it forgets that."""
+    if x._copy is None:
+        _forget(x, torch.nn.Parameter)
+    else:
+        _forget(x, DenseView)
+        setattr(x, PARAMETER_FLAG, flag)
+
+
+def _forget(x: FlatTokens, kind: type[Tensor]) -> None:
+    del x._tokens
+    if kind is not DenseView:
+        del x._copy
+    x.__class__ = kind  # type: ignore[assignment]
+
+
+setattr(FlatTokens, PARAMETER_FLAG, property(lambda _: False, _become_a_parameter))
 
 
 def flat_tokens(dense: Tensor, structure: Callable[[], Ragged], count: Size) -> Tensor:
@@ -118,12 +176,18 @@ def flat_tokens(dense: Tensor, structure: Callable[[], Ragged], count: Size) -> 
     return with_tokens(dense, Tokens(structure, int(count), dense.shape[0]))
 
 
+def also_grouped(flat: Tensor, structure: Callable[[], Ragged], count: Size) -> Tensor:
+    """A result of `flat_tokens`, whose sequences are the parts of `count` larger ones."""
+    if isinstance(flat, FlatTokens):
+        flat._tokens = flat._tokens._replace(outer=(structure, int(count)))
+    return flat
+
+
 def with_tokens(dense: Tensor, tokens: Tokens) -> Tensor:
-    """Marks a new tensor."""
-    if functorch_is_active() or type(dense) not in (Tensor, DenseView):
-        return dense
-    dense.__class__ = FlatTokens  # not an alias, since autograd treats a view differently
-    vars(dense).update(_copy=getattr(dense, "_copy", None), _tokens=tokens)
+    """Marks `dense` itself, not an alias, since autograd treats a view differently."""
+    if type(dense) in (Tensor, DenseView, FlatTokens):
+        dense.__class__ = FlatTokens
+        vars(dense).update(_copy=getattr(dense, "_copy", None), _tokens=tokens)
     return dense
 
 
@@ -135,48 +199,79 @@ def _shape(x: Tensor) -> torch.Size:
 def _sizes_asked(name: str, x: Tensor, args: tuple, kwargs: dict) -> Sequence[Size]:
     rest, shape = [*args[1:], *kwargs.values()], _shape(x)
     if name == "unflatten":
-        dim = rest[0] % len(shape)
-        return [*shape[:dim], *rest[1], *shape[dim + 1 :]]
-    return rest[0].shape if name.endswith("_as") else as_sizes(rest)
+        dim, parts = (*args[1:], *(kwargs[key] for key in ("dim", "sizes") if key in kwargs))
+        sizes = [*shape[: dim % len(shape)], *parts, *shape[dim % len(shape) + 1 :]]
+    else:
+        sizes = list(rest[0].shape) if name.endswith("_as") else as_sizes(rest)
+    return [operator.index(n) if isinstance(n, (Integral, Tensor)) else n for n in sizes]
 
 
-def cuts_by_the_batch_size(
-    shape: Sequence[int], dim: int, sizes: Sequence[object], count: int
-) -> bool:
-    """Whether `sizes` splits `dim` of `shape` into `count` parts."""
-    wanted = prod(shape[:dim])
-    for at, size in enumerate(sizes):
-        before = [n for n in sizes[:at] if isinstance(n, int)]
-        is_the_place = prod(before) == wanted or (dim > 0 and -1 in before)
-        if is_the_place and type(size) is int and size == count > 1:
-            return True
-    return False
+def place_of_tokens(before: int, sizes: Sequence[int]) -> int | None:
+    """The dim of a new shape that starts where the tokens do, after `before` blocks of them."""
+    return next((at for at, n in enumerate(sizes) if n != 1 and prod(sizes[:at]) == before), None)
 
 
 def _as_a_batch(x: FlatTokens, sizes: Sequence[Size]) -> Tensor | None:
-    tokens = x._tokens
-    assert tokens.dim is not None
-    if any(map(is_ragged_size, sizes)) or not cuts_by_the_batch_size(
-        _shape(x), tokens.dim, sizes, tokens.batch_size
-    ):
+    """The reshape as a batch, if it cuts the tokens by the batch size and the lengths differ."""
+    tokens, shape = x._tokens, _shape(x)
+    numbers = [n for n in sizes if type(n) is int]
+    if len(numbers) < len(sizes) or 0 in numbers:
         return None
-    ragged = tokens.structure()
-    if ragged.min_length == ragged.max_length:
+    resolved = [prod(shape) // -prod(numbers) if n == -1 else n for n in numbers]
+    before = prod(shape[: tokens.dim])
+    places = (place_of_tokens(n, resolved) for n in {before, before * tokens.repeats})
+    cuts = (tokens.cut_into(numbers[at]) for at in places if at is not None)
+    ragged = next((cut for cut in cuts if cut is not None), None)
+    if ragged is None:
         return None
-    is_clear = tokens.is_in_order and sizes[0] == tokens.batch_size != tokens.rows
-    if not (is_clear and -1 in sizes):
+    is_clear = tokens.is_in_order and numbers[0] == ragged.count != tokens.rows and -1 in numbers
+    if not (is_clear and _has_whole_rows(ragged, tokens.rows)):
         raise RuntimeError(EQUAL_ROWS)
-    batch = as_view(wrap(as_plain(x).unsqueeze(0), Layout(ragged, 1)))
-    if x._copy is not None:
-        register_view(x._copy, batch)
-    return batch.reshape(*sizes)
+    layout = Layout(ragged.scaled(tokens.rows, ragged.total), 1)
+    return as_view(wrap(x.unsqueeze(0), layout)).reshape(*numbers)
+
+
+def _has_whole_rows(ragged: Ragged, rows: int) -> bool:
+    total = int(ragged.total)
+    return rows % total == 0 or not (ragged.host_lengths * rows % total).any()
 
 
 def _with_a_token_count(answer: object, tokens: Tokens, dim: tuple) -> object:
-    """So that the count divides by the ragged size, as einops asks it to."""
+    """Einops divides the count by the ragged size. Anyone else may save it, so gets a plain int."""
+    if not (tokens.is_in_order and einops_is_asking()):
+        return answer
+
+    def structure() -> Ragged:
+        ragged = tokens.structure()
+        is_scaled = ragged.total and _has_whole_rows(ragged, tokens.rows)
+        return ragged.scaled(tokens.rows, ragged.total) if is_scaled else ragged
+
     if isinstance(answer, torch.Size):
-        return torch.Size([TokenCount(answer[0], tokens.structure), *answer[1:]])
-    return TokenCount(answer, tokens.structure) if dim == (0,) else answer  # type: ignore[arg-type]
+        return torch.Size([TokenCount(answer[0], structure), *answer[1:]])
+    return TokenCount(answer, structure) if dim == (0,) else answer  # type: ignore[arg-type]
+
+
+def _written(called: Callable[..., object], first: object, kwargs: dict) -> Tensor | None:
+    """The tensor that a call changes in place."""
+    name = getattr(called, "__name__", "")
+    is_in_place = name.endswith("_") and (name in _IN_PLACE_OPERATORS or not name.endswith("__"))
+    target = first if is_in_place else kwargs.get("out")
+    return target if isinstance(target, Tensor) else None
+
+
+def _note_write(target: Tensor, sources: list[FlatTokens], name: str) -> None:
+    """A buffer that tokens are written to holds tokens, until it is overwritten."""
+    shape = _shape(target)
+    if isinstance(target, FlatTokens):
+        own = target._tokens
+        if name in _OVERWRITE and not own.is_in_order:
+            _forget(target, Tensor if target._copy is None else DenseView)
+        elif not own.is_piece:
+            if shape[own.dim :][:1] != (own.rows,) and own.rows in shape:  # as after `t_()`
+                target._tokens = own._replace(dim=shape.index(own.rows), is_in_order=False)
+            return
+    if sources and shape[sources[0]._tokens.dim :][:1] == (sources[0]._tokens.rows,):
+        with_tokens(target, sources[0]._tokens._replace(is_in_order=False, is_piece=False))
 
 
 def _keeps_rows(entry: tuple | None, name: str, x: Tensor, args: tuple, kwargs: dict) -> bool:
@@ -190,38 +285,48 @@ def _keeps_rows(entry: tuple | None, name: str, x: Tensor, args: tuple, kwargs: 
     return False
 
 
-def _marked(result: object, x: FlatTokens, name: str, keeps_rows: bool) -> object:
-    """Any dim that is as large as that of the tokens may be it. That only makes a reshape raise."""
-    if type(result) not in (Tensor, DenseView) or not (shape := _shape(result)):  # type: ignore[arg-type]
-        return result
-    tokens = x._tokens
-    if name in (*RESHAPES, "flatten", "ravel") and tokens.dim == 0 and tokens.rows:
-        times, rest = divmod(shape[0], tokens.rows)
-        if rest or not times:
-            return result
-        structure = (
-            tokens.structure if times == 1 else functools.partial(_scaled, tokens.structure, times)
-        )
-        tokens = tokens._replace(structure=structure, rows=shape[0])
-    elif tokens.rows in shape:
-        dim = (
-            tokens.dim
-            if tokens.dim is not None and shape[tokens.dim :][:1] == (tokens.rows,)
-            else shape.index(tokens.rows)
-        )
+def _tokens_after(shape: torch.Size, x: FlatTokens, name: str, keeps_rows: bool) -> Tokens | None:
+    """Where a result of this shape has the tokens of the operand `x`.
+
+    Whatever the op, a dim that fits them is taken to be theirs. That only makes a cut raise.
+    """
+    tokens, own = x._tokens, _shape(x)
+    if name == "detach":  # `nn.Parameter` insists on the same class
+        return tokens
+    if not shape or name.startswith("new_"):
+        return None
+    same_dim = shape[tokens.dim] if tokens.dim < len(shape) else 0
+    if tokens.is_piece:
+        is_joined = name in JOIN_PIECES and same_dim == tokens.rows not in own
+        return tokens._replace(is_piece=not is_joined)
+    if name in (*RESHAPES, "flatten", "ravel"):
+        return _tokens_after_reshape(shape, own, tokens)
+    # With features as many as the tokens, only an op that is known says which of the two is left.
+    is_lost = shape.count(tokens.rows) < own.count(tokens.rows) and not keeps_rows
+    if tokens.rows in shape and not is_lost:
+        dim = tokens.dim if same_dim == tokens.rows else shape.index(tokens.rows)
         is_in_order = (
             tokens.is_in_order
             and keeps_rows
             and dim == 0
-            and len(shape) <= max(len(_shape(x)), 2) + (name in _KEEP_ROWS or name == "unsqueeze")
+            and len(shape) <= max(len(own), 2) + (name in _KEEP_ROWS or name == "unsqueeze")
         )
-        tokens = tokens._replace(dim=dim, is_in_order=is_in_order)
-    elif tokens.dim is None or name in _TAKE_PIECES:
-        tokens = tokens._replace(dim=None, is_in_order=False)
-    else:
-        return result
-    return with_tokens(result, tokens)  # type: ignore[arg-type]
+        return tokens._replace(dim=dim, is_in_order=is_in_order)
+    is_repeated = same_dim > tokens.rows > 1 and same_dim % tokens.rows == 0
+    if is_repeated and shape == (*own[: tokens.dim], same_dim, *own[tokens.dim + 1 :]):
+        return tokens._replace(rows=same_dim, is_in_order=False)
+    return tokens._replace(is_piece=True, is_in_order=False) if name in _TAKE_PIECES else None
 
 
-def _scaled(structure: Callable[[], Ragged], times: int) -> Ragged:
-    return structure().scaled(times)
+def _tokens_after_reshape(shape: torch.Size, own: torch.Size, tokens: Tokens) -> Tokens | None:
+    """A reshape keeps the order of the elements, and so the number of blocks before the tokens."""
+    blocks, before = prod(own[: tokens.dim]) * tokens.repeats, 1
+    for dim, size in enumerate(shape):
+        if before * size > blocks > 0:
+            repeats, rest = divmod(blocks, before)
+            if rest or size % repeats or size == tokens.batch_size != tokens.rows:
+                return None
+            is_in_order = tokens.is_in_order and dim == 0
+            return tokens._replace(rows=size, dim=dim, is_in_order=is_in_order, repeats=repeats)
+        before *= size
+    return None

@@ -22,7 +22,7 @@ from njt.core.structure.sizes import Size, as_sizes, guard_or_false, require, wr
 from njt.core.structure.traced_size import ragged_of
 from njt.core.tensor import JaggedTensor
 from njt.core.views.copied_views import copied_dense_view, copied_view
-from njt.core.views.flat_tokens import flat_tokens
+from njt.core.views.flat_tokens import also_grouped, flat_tokens
 from njt.core.views.mutation import view_of
 from njt.kernels.common.indexing import copy_to_rows_
 from njt.ops.common.indexing.indices import as_int
@@ -333,9 +333,11 @@ def _tokens_of(x: JaggedTensor, sizes: list[Size], may_copy: bool) -> Tensor:
     if x._copied_view is not None:
         dense = x._copied_view.with_dense_views(dense, x)
     blocks, row = layout.blocks, prod(sizes[1:])
-    return flat_tokens(
+    tokens = flat_tokens(
         dense, lambda: blocks.scaled(width, row) if row else blocks, layout.ragged.count
     )
+    outer = layout.ragged.outer
+    return tokens if outer is None else also_grouped(tokens, lambda: outer, outer.count)
 
 
 def _reshape_grid(x: JaggedTensor, sizes: list[Size], dims: list[int], may_copy: bool) -> Tensor:
@@ -403,6 +405,8 @@ def _flatten_into_batch(x: JaggedTensor, end: int) -> Tensor:
     ragged = layout.ragged.map_lengths(
         lambda lengths: lengths.repeat_interleave(parts), parts * layout.total, grows=False
     )
+    if ragged is not layout.ragged:
+        ragged.outer = layout.ragged.outer or layout.ragged
     features = [size for d, size in enumerate(shape) if d > 1 and d != dim]
 
     def take(base: JaggedTensor) -> JaggedTensor:
@@ -430,6 +434,10 @@ def _unflatten(op: Op, x: JaggedTensor, dim: int, sizes: Any) -> Tensor:
         if layout.grid is not None:
             return _split_one_of_two(x, dim, list(sizes))
         shape = x._data.shape
+        if any(map(_is_free, sizes)) and guard_or_false(
+            prod(shape[:dim]) * prod(shape[dim + 1 :]) == 0
+        ):
+            return _split_without_elements(x, dim, list(sizes))
         sizes = [layout.ragged.count, *shape[1:dim], *sizes, *shape[dim + 1 :]]
         return _reshape(x, sizes, may_copy=True)
     moved = (
@@ -438,6 +446,16 @@ def _unflatten(op: Op, x: JaggedTensor, dim: int, sizes: Any) -> Tensor:
         else layout.moved(lambda d: d + (len(sizes) - 1) * (d > dim))
     )
     return view_of(x, buffer_of(x).unflatten(dim, sizes), moved)
+
+
+def _split_without_elements(x: JaggedTensor, dim: int, sizes: list[Size]) -> Tensor:
+    """A reshape infers its -1 from the number of elements, which here says nothing."""
+    (data, layout), shape = to_packed(x), x._data.shape
+    lengths = wrap(data.new_empty(1, layout.total), Layout(layout.ragged, 1))
+    split = _unflatten(Tensor.unflatten, lengths, 1, sizes)
+    assert isinstance(split, JaggedTensor)
+    data = data.reshape(*shape[:dim], *split._data.shape[1:], *shape[dim + 1 :])
+    return wrap(data, Layout(split._layout.ragged, dim + split._layout.dim - 1))
 
 
 def _split_one_of_two(x: JaggedTensor, dim: int, sizes: list[Size]) -> Tensor:

@@ -5,8 +5,10 @@ from typing import Any
 import torch
 
 from njt.core.rules import Op
+from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import as_sizes, wrap_dim
 from njt.core.two_level.tensor import TwoLevelTensor, two_level_rule
+from njt.core.views.flat_tokens import FlatTokens, also_grouped
 from njt.ops.common.two_level import (
     first_with_two_levels,
     inner_batch,
@@ -25,7 +27,11 @@ def _flatten(op: Op, x: TwoLevelTensor, start_dim: int = 0, end_dim: int = -1) -
         return x
     if start > 1:
         return view_around(x, op(x._inner, start - 1, end - 1))
-    return op(merged(x._inner, x._outer, [1]) if start else x._inner, start, end - 1)
+    result = op(merged(x._inner, x._outer, [1]) if start else x._inner, start, end - 1)
+    if not torch.compiler.is_dynamo_compiling() and isinstance(result, FlatTokens):
+        inner, outer = x._inner._layout.blocks, x._outer._layout.ragged
+        also_grouped(result, lambda: Ragged.from_offsets(inner.offsets[outer.offsets]), outer.count)
+    return result
 
 
 @two_level_rule("view reshape")

@@ -59,3 +59,10 @@ def test_a_reshape_that_may_be_a_view_when_dense_refuses_changes():
     x.zero_()
     with pytest.raises(RuntimeError, match="its base has changed"):
         flat.sum()
+
+
+@pytest.mark.parametrize("sizes", [(2, -1), (-1, 2), (-1,)])
+def test_unflatten_infers_the_lengths_without_elements(sizes):
+    given = [torch.zeros(n, 0) for n in (4, 2)]
+    got = njt.nested_tensor(given).unflatten(1, sizes)
+    assert [each.shape for each in got] == [each.unflatten(0, sizes).shape for each in given]
