@@ -149,6 +149,6 @@ def has_kernel(op: Any, device_type: str) -> bool:
 
 
 def has_autocast_kernel(name: str, device_type: str) -> bool:
-    """Whether autocast changes the arguments of this aten op on a "cpu" or "cuda" device."""
-    key = f"Autocast{device_type.upper()}"
+    """Whether autocast changes the arguments of an aten overload, such as "softmax.int"."""
+    key = f"Autocast{torch._C._dispatch_key_for_device(device_type)}"
     return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", key)

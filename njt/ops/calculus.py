@@ -9,6 +9,7 @@ from njt.core.autograd.link import buffer_of, to_packed, wrap
 from njt.core.rules import Op, name_of, rule
 from njt.core.structure.sizes import wrap_dim
 from njt.core.tensor import JaggedTensor
+from njt.kernels.common.dtypes import autocast_takes_whole
 from njt.ops.common.dims import dims_within_sequences, is_feature, on_features
 from njt.ops.common.indexing.coordinates import coordinates_of, flat_index
 from njt.ops.common.indexing.slices import slice_view
@@ -51,7 +52,8 @@ def _trapezoid(op: Op, y: Tensor, x: Any = None, *, dx: Any = None, dim: int = -
     dtype = y.dtype if x is None else torch.promote_types(y.dtype, x.dtype)
     if dtype in (torch.float16, torch.bfloat16):  # the sum of neighbours may overflow
         wide = (None if t is None else t.float() for t in (y, x))
-        return _trapezoid(op, *wide, dx=dx, dim=dim).to(dtype)  # type: ignore[arg-type]
+        areas = _trapezoid(op, *wide, dx=dx, dim=dim)  # type: ignore[arg-type]
+        return areas if autocast_takes_whole("sum", y) else areas.to(dtype)
     sums = slice_view(y, dim, slice(1, None)) + slice_view(y, dim, slice(-1))
     if x is None:
         widths = 1 if dx is None else dx

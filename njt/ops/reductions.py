@@ -50,6 +50,8 @@ def _sum_or_mean(
     def per_segment(rows: Tensor, segments: Ragged) -> Tensor:
         if how == "mean":
             require_inexact(rows if dtype is None else rows.new_empty((), dtype=dtype))
+        elif dtype is None:
+            rows = autocast_to_float32("sum", rows)
         return segment_reduce(accumulated(rows, dtype), segments.offsets, how)
 
     return reduce_dims(x, dim, keepdim, lambda t, dims: op(t, dims, True, dtype=dtype), per_segment)
@@ -183,6 +185,7 @@ def _position(op: Op, x: JaggedTensor, dim: int | None = None, keepdim: bool = F
 @rule("logsumexp special_logsumexp")
 def _logsumexp(op: Op, x: JaggedTensor, dim: Any, keepdim: bool = False) -> Tensor:
     def per_segment(rows: Tensor, segments: Ragged) -> Tensor:
+        rows = autocast_to_float32("logsumexp", rows)
         dtype = rows.dtype if is_inexact(rows.dtype) else torch.get_default_dtype()
         rows = upcast_to_float32(rows.to(dtype))
         peak = segment_reduce(rows.detach().real, segments.offsets, "amax")

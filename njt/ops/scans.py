@@ -8,6 +8,7 @@ from torch import Tensor
 from njt.core.rules import Op, name_of, rule
 from njt.core.structure.ragged import Ragged
 from njt.core.tensor import JaggedTensor
+from njt.kernels.common.dtypes import autocast_to_float32
 from njt.kernels.scans import segment_argscan, segment_scan
 from njt.ops.common.dims import along_dim, take_within, with_spare_rows
 from njt.ops.common.reduction import accumulated
@@ -17,6 +18,7 @@ from njt.ops.common.reduction import accumulated
 def _running_total(op: Op, x: JaggedTensor, dim: int, dtype: Any = None) -> Tensor:
     def per_segment(rows: Tensor, segments: Ragged) -> Tensor:
         how = name_of(op).removeprefix("cum")
+        rows = autocast_to_float32(name_of(op), rows) if dtype is None else rows
         return segment_scan(accumulated(rows, dtype), segments.offsets, how)
 
     dense = with_spare_rows(lambda data, dim: op(data, dim, dtype=dtype), x._layout)

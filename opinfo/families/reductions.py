@@ -23,6 +23,11 @@ INDEX = reduction(
     several=False, identity=False, edits=(with_nans, with_ties), exact=True, flat_index=True
 )
 SPREAD = reduction({"correction": 0}, {"unbiased": False}, {"correction": 0.5})
+ROUNDED_PARTS = Skip(
+    "over dims that lie apart, the CPU's dense kernel rounds each partial sum to bfloat16",
+    r"bfloat16.*dim=\(1, 3\)",
+    ("autocast",),
+)
 ROUNDED_MEAN = Skip(
     "in half precision the dense gradient divides the rounding error of the mean by the deviation",
     "float16",
@@ -44,7 +49,8 @@ def reduce_with_default(b: Batch) -> Iterator[Sample]:
         def one(part: torch.Tensor) -> torch.Tensor:
             if part.size(dim) or empty is None:
                 return getattr(torch, how)(part, dim)
-            return torch.full_like((part.prod if how == "prod" else part.sum)(dim), empty)
+            one_row = part.new_ones([1 if d == dim else n for d, n in enumerate(part.shape)])
+            return torch.full_like(getattr(torch, how)(one_row, dim), empty)
 
         return Sequences([one(part) for part in x.parts], probe=one(x.first))
 
@@ -57,7 +63,7 @@ def reduce_with_default(b: Batch) -> Iterator[Sample]:
 
 OPS = [
     reduction_op("sum", reduction({"dtype": torch.float64}, exact=True)),
-    reduction_op("nansum", reduction(), dtypes=REALS),
+    reduction_op("nansum", reduction(), dtypes=REALS, marks=[ROUNDED_PARTS]),
     reduction_op("mean", reduction({"dtype": torch.float64}), dtypes=INEXACT),
     reduction_op("nanmean", reduction(), dtypes=FLOATS),
     reduction_op("prod", without_long(reduction(several=False, edits=(with_nans, with_zeros))),

@@ -17,6 +17,8 @@ CONDITIONS = {
     "bool(L)": lambda x: bool(x.shape[1]),
     "L and": lambda x: x.shape[1] and x.shape[2],
 }
+if torch.__version__ < "2.13":  # Dynamo's own `bool` asserts that a size is of no subclass
+    del CONDITIONS["bool(L)"]
 
 
 def branching(condition):

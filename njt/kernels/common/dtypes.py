@@ -1,5 +1,6 @@
 """Upcasting and autocast."""
 
+from collections.abc import Sequence
 from typing import TypeVar
 
 import torch
@@ -28,13 +29,23 @@ def autocast_operand(operand: Tensor) -> Tensor:
 def autocast_to_float32(name: str, operand: _T) -> _T:
     """`operand` as autocast would hand it to `aten.<name>`, which on some devices runs in float32.
 
-    For a rule that builds that op out of others, which autocast leaves alone.
+    For a rule that builds that op out of others, which autocast leaves alone. `name` includes the
+    overload's name, as in "softmax.int".
     """
-    if not is_autocast(operand):
-        return operand
-    device = operand.device.type
-    is_widened = device in ("cpu", "cuda") and has_autocast_kernel(name, device)
+    is_widened = operand.dtype is not torch.float32 and autocast_takes_whole(name, operand)
     return operand.float() if is_widened else operand  # type: ignore[return-value]
+
+
+def autocast_takes_whole(name: str, operand: Tensor) -> bool:
+    """Whether autocast casts the operands of `aten.<name>`, and then leaves its parts alone."""
+    return is_autocast(operand) and has_autocast_kernel(name, operand.device.type)
+
+
+def autocast_to_widest(operands: Sequence[Tensor]) -> list[Tensor]:
+    """`operands` as autocast would hand them to an op that it promotes, such as CUDA's `dot`."""
+    if any(operand.dtype is torch.float32 for operand in operands):
+        return [operand.float() if is_autocast(operand) else operand for operand in operands]
+    return [*map(autocast_operand, operands)]
 
 
 def without_autocast(device_type: str) -> torch.autocast:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from njt.core.rules import Op, rule
 from njt.core.structure.sizes import as_sizes
-from njt.kernels.common.dtypes import autocast_operand
+from njt.kernels.common.dtypes import autocast_operand, autocast_takes_whole, without_autocast
 from njt.ops.common.contraction import Term, contract
 from njt.ops.common.equations import parse_equation
 
@@ -15,6 +15,8 @@ from njt.ops.common.equations import parse_equation
 def _einsum(op: Op, equation: str, *args: Any, path: Any = None) -> Tensor:
     operands = as_sizes(args)
     labels, output = parse_equation(equation, [operand.ndim for operand in operands])
-    # Autocast takes einsum as a whole on a GPU, and only its matrix products on the CPU.
-    cast = [x if x.device.type == "cpu" else autocast_operand(x) for x in operands]
-    return contract([*map(Term, cast, labels)], output)
+    if not autocast_takes_whole("einsum", operands[0]):
+        return contract([*map(Term, operands, labels)], output)
+    terms = [*map(Term, map(autocast_operand, operands), labels)]
+    with without_autocast(operands[0].device.type):
+        return contract(terms, output)

@@ -9,7 +9,12 @@ from njt.core.autograd.link import to_packed, wrap
 from njt.core.rules import Op, rule
 from njt.core.structure.sizes import require, wrap_dims
 from njt.core.tensor import JaggedTensor
-from njt.kernels.common.dtypes import autocast_operand
+from njt.kernels.common.dtypes import (
+    autocast_operand,
+    autocast_takes_whole,
+    autocast_to_widest,
+    without_autocast,
+)
 from njt.ops.common.contraction import Term, contract, require_contractible
 from njt.ops.common.equations import Label
 
@@ -93,7 +98,11 @@ def _tensordot(op: Op, a: Tensor, b: Tensor, dims: Any = 2, dims_other: Any = No
         right[b_dim] = a_dim
     left: list[Label] = list(range(a.ndim))
     output = [label for label in left + right if label not in ours]
-    return contract([Term(a, left), Term(b, right)], output)
+    if not autocast_takes_whole("tensordot", a):
+        return contract([Term(a, left), Term(b, right)], output)
+    a, b = autocast_to_widest([a, b])
+    with without_autocast(a.device.type):
+        return contract([Term(a, left), Term(b, right)], output)
 
 
 @rule("inner")

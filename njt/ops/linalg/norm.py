@@ -10,7 +10,7 @@ from njt.core.rules import Op, rule
 from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import wrap_dim
 from njt.core.tensor import JaggedTensor
-from njt.kernels.common.dtypes import upcast_to_float32
+from njt.kernels.common.dtypes import autocast_to_float32, upcast_to_float32
 from njt.kernels.segments import segment_reduce
 from njt.ops.common.reduction import (
     chosen_dims,
@@ -33,7 +33,7 @@ def _vector_norm(
 ) -> Tensor:
     def per_segment(rows: Tensor, segments: Ragged) -> Tensor:
         require_inexact(rows)
-        rows = rows.to(dtype)
+        rows = autocast_to_float32("linalg_vector_norm", rows) if dtype is None else rows.to(dtype)
         wide = upcast_to_float32(rows)
         if ord == 2:
             norms = root(segment_sum(squared_magnitude(wide), segments))
@@ -96,7 +96,8 @@ def _matrix_norm(
     if ord == "fro":
         return _vector_norm(None, x, 2, dims, keepdim, dtype)
     if ord in ("nuc", 2, -2):
-        values = torch.linalg.svdvals(x.to(dtype or x.dtype).movedim(dims, (-2, -1)))
+        wide = autocast_to_float32("linalg_matrix_norm", x) if dtype is None else x.to(dtype)
+        values = torch.linalg.svdvals(wide.movedim(dims, (-2, -1)))
         norms = values.sum(-1) if ord == "nuc" else values.amax(-1) if ord > 0 else values.amin(-1)
         return norms.unsqueeze(min(dims)).unsqueeze(max(dims)) if keepdim else norms
     if abs(ord) not in (1, math.inf):
@@ -109,4 +110,5 @@ def _matrix_norm(
 
 @rule("dist")
 def _distance(op: Op, x: Tensor, other: Tensor, p: Any = 2) -> Tensor:
+    x, other = (autocast_to_float32("dist", operand) for operand in (x, other))
     return torch.linalg.vector_norm(x - other, p)

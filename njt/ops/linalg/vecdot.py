@@ -15,7 +15,7 @@ def _vecdot(op: Op, x: Tensor, y: Tensor, *, dim: int = -1) -> Tensor:
     x, y = autocast_operand(x), autocast_operand(y)
     if x.dtype is not y.dtype or not (x.dtype.is_floating_point or x.dtype.is_complex):
         raise RuntimeError(f"expected one floating or complex dtype, got {x.dtype} and {y.dtype}")
-    return (x.conj() * y).sum(dim)
+    return (x.conj() * y).sum(dim, dtype=x.dtype)
 
 
 @rule("cross linalg_cross")

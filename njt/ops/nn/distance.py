@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from njt.core.rules import Op, rule
+from njt.kernels.common.dtypes import autocast_to_float32
 from njt.ops.common.broadcasting import along_common_feature, is_common_feature
 from njt.ops.common.pointwise import floor_with_gradient
 
@@ -13,6 +14,7 @@ from njt.ops.common.pointwise import floor_with_gradient
 def _cosine_similarity(op: Op, x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
     if is_common_feature(dim, x1, x2):
         return along_common_feature(op, x1, x2, dim, eps=eps)
+    x1, x2 = (autocast_to_float32("cosine_similarity", x) for x in (x1, x2))
     dtype = torch.promote_types(x1.dtype, x2.dtype)
     a, b = torch.broadcast_tensors(x1.to(dtype), x2.to(dtype))
     a, b = (x / floor_with_gradient(vector_norm(x, 2, dim, keepdim=True), eps) for x in (a, b))

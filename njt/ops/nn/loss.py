@@ -149,7 +149,7 @@ def _soft_margins(op: Op, x: Tensor, target: Tensor, weight: Any = None, **reduc
     losses = losses if weight is None else losses * weight
     if losses.ndim != x.ndim or _is_one(x.shape[-1]) != _is_one(losses.shape[-1]):
         raise RuntimeError("the input's last dim holds the classes, so it cannot broadcast")
-    return reduced(losses.mean(-1), **reduction)
+    return reduced(autocast_to_float32("sum", losses).mean(-1), **reduction)
 
 
 def _require_rows(x: Tensor) -> JaggedTensor:

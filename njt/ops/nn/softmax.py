@@ -8,6 +8,7 @@ from torch import Tensor
 from njt.core.rules import Op, name_of, rule
 from njt.core.structure.ragged import Ragged
 from njt.core.tensor import JaggedTensor
+from njt.kernels.common.dtypes import autocast_to_float32
 from njt.kernels.segments import segment_softmax
 from njt.ops.common.dims import along_dim
 
@@ -18,7 +19,9 @@ def _softmax(op: Op | None, x: JaggedTensor, dim: Any, dtype: Any = None, log: b
     log = log or "log" in name
 
     def per_segment(rows: Tensor, segments: Ragged) -> Tensor:
-        return segment_softmax(rows if dtype is None else rows.to(dtype), segments.offsets, log)
+        overload = "log_softmax.int" if log else "softmax.int"
+        rows = autocast_to_float32(overload, rows) if dtype is None else rows.to(dtype)
+        return segment_softmax(rows, segments.offsets, log)
 
     dense = torch.log_softmax if log else torch.softmax
     return along_dim(x, dim, lambda data, dim: dense(data, dim, dtype), per_segment)
@@ -36,7 +39,7 @@ def _functional_softmax(
 
 @rule("_softmax _log_softmax")
 def _aten_softmax(op: Op, x: JaggedTensor, dim: int, half_to_float: bool) -> Tensor:
-    return _softmax(op, x, dim, torch.float32 if half_to_float else None)
+    return _softmax(op, x, dim, torch.float32 if half_to_float else x.dtype)
 
 
 @rule("F.gumbel_softmax")

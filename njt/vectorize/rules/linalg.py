@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from njt.core.structure.sizes import as_sizes
+from njt.kernels.common.dtypes import autocast_takes_whole, without_autocast
 from njt.ops.common.equations import parse_equation, write_equation
-from njt.vectorize.call import Argument, Call, Declined, rule
+from njt.vectorize.call import Argument, Call, Declined, rule, run
 from njt.vectorize.rules.pointwise import are_rows, on_rows
 from njt.vectorize.rules.whole_batch import on_the_whole_batch
 from njt.vectorize.values.length import are_surely_equal
@@ -31,8 +32,12 @@ def matmul(call: Call) -> Argument:
     a, b = call.tensors[:: -1 if call.name == "__rmatmul__" else 1]
     if min(a.ndim, b.ndim) == 1:
         equation = "...ik,k->...i" if a.ndim > 1 else "k,...kj->...j" if b.ndim > 1 else "k,k->"
-        keeps_dtype = call.name in ("mv", "dot") and a.device.type == "cpu"  # unlike einsum
-        with torch.autocast("cpu", enabled=False) if keeps_dtype else contextlib.nullcontext():
+        # Unlike einsum, `dot` is never narrowed by autocast, and nor is `mv` on the CPU.
+        if call.name == "dot" and autocast_takes_whole("dot", getattr(a, "held", a)):
+            dtype = torch.promote_types(a.dtype, b.dtype)
+            a, b = (run(Tensor.to, x, dtype) for x in (a, b))
+        keeps_dtype = call.name == "dot" or (call.name == "mv" and a.device.type == "cpu")
+        with without_autocast(a.device.type) if keeps_dtype else contextlib.nullcontext():
             return _contract(call, equation, [a, b])
     return _of_two_matrices(call, a, b, (-1, -2))
 
