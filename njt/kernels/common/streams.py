@@ -24,6 +24,8 @@ def upload(indices: Tensor, device: torch.device) -> Tensor:
     """`indices.to(device)`, which from the host does not wait for the work that is queued."""
     if not indices.is_cpu or device.type in ("cpu", "meta", "mps") or is_traced(indices):
         return indices.to(device)  # MPS would read a source that may be freed by then
+    if indices.is_pinned():  # the copy would read this very memory, which its owner may refill
+        indices = indices.clone()
     if device.type in ("cuda", "xpu"):
         indices = indices.contiguous().pin_memory()
         if is_capturing(device):

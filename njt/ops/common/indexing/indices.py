@@ -75,7 +75,7 @@ def on_device(index: Tensor, device: torch.device) -> Tensor:
         return index
     if isinstance(index, JaggedTensor):
         return index.to(device)
-    return upload(index.clone(), device)  # the user may refill a pinned one before it is read
+    return upload(index, device)
 
 
 def host_or_device(index: Tensor, x: Tensor) -> Tensor:
