@@ -12,6 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from njt._torch.functorch import outside_transforms
+from njt._torch.symbolic import is_traced
+from njt.core.autograd.link import to_packed
 from njt.core.compile.graph_op import graph_op
 from njt.core.construction.arguments import check_dense, ragged_dims
 from njt.core.construction.dense import from_jagged
@@ -22,6 +24,9 @@ from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import guard_or_false
 from njt.core.tensor import JaggedTensor
 from njt.core.two_level.construction import are_documents, from_documents
+from njt.kernels.common.streams import upload
+
+_MOST_PINNED_BYTES = 1 << 28  # PyTorch keeps the pinned memory that it has once allocated
 
 
 def from_sequences(
@@ -36,6 +41,8 @@ def from_sequences(
         return from_documents(sequences, dtype, device, dims, from_sequences)
     if not sequences and dims not in ([], [1], [-1]):
         raise ValueError("an empty list does not say how many dims the batch has")
+    if device is not None and _leave_the_host(sequences, torch.device(device)):
+        return _uploaded(from_sequences(sequences, dtype, "cpu", dims), torch.device(device))
     if not sequences or not isinstance(sequences[0], Tensor) or dtype or device is not None:
         are_lists = all(isinstance(sequence, (list, tuple, range)) for sequence in sequences)
         if are_lists and (dims in ([], [1]) or not sequences):
@@ -46,6 +53,20 @@ def from_sequences(
         is_loose = are_lists or _only_empty_lists_differ(sequences, tensors)
         sequences = _made_alike(tensors, dims) if is_loose else tensors
     return _from_tensors_along(sequences, dims) if dims else _from_tensors(sequences)
+
+
+def _leave_the_host(sequences: Sequence[object], device: torch.device) -> bool:
+    """Whether all must be copied from the host to a device. They then make the trip together."""
+    if device.type == "cpu" or torch.compiler.is_dynamo_compiling():
+        return False
+    tensors = [sequence for sequence in sequences if isinstance(sequence, Tensor)]
+    return all(tensor.is_cpu and not is_traced(tensor) for tensor in tensors)
+
+
+def _uploaded(x: JaggedTensor, device: torch.device) -> JaggedTensor:
+    data, layout = to_packed(x)
+    data = upload(data, device) if data.nbytes <= _MOST_PINNED_BYTES else data.to(device)
+    return from_values(data.squeeze(0), layout.to(data.device))
 
 
 def _only_empty_lists_differ(rows: Sequence[object], tensors: list[Tensor]) -> bool:
@@ -79,7 +100,7 @@ def _from_python_lists(lists: list[Any], dtype: torch.dtype | None, device: Any)
         values = checked_tensor([*itertools.chain(*lists)], dtype, device)
     except ValueError:
         return None  # they differ in a later dim
-    offsets = torch.tensor([0, *itertools.accumulate(map(len, lists))])
+    offsets = torch.tensor([0, *itertools.accumulate(map(len, lists))], device="cpu")
     return from_jagged(values, offsets, None, 1, None, None)
 
 
