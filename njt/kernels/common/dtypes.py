@@ -9,6 +9,7 @@ from torch import Tensor
 from njt._torch.dispatch import has_autocast_kernel
 
 _T = TypeVar("_T", bound=Tensor)
+_LACK_FLOAT64 = {"mps"}
 
 
 def is_autocast(operand: Tensor) -> bool:
@@ -60,10 +61,12 @@ def upcast_to_float32(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def widest_float(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type in _LACK_FLOAT64 else torch.float64
+
+
 def upcast_to_widest(tensor: Tensor) -> Tensor:
     """`tensor` in the widest dtype of its kind that its device has."""
     if not (tensor.is_floating_point() or tensor.is_complex()):
         return tensor.long()
-    if tensor.device.type == "mps":
-        return upcast_to_float32(tensor)
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float64))
+    return tensor.to(torch.promote_types(tensor.dtype, widest_float(tensor.device)))

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from njt.kernels.common.dtypes import widest_float
 from njt.vectorize.call import ALL, Argument, Call, Declined, decomposition
 from njt.vectorize.containers import leaves
 from njt.vectorize.rules.pointwise import first_of_arange
@@ -171,7 +172,7 @@ def _linspace(call: Call) -> Argument:
     like = torch.linspace(0, 1, 0, **{k: v for k, v in call.kwargs.items() if k not in names})
     if not like.is_floating_point():
         raise Declined
-    counting = torch.arange(steps, device=like.device, dtype=torch.float64)
+    counting = torch.arange(steps, device=like.device, dtype=widest_float(like.device))
     intervals = (steps + abs(steps - 2)) // 2  # steps - 1, or 1 for one step
     return (counting * (end - start) / intervals + start).to(like.dtype)
 

@@ -4,12 +4,13 @@ import torch
 from torch import Tensor
 
 from njt.core.structure.sizes import as_sizes
+from njt.kernels.common.dtypes import widest_float
 from njt.vectorize.call import FACTORIES, Argument, Call, Declined, rule, run
 from njt.vectorize.containers import leaves, mapped
 from njt.vectorize.rules.pointwise import as_arange
 from njt.vectorize.rules.whole_batch import on_the_whole_batch
 from njt.vectorize.values.count import batch_value, is_a_total, is_count, value_for_one
-from njt.vectorize.values.length import Length, Number, is_literally
+from njt.vectorize.values.length import Length, Number, is_literally, read_numbers
 from njt.vectorize.values.per_sequence import (
     Axis,
     PerSequence,
@@ -70,8 +71,7 @@ def _of_a_shape(call: Call) -> Argument:
 def as_number(value: Argument) -> Argument:
     """A per-sequence tensor of one element stands for a number, as any such tensor does."""
     if isinstance(value, PerSequence) and all(is_literally(n, 1) for n in value.sizes_for_one()):
-        values = value.unwrap().detach().flatten()
-        return Length(values.double() if values.is_floating_point() else values.long())
+        return read_numbers(value.unwrap().detach().flatten())
     return value
 
 
@@ -100,7 +100,8 @@ def _arange(call: Call) -> Argument:
     else:
         steps = torch.arange(length, device=like.device)
     first, each = (x.on(like.device)[:, None] if type(x) is Length else x for x in (start, step))
-    return per_sequence(((steps.double() if is_float else steps) * each + first).to(like.dtype))
+    steps = steps.to(widest_float(like.device)) if is_float else steps
+    return per_sequence((steps * each + first).to(like.dtype))
 
 
 @rule("tensor as_tensor new_tensor scalar_tensor asarray")

@@ -19,6 +19,7 @@ from njt.vectorize.copies import note_copy
 from njt.vectorize.rules.factories import as_number
 from njt.vectorize.rules.pointwise import (
     as_arange,
+    beside,
     first_of_arange,
     fitted,
     make_writable,
@@ -175,7 +176,7 @@ class _Target:
         key = [column(torch.arange(len_of(self.view), device=self.device))]
         for index in self.indices.values():
             if isinstance(index, Tensor):
-                key.append(column(operands.stack(index)))
+                key.append(column(beside(operands.stack(index), self.device)))
             elif type(index) is Length:
                 key.append(column(index.on(self.device)))
             else:
@@ -484,7 +485,8 @@ def _set(call: Call) -> None:
             raise RuntimeError("this tensor has no batch dim, so it cannot hold a batch's values")
         if operands.axis is None and target.axis is not None:
             operands.place(target.axis, sizes_of(target.read())[target.axis.dim + 1])
-        value = operands.stack(value)
+        stack = operands.stack(value)
+        value = stack if value.ndim and not target.is_view else beside(stack, x.device)
     target.write(value)
 
 

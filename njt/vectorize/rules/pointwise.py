@@ -10,6 +10,7 @@ from njt._torch.dispatch import without_any_torch_function
 from njt.core.autograd.link import to_packed, wrap
 from njt.core.structure.sizes import Size
 from njt.core.tensor import JaggedTensor
+from njt.ops.common.indexing.indices import on_device
 from njt.ops.common.layouts import made_ragged, parts_of
 from njt.vectorize.call import ALL, CONVERSIONS, POINTWISE, Argument, Call, Declined, Op, rule, run
 from njt.vectorize.containers import mapped
@@ -125,14 +126,14 @@ def pointwise(call: Call) -> Argument:
     if call.is_in_place and axis_of(call.args[0]) is None and operands.axis is not None:
         _give_an_axis(call.args[0], operands)
     stacks = {id(x): operands.stack(x) if x.ndim or differs(x) else x for x in tensors}
-    device = tensors[0].device if tensors else current().device
+    device = _device_of(call)
     narrow: list[torch.dtype] = []
 
     def lifted(x: Argument) -> Argument:
         if type(x) is Length:
             stack = x.on(device)[(ALL, *[None] * operands.ndim)]
         elif not isinstance(x, Tensor) or stacks[id(x)] is x:
-            return x if operands.ndim or not isinstance(x, Tensor) else x[None]
+            return x if operands.ndim or not isinstance(x, Tensor) else beside(x[None], device)
         elif call.is_in_place:
             stack = (
                 stacks[id(x)]
@@ -142,7 +143,10 @@ def pointwise(call: Call) -> Argument:
         else:
             stack = with_equal_lengths(stacks[id(x)], list(stacks.values()))
         is_target = call.is_in_place and x is call.args[0]
-        return stack if is_target else _as_weak(x, stack, tensors, name, narrow)
+        if is_target:
+            return stack
+        stack = _as_weak(x, stack, tensors, name, narrow)
+        return stack if type(x) is Length or x.ndim else beside(stack, device)
 
     result = call.run_on(lifted)
     if call.is_in_place or (tensors and result is stacks[id(tensors[0])] and differs(tensors[0])):
@@ -155,6 +159,19 @@ def pointwise(call: Call) -> Argument:
         if name in ("ge", "__ge__") and first >= number:
             note_constant(result, True)
     return result
+
+
+def _device_of(call: Call) -> torch.device:
+    """Where a pointwise op runs. A CPU tensor without dims has no say, unless it is written."""
+    for x in call.tensors:
+        if x.ndim or call.is_in_place or x.device.type != "cpu":
+            return x.device
+    return call.tensors[0].device if call.tensors else current().device
+
+
+def beside(stack: Tensor, device: torch.device) -> Tensor:
+    """The stack of a scalar or an index, which dense code may keep on the CPU, on `device`."""
+    return on_device(stack, device) if stack.is_cpu and device.type != "cpu" else stack
 
 
 def _give_an_axis(target: PerSequence, operands: Operands) -> None:

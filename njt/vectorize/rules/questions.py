@@ -26,7 +26,7 @@ from njt.vectorize.values.count import (
     is_count,
     note_a_leak,
 )
-from njt.vectorize.values.length import Length, agreed, is_literally
+from njt.vectorize.values.length import Length, agreed, is_literally, read_numbers
 from njt.vectorize.values.per_sequence import (
     PerSequence,
     axis_of,
@@ -155,7 +155,7 @@ def _of_each_sequence(call: Call, x: PerSequence) -> Argument:
         return agreed(values.bool(), "this condition")
     if values.dtype is torch.bool:
         return call.op(torch.tensor(agreed(values, "this condition")))
-    number = Length(values.double() if values.is_floating_point() else values.long())
+    number = read_numbers(values)
     return number if call.name in ("item", "tolist") else getattr(number, call.name)()
 
 

@@ -20,7 +20,7 @@ from njt.vectorize.rules.pointwise import (
 from njt.vectorize.rules.tables import dims_argument
 from njt.vectorize.rules.whole_batch import as_totals, on_the_whole_batch, rearranged
 from njt.vectorize.state import NAME_THE_ARGUMENTS, current
-from njt.vectorize.values.length import Length, are_surely_equal, is_literally
+from njt.vectorize.values.length import Length, are_surely_equal, is_literally, read_numbers
 from njt.vectorize.values.per_sequence import (
     Axis,
     Operands,
@@ -195,7 +195,7 @@ def _along_the_batch(call: Call, operands: Operands) -> Argument:
     has_own_repeats = name == "repeat_interleave" and all(map(is_regular, parts))
     if has_own_repeats and are_rows(parts, operands.count):
         dense = call.with_leaves(as_dense_code_has_it)
-        return rows(dense.op(*dense.args, **dense.kwargs), Length(dense.tensors[1].long()))
+        return rows(dense.op(*dense.args, **dense.kwargs), read_numbers(dense.tensors[1]))
     if axis.dim == 0 and (name in _REARRANGE or name == "repeat_interleave"):
         return rearranged(call)
     if name in REDUCTIONS and isinstance(x, PerSequence) and not is_literally(axis.outer, 1):

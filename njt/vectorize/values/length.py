@@ -20,6 +20,8 @@ from njt.core.scope import thread
 from njt.core.structure.nested_int import eager_parts
 from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import Size, guard_or_false, read_size
+from njt.core.structure.validation import readable
+from njt.kernels.common.dtypes import widest_float
 from njt.kernels.common.streams import upload
 from njt.vectorize.call import Argument
 from njt.vectorize.state import ANOTHER_CALL, ScopeState, current
@@ -164,7 +166,7 @@ class Length(ScopedSize):
 
     @property
     def values(self) -> Tensor:
-        """int64 or float64, and on the host unless they came from a tensor's data."""
+        """int64 or float64, and on the host unless a graph holds them."""
         if self._values is None:
             assert self.base is not None
             with without_any_torch_function():
@@ -178,7 +180,9 @@ class Length(ScopedSize):
     def on(self, device: torch.device) -> Tensor:
         if self.base is not None:
             return self._transformed(self.base.to(device).lengths)
-        return upload(self.values, device)
+        return upload(
+            self.values.to(widest_float(device)) if self.is_float else self.values, device
+        )
 
     def structure(self, device: torch.device | None = None) -> Ragged:
         """These values as lengths."""
@@ -358,6 +362,12 @@ def length_of(
         if scope.depth:
             scope.lengths[key] = length
     return length
+
+
+def read_numbers(values: Tensor) -> Length:
+    """A number for each sequence, from a tensor's data. Dense code waits for its one number too."""
+    values = readable(values)
+    return Length(values.double() if values.is_floating_point() else values.long())
 
 
 def _require_no_overflow(name: str, left: Number, right: Number) -> None:

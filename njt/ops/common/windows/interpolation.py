@@ -47,7 +47,7 @@ class Interpolation:
         if is_small is not None:
             scale, steps = self._scale(torch.float32), steps.float()
             if exact:
-                own = (scale.double() * (steps.double() + 0.5)).float()
+                own = (upcast_to_widest(scale) * (upcast_to_widest(steps) + 0.5)).float()
             else:
                 scale = scale.where(self.count != length, 1).where(self.count != 2 * length, 0.5)
                 own = scale * steps
