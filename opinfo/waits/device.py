@@ -36,10 +36,13 @@ _INDEXING = {"index", "_index_put_impl_"}
 _VIEWS = {*"as_strided view _reshape_alias unfold view_as_real view_as_complex set_".split()}
 # Composite, but they choose a kernel by the device.
 _RUN_WHOLE = {"convolution", "convolution_backward", "native_group_norm", "native_layer_norm"}
+# They only allocate.
+_NO_LAUNCH = {"empty", "empty_strided", "resize_"}
 _PACKAGE = str(Path(njt.__file__).parent)
 
 _libraries: list[torch.library.Library] = []
 _logs: list[list[str]] = []
+_launch_logs: list[list[str]] = []
 
 
 class DeviceAssert(BaseException):
@@ -56,9 +59,27 @@ def watching() -> Iterator[list[str]]:
         _logs.pop()
 
 
+@contextlib.contextmanager
+def counting() -> Iterator[list[str]]:
+    """As `watching`, for the ops that would launch a kernel or a copy."""
+    _launch_logs.append([])
+    try:
+        yield _launch_logs[-1]
+    finally:
+        _launch_logs.pop()
+
+
+def note_launch(what: str) -> None:
+    if _launch_logs:
+        _launch_logs[-1].append(_with_callers(what))
+
+
 def _wait(what: str) -> None:
-    if not _logs:
-        return
+    if _logs:
+        _logs[-1].append(_with_callers(what))
+
+
+def _with_callers(what: str) -> str:
     frame: Any = sys._getframe()
     places = []
     while frame is not None:
@@ -67,7 +88,7 @@ def _wait(what: str) -> None:
         frame = frame.f_back
     if torch._C._current_graph_task_id() != -1:
         what = f"{IN_BACKWARD}{what}"
-    _logs[-1].append(f"{what} at {' < '.join(places)}" if places else what)
+    return f"{what} at {' < '.join(places)}" if places else what
 
 
 def host_view(tensor: Tensor) -> Tensor:
@@ -93,6 +114,12 @@ def _point(tensor: Tensor, at: Tensor) -> Tensor:
     )
 
 
+def on_device(tensor: Tensor) -> Tensor:
+    """The inverse of `host_view`."""
+    empty = torch._C._acc.create_empty_tensor((0,), tensor.dtype)
+    return _point(empty, tensor.resolve_conj().resolve_neg())
+
+
 def _on_device(result: Any, given: dict[int, tuple[Tensor, Tensor]]) -> Any:
     if isinstance(result, (tuple, list)):
         return type(result)([_on_device(part, given) for part in result])
@@ -100,8 +127,7 @@ def _on_device(result: Any, given: dict[int, tuple[Tensor, Tensor]]) -> Any:
         return result
     if id(result) in given:
         return given[id(result)][0]
-    empty = torch._C._acc.create_empty_tensor((0,), result.dtype)
-    return _point(empty, result.resolve_conj().resolve_neg())
+    return on_device(result)
 
 
 def _run(op: Any, name: str, *args: Any, **kwargs: Any) -> Any:
@@ -122,6 +148,8 @@ def _run(op: Any, name: str, *args: Any, **kwargs: Any) -> Any:
             return [on_host(item) for item in arg]
         return torch.device("cpu") if isinstance(arg, torch.device) else arg
 
+    if name not in _NO_LAUNCH:
+        note_launch(name)
     if name in _READ_BACK or (name == "repeat_interleave" and kwargs.get("output_size") is None):
         _wait(name)
     elif name in _INDEXING:
