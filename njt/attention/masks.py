@@ -93,7 +93,7 @@ def to_bias(
     if per_key:
         b = torch.zeros_like(keys.ids) if one_for_all else keys.ids
         return data[b, :, 0, _along(data.shape[3], keys, "keys")], None
-    grid = Grid(queries, keys)
+    grid = Grid.of(queries, keys)
     i, j = grid.major_rows, grid.minor_rows
     b = torch.zeros_like(i) if one_for_all else queries.ids[i]
     if row_dim not in ragged_dims:

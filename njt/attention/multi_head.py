@@ -129,7 +129,7 @@ def _multi_head_attention_forward(
 
     weights = None
     if need_weights:
-        grid = Grid(call.queries, call.keys)
+        grid = Grid.of(call.queries, call.keys)
         out, cells = _attend_with_weights(call, grid)
         cells = cells.mean(0) if average_attn_weights else cells
         key_count = None
@@ -194,7 +194,7 @@ def _require_causal(call: Call, mask: Tensor | BandMask, hides_more: bool) -> No
         raise RuntimeError(_NOT_CAUSAL)
     if isinstance(mask, JaggedTensor):
         per_key, pairs = (masked := _with_masks(call, None, mask)).key_bias, masked.pair_bias
-        grid = Grid(call.queries, call.keys, None if pairs is None else pairs.shape[1])
+        grid = Grid.of(call.queries, call.keys, None if pairs is None else pairs.shape[1])
         bias = pairs if per_key is None else per_key.index_select(0, grid.minor_rows).mT
         assert bias is not None
         later = _later_keys(grid)
@@ -208,7 +208,7 @@ def _require_causal(call: Call, mask: Tensor | BandMask, hides_more: bool) -> No
 
 
 def _with_causal_mask_as_bias(call: Call) -> Call:
-    hidden = _later_keys(Grid(call.queries, call.keys))
+    hidden = _later_keys(Grid.of(call.queries, call.keys))
     bias = call.q.new_zeros(hidden.shape).masked_fill(hidden, -math.inf)[None]
     return call._replace(options=call.options._replace(right=-1), pair_bias=bias)
 
@@ -240,7 +240,7 @@ def _with_extra_keys(
     if key_bias is not None:
         key_bias = extended(key_bias, order)
     if pair_bias is not None:
-        lines = Grid(call.queries, call.keys, pair_bias.shape[1]).lines
+        lines = Grid.of(call.queries, call.keys, pair_bias.shape[1]).lines
         pair_bias = extended(pair_bias.mT, _lengthened(lines, extra)[1]).mT
     k, v = extended(call.k, order, bias_k), extended(call.v, order, bias_v)
     return call._replace(k=k, v=v, keys=keys, key_bias=key_bias, pair_bias=pair_bias, qkv=None)

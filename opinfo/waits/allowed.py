@@ -63,12 +63,6 @@ ALWAYS = [
         "ctc_loss",
         r"at ctc_loss\.",
     ),
-    Allowed(
-        "Attention on the `math` backend",
-        "It reads the number of its scores from the device",
-        "attention on the math backend",
-        r"sizes\.read_size < differentiable\.",
-    ),
 ]
 
 # The first read of a batch's own offsets, which the host then keeps.
@@ -138,7 +132,7 @@ WITH_MAX_SEQLEN = [
         "that no varlen kernel takes",
         "PyTorch's dense op runs on groups of similar length. These read at each call",
         "attention; linalg.matmul; linalg.einsum; logcumsumexp; cumprod; prod; njt.reduce; "
-        "attention within the sequences",
+        "attention within the sequences; attention on the math backend",
         r"host_lengths\.read_lengths",
     ),
 ]

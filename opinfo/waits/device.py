@@ -20,6 +20,7 @@ from torch._C import DispatchKey
 from torch.utils import backend_registration
 
 import njt
+from njt.kernels.attention import padded
 from njt.kernels.define import DEFINITIONS
 
 DEVICE = "simulated"
@@ -148,8 +149,6 @@ def _run(op: Any, name: str, *args: Any, **kwargs: Any) -> Any:
             return [on_host(item) for item in arg]
         return torch.device("cpu") if isinstance(arg, torch.device) else arg
 
-    if name not in _NO_LAUNCH:
-        note_launch(name)
     if name in _READ_BACK or (name == "repeat_interleave" and kwargs.get("output_size") is None):
         _wait(name)
     elif name in _INDEXING:
@@ -162,6 +161,9 @@ def _run(op: Any, name: str, *args: Any, **kwargs: Any) -> Any:
     has_number = any(isinstance(args[at], Number) for at in _tensor_places(op) if at < len(args))
     call = op.overloadpacket if has_number else op
     result = call(*on_host(args), **{key: on_host(arg) for key, arg in kwargs.items()})
+    has_elements = not given or any(view.numel() for _, view in given.values())
+    if name not in _NO_LAUNCH and has_elements:
+        note_launch(name)
     if op._schema.is_mutable:
         for tensor, view in given.values():
             if tensor.shape != view.shape or tensor.data_ptr() != view.data_ptr():
@@ -243,6 +245,7 @@ def install() -> None:
     # Recurrent layers call these off the CPU, which has no kernel for them.
     library.impl("_thnn_fused_lstm_cell", _lstm_cell, "AutogradPrivateUse1")
     library.impl("_thnn_fused_gru_cell", _gru_cell, "AutogradPrivateUse1")
+    padded.seeded_state = lambda device, seed: torch.Generator().manual_seed(seed).get_state()
     for definition in DEFINITIONS.values():
         if "cuda" in definition.kernels:
             definition.kernels[DEVICE] = definition.kernels["cuda"]

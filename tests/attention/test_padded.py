@@ -6,7 +6,8 @@ import torch.nn.functional as F
 
 import njt
 from njt.attention import choice, facts
-from njt.kernels.attention import Options, blocks
+from njt.kernels.attention import blocks
+from njt.kernels.common import launch_classes
 from tests.attention import dense
 from tests.attention.dense import Operands
 from tests.attention.test_varlen import check_dropout
@@ -76,6 +77,32 @@ def test_a_key_bias_is_learned_and_may_hide_every_key(device, how):
         operands.check([attend(*operands.jagged, mask)], want, *biases)
 
 
+@pytest.mark.parametrize("how", ["eager", "many classes", "compiled", "decomposed"])
+@pytest.mark.parametrize("heads", [1, 4])
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_a_pair_bias_is_learned_and_may_hide_every_key(device, how, heads, is_causal, monkeypatch):
+    if how == "many classes":
+        monkeypatch.setattr(launch_classes, "_BYTES_WORTH_A_GROUP", 0)
+    kind = {"dtype": torch.float32, "device": device}
+    operands = Operands([4, 2, 0, 9, 3], [3, 5, 2, 8, 0], heads=(4, 2), **kind)
+    sizes = zip(operands.q_lengths, operands.k_lengths)
+    biases = [torch.randn(heads, *size, device=device) for size in sizes]
+    biases[0][:, 1] = biases[3][..., :3] = -torch.inf
+    mask = njt.as_nested_tensor([bias.requires_grad_() for bias in biases])
+
+    def attend(*args):
+        return F.scaled_dot_product_attention(*args, is_causal=is_causal, enable_gqa=True)
+
+    def biased(bias):
+        return lambda s, h, i, j: (s + bias).masked_fill((j > i) & is_causal, -torch.inf)
+
+    if how == "compiled":
+        attend = torch.compile(attend, backend="aot_eager", fullgraph=True)
+    want = [dense.attention(*row, biased(bias)) for row, bias in zip(operands.each, biases)]
+    with Decomposing() if how == "decomposed" else torch.enable_grad():
+        operands.check([attend(*operands.jagged, mask)], want, *biases)
+
+
 def test_a_nan_stays_in_its_sequence(device):
     xs = [torch.randn(2, n, 8, device=device) for n in (7, 6, 5)]
     xs[1][:] = torch.nan
@@ -85,13 +112,3 @@ def test_a_nan_stays_in_its_sequence(device):
     for at in 0, 2:
         dense.assert_close(out[at], dense.attention(*[xs[at]] * 3)[0], torch.float32)
         assert x.grad[at].isfinite().all()
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_a_few_classes_keep_within_twice_the_work(seed):
-    torch.manual_seed(seed)
-    lengths = (48 * (0.8 * torch.randn(2, 512)).exp()).long()
-    for (q_lengths, k_lengths), most in (lengths[[0, 0]], 8), (lengths, 40):
-        found = list(blocks.fused_blocks(q_lengths, k_lengths, Options(), 64, 0))
-        work = sum(len(b.members) * len(b.rows) * len(b.columns) for b in found)
-        assert work <= 2 * (q_lengths @ k_lengths) and len(found) <= most

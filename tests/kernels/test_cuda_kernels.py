@@ -5,10 +5,16 @@ import torch
 
 from njt.core.structure.ragged import HostCopy
 from njt.kernels import define
-from njt.kernels.common import host_lengths
+from njt.kernels.common import host_lengths, launch_classes
 from njt.kernels.scans import cuda as scans
 from njt.kernels.segments import cuda as segments
-from tests.kernels.segment_cases import CASES, SEGMENT_CASES, assert_matches_dense, small_inputs
+from tests.kernels.segment_cases import (
+    CASES,
+    PRODUCT_CASES,
+    SEGMENT_CASES,
+    assert_matches_dense,
+    small_inputs,
+)
 
 
 @pytest.fixture(params=[False, True], ids=["unknown lengths", "known lengths"])
@@ -32,6 +38,38 @@ def test_every_dtype(as_on_a_gpu, case):
             assert_matches_dense(
                 case, case.inputs([0, 1, 7, 0, 0, 8, 16, 33, 3, 0], features, dtype)
             )
+
+
+@pytest.mark.parametrize("case", PRODUCT_CASES, ids=str)
+@pytest.mark.parametrize("worth", [0, 2**40], ids=["many classes", "few classes"])
+def test_products(as_on_a_gpu, case, worth, monkeypatch):
+    monkeypatch.setattr(launch_classes, "_BYTES_WORTH_A_GROUP", worth)
+    for lengths in [0, 1, 7, 0, 0, 8, 16, 33, 3, 0], [5, 3, 4], [4, 4], [0, 0]:
+        for features in (2, 3, 2), (1, 1, 1), (0, 3, 2), (2, 0, 2), (2, 3, 0):
+            assert_matches_dense(case, case.inputs(lengths, features, torch.float64))
+
+
+@pytest.mark.parametrize("case", PRODUCT_CASES, ids=str)
+@pytest.mark.parametrize("operand", [0, 1])
+def test_padding_makes_no_nan_of_an_infinity(as_on_a_gpu, case, operand):
+    inputs = list(case.inputs([2, 5, 3], (2, 3, 2), torch.float64))
+    inputs[operand] = inputs[operand].clone()
+    inputs[operand][(0,) * inputs[operand].ndim] = torch.inf
+    assert_matches_dense(case, inputs)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_classes_are_few_and_follow_the_real_elements(seed):
+    torch.manual_seed(seed)
+    usual = (48 * (0.8 * torch.randn(2, 512)).exp()).long()
+    one_long = torch.randint(1, 9, (2, 512)).index_fill(1, torch.tensor([7]), 4000)
+    crossed = torch.tensor([[1, 3000] * 20, [3000, 1] * 20])
+    footprint = launch_classes.Footprint.about(768 * 2, 12 * 2)
+    for heights, widths in usual[[0, 0]], usual, one_long, crossed:
+        groups = list(launch_classes.launch_classes(heights, widths, footprint))
+        padded = sum(len(g) * footprint.of(heights[g].max(), widths[g].max()) for g in groups)
+        assert len(groups) <= 8 and padded <= 4 * footprint.of(heights, widths).sum()
+        assert torch.equal(torch.cat(groups).sort().values, (heights * widths).nonzero()[:, 0])
 
 
 def test_half_precision_is_added_in_float32_with_no_atomics(as_on_a_gpu):

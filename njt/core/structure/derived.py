@@ -8,7 +8,8 @@ from torch import Tensor
 
 from njt._torch.functorch import functorch_is_active, outside_transforms, without_functorch_wrappers
 from njt._torch.symbolic import is_traced
-from njt.kernels.common import streams
+from njt.kernels.common.batch_cache import MOST_KEPT
+from njt.kernels.common.streams import stream_cache
 
 _T = TypeVar("_T")
 
@@ -49,26 +50,19 @@ class derived(derived_on_host[_T]):
 
 
 class derived_while_used(derived[Tensor]):
-    """As `derived`, for a tensor too large to keep: it is shared only while something holds it."""
+    """As `derived`, for a tensor too large to keep: it is shared only while something holds it.
+
+    Off the CPU a small one is kept all the same, since it would cost launches in each layer.
+    """
 
     def cached(self, structure: Any) -> Tensor:
         cache, name = stream_cache(structure, structure.device), self.compute.__name__
         tensor = cache[name]() if name in cache else None
         if tensor is None:
             tensor = self.compute(structure)
-            cache[name] = weakref.ref(tensor)
+            is_kept = not tensor.is_cpu and tensor.numel() <= MOST_KEPT
+            cache[name] = (lambda: tensor) if is_kept else weakref.ref(tensor)
         return tensor
-
-
-def stream_cache(structure: Any, device: Any) -> dict[Any, Any]:
-    """Where `structure` may keep tensors that the current stream of `device` writes.
-
-    Another stream could read them too early. What a captured graph writes is not there yet at all.
-    """
-    if streams.is_capturing(device):
-        return {}
-    caches = vars(structure).setdefault("_stream_caches", {})
-    return caches.setdefault((device, streams.current_stream(device)), {})
 
 
 def make_cacheable(indices: Tensor) -> Tensor:

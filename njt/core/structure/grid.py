@@ -46,6 +46,18 @@ class Grid:
         if self.traced:  # the compiler asks a result for these when it is too late to trace them
             vars(self)["size_carriers"] = size_carriers or self.size_carriers
 
+    @classmethod
+    def of(cls, major: Ragged, minor: Ragged, total: Size | None = None) -> Grid:
+        """The grid of these structures that is still in use, with its indices, or a new one."""
+        if major.traced or minor.traced or major.is_replayed or minor.is_replayed:
+            return cls(major, minor, total)
+        if "_grids" not in vars(major):
+            vars(major)["_grids"] = weakref.WeakValueDictionary()
+        grids = vars(major)["_grids"]  # a grid keeps its `minor`, and so that id, alive
+        if (grid := grids.get(id(minor))) is None:
+            grid = grids[id(minor)] = cls(major, minor, total)
+        return grid
+
     @derived
     def size_carriers(self) -> tuple[Tensor, ...]:
         """Tensors without elements, whose sizes tell a graph the totals of `major` and `minor`."""
@@ -98,6 +110,8 @@ class Grid:
     @property
     def transposed(self) -> Grid:
         """Transposing twice leads back here, so that no third copy of the indices is made."""
+        if self.major is self.minor and not self.traced:
+            return self
         return self._transpose_of() or self._transpose
 
     @derived

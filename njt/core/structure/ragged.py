@@ -16,12 +16,12 @@ from njt._torch.functorch import outside_transforms
 from njt._torch.symbolic import assert_on_device, is_traced
 from njt.core.structure import nested_int
 from njt.core.structure.checks import first_failure
-from njt.core.structure.derived import derived, derived_on_host, make_cacheable, stream_cache
+from njt.core.structure.derived import derived, derived_on_host, make_cacheable
 from njt.core.structure.sizes import Size, guard_or_false, read_size, require
 from njt.core.structure.traced_size import TracedSize, register_symbol
 from njt.kernels.common.host_lengths import attach_host_lengths
 from njt.kernels.common.indices import segment_ids
-from njt.kernels.common.streams import is_capturing, upload
+from njt.kernels.common.streams import is_capturing, stream_cache, upload
 
 _numbers = itertools.count(1)
 _HOST = torch.device("cpu")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from njt.kernels.attention.options import Options
-from njt.kernels.common.length_classes import classes_within_twice_the_work
+from njt.kernels.common.launch_classes import Footprint, launch_classes
 
 # Bounds on what a fused block may allocate: a bias for each score, and the kernel's own workspace,
 # which takes every sequence for at least a tile long.
@@ -43,7 +43,13 @@ def blocks_of(
 
 
 def fused_blocks(
-    q_lengths: Tensor, k_lengths: Tensor, options: Options, width: int, bias_heads: int
+    q_lengths: Tensor,
+    k_lengths: Tensor,
+    options: Options,
+    width: int,
+    bias_heads: int,
+    footprint: Footprint,
+    keeps_whole: bool = False,
 ) -> Iterator[Block]:
     """Blocks for PyTorch's fused attention, which hold each query with keys once.
 
@@ -51,11 +57,12 @@ def fused_blocks(
         q_lengths, k_lengths: On the CPU.
         width: The numbers in a token, over all heads.
         bias_heads: How many biases each pair of a query and a key needs; 0 if none does.
+        keeps_whole: Whether each sequence must lie in one block, with all its keys.
     """
-    for alike in classes_within_twice_the_work(q_lengths, k_lengths):
+    for alike in launch_classes(q_lengths, k_lengths, footprint):
         height, length = int(q_lengths[alike].max()), int(k_lengths[alike].max())
         step = height
-        if bias_heads:
+        if bias_heads and not keeps_whole:
             step = _MOST_ELEMENTS // (bias_heads * length)
             if options.left >= 0 and options.right >= 0:
                 # A block also holds what the band leaves out.
@@ -63,5 +70,8 @@ def fused_blocks(
             step = min(height, max(step, _LEAST_ROWS))
         each = max(max(step, length, _KERNEL_TILE) * width, bias_heads * step * length)
         for members in alike.split(max(1, _MOST_ELEMENTS // each)):
+            if keeps_whole:
+                yield Block(members, range(height), range(length))
+                continue
             excess = k_lengths[members] - q_lengths[members]
             yield from blocks_of(members, excess, height, length, step, options)

@@ -52,9 +52,8 @@ def backward(
 
 def _run(kernel: Any, inputs: Inputs, *tensors: Tensor | None) -> None:
     """In the order of `read_attention` in csrc/attention/attention.cpp."""
-    q, k, v, q_offsets, k_offsets, k_lengths, slopes, bias, seed, options, _, pages, page_size = (
-        inputs
-    )
+    q, k, v, q_offsets, k_offsets, k_lengths, slopes, bias, seed, options = inputs[:10]
+    pages, page_size = (inputs.page_table, inputs.page_size)
     if k_lengths is not None:
         k_lengths = k_lengths.contiguous()
     if slopes is not None:

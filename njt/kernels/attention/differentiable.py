@@ -1,16 +1,20 @@
 """Attention on all its scores at once, held as (H, cells): one block for each sequence."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from njt._torch.symbolic import is_traced
 from njt.kernels.attention.inputs import Inputs, draw_seed
 from njt.kernels.attention.ops import Results
 from njt.kernels.attention.options import Options
 from njt.kernels.attention.sinks import absorb
+from njt.kernels.common.batch_cache import MOST_KEPT, once_for_batch
+from njt.kernels.common.host_lengths import read_lengths
 from njt.kernels.common.indices import lengths_of, offsets_of, positions_of, segment_ids
-from njt.kernels.common.sizes import read_size, require
+from njt.kernels.common.sizes import read_size
 from njt.kernels.products.ops import pair_apply, pair_product
 from njt.kernels.segments.ops import segment_reduce
 
@@ -39,13 +43,7 @@ def differentiable_attention(
     """
     seed = draw_seed(options.dropout_p, q)
     inputs = Inputs(q, k, v, q_offsets, k_offsets, k_lengths, alibi_slopes, key_bias, seed, options)
-    inputs._replace(sinks=sinks).check()
-    if pair_bias is not None:
-        heads, shape = q.shape[1], pair_bias.shape
-        require(
-            pair_bias.is_floating_point() and len(shape) == 2 and shape[0] in (1, heads),
-            lambda: f"attention: pair_bias must be floating, of shape ({heads} or 1, cells)",
-        )
+    inputs._replace(sinks=sinks, pair_bias=pair_bias).check()
     out, lse, max_scores = _attend(inputs, pair_bias)
     if sinks is not None:
         out, lse = absorb(out, lse, sinks)
@@ -53,13 +51,48 @@ def differentiable_attention(
     return out, lse if options.want_lse else None, max_scores if options.want_max_scores else None
 
 
+class _Cells(NamedTuple):
+    """How the scores divide among the queries, and then the place of each score."""
+
+    row_offsets: Tensor
+    row: Tensor
+    sequence: Tensor
+    column: Tensor
+    distance: Tensor
+
+
+def _cells(inputs: Inputs, k_offsets: Tensor, count: int | None) -> _Cells:
+    """`k_offsets` leave no gaps. `count` is the number of scores, if the caller knows it."""
+    q_offsets, bottom_right = inputs.q_offsets, inputs.options.bottom_right
+    is_symbolic = torch.compiler.is_compiling() or is_traced(q_offsets)
+
+    def plan() -> _Cells:
+        k_lengths, sequence_of_row = inputs.key_lengths(), segment_ids(q_offsets, inputs.q.shape[0])
+        row_offsets, total = offsets_of(k_lengths.index_select(0, sequence_of_row)), count
+        if total is None and is_symbolic:
+            total = read_size(row_offsets[-1])
+        elif total is None:
+            total = int(read_lengths(q_offsets) @ read_lengths(k_offsets))
+        row = segment_ids(row_offsets, total)
+        sequence, column = sequence_of_row.index_select(0, row), positions_of(row_offsets, row)
+        distance = column - row + q_offsets.index_select(0, sequence)
+        if bottom_right:
+            distance = distance - (k_lengths - lengths_of(q_offsets)).index_select(0, sequence)
+        return _Cells(row_offsets, row, sequence, column, distance)
+
+    if is_symbolic or q_offsets.is_meta:
+        return plan()
+    key = "math", bottom_right, count
+    return once_for_batch([q_offsets, k_offsets], key, plan, lambda c: 4 * len(c.row) <= MOST_KEPT)
+
+
 def _attend(inputs: Inputs, pair_bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     """The output, lse and max_scores, all in the accumulator's dtype."""
     q, k, v, q_offsets, k_offsets = inputs[:5]
     rows, heads, _ = q.shape
-    key_bias, k_lengths = inputs.key_bias, inputs.key_lengths()
+    key_bias = inputs.key_bias
     if inputs.k_lengths is not None:
-        k_offsets = offsets_of(k_lengths)
+        k_offsets = offsets_of(inputs.key_lengths())
         owners = segment_ids(k_offsets, read_size(k_offsets[-1]))
         kept = inputs.k_offsets.index_select(0, owners) + positions_of(k_offsets, owners)
         k, v = k.index_select(0, kept), v.index_select(0, kept)
@@ -68,14 +101,9 @@ def _attend(inputs: Inputs, pair_bias: Tensor | None) -> tuple[Tensor, Tensor, T
     if heads != k.shape[1]:
         k, v = (x.repeat_interleave(heads // x.shape[1], 1) for x in (k, v))
 
-    sequence_of_row = segment_ids(q_offsets, rows)
-    row_offsets = offsets_of(k_lengths.index_select(0, sequence_of_row))
-    cells = read_size(row_offsets[-1]) if pair_bias is None else pair_bias.shape[1]
-    row = segment_ids(row_offsets, cells)
-    sequence, column = sequence_of_row.index_select(0, row), positions_of(row_offsets, row)
-    distance = column - row + q_offsets.index_select(0, sequence)
-    if inputs.options.bottom_right:
-        distance = distance - (k_lengths - lengths_of(q_offsets)).index_select(0, sequence)
+    count = None if pair_bias is None else pair_bias.shape[1]
+    row_offsets, row, sequence, column, distance = _cells(inputs, k_offsets, count)
+    cells = row.shape[0]
 
     # From here to the weights, scores are (cells, H), as the segment ops want them.
     slopes = inputs.alibi_slopes

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from njt.kernels.attention.inputs import Incoming, Inputs
 from njt.kernels.attention.tile import Keys, Rows, ScoreTile
-from njt.kernels.common.indices import segment_ids
+from njt.kernels.common.indices import positions_of, segment_ids
 from njt.kernels.common.sizes import require
 
 Results = tuple[Tensor, ...]
@@ -58,8 +58,32 @@ def _whole_tile(inputs: Inputs) -> tuple[ScoreTile, _Padding, _Padding]:
         if (tensor := getattr(inputs, name)) is not None and tensor.ndim > 1
     }
     inputs, excess = inputs._replace(**spare), keys.lengths - queries.lengths
-    tile = ScoreTile(inputs, queries.members, excess, queries.rows, Keys.of(inputs, keys.rows))
-    return tile, queries, keys
+    taken = Keys.of(inputs, keys.rows)
+    if inputs.pair_bias is not None:
+        taken = taken._replace(bias=_padded_cells(inputs, inputs.pair_bias, queries, keys))
+    return ScoreTile(inputs, queries.members, excess, queries.rows, taken), queries, keys
+
+
+def _cell_offsets(queries: _Padding, keys: _Padding) -> Tensor:
+    sizes = queries.lengths * keys.lengths
+    return sizes.cumsum(0) - sizes
+
+
+def _padded_cells(inputs: Inputs, cells: Tensor, queries: _Padding, keys: _Padding) -> Tensor:
+    """(H or 1, cells) as scores are padded."""
+    lines = _cell_offsets(queries, keys)[:, None] + queries.rows.positions * keys.lengths[:, None]
+    real = queries.rows.real[:, :, None] & keys.rows.real[:, None]
+    padded = F.pad(cells, (0, 1))[:, (lines[:, :, None] + keys.rows.positions) * real]
+    padded = padded.transpose(0, 1).expand(-1, inputs.q.shape[1], -1, -1)
+    return padded.unflatten(1, (inputs.k.shape[1], -1))
+
+
+def _packed_cells(padded: Tensor, count: int, queries: _Padding, keys: _Padding) -> Tensor:
+    """The inverse of `_padded_cells`."""
+    offsets = _cell_offsets(queries, keys)
+    owners = segment_ids(offsets, count)
+    places, widths = positions_of(offsets, owners), keys.lengths[owners]
+    return padded.flatten(1, 2)[owners, :, places // widths, places % widths].T
 
 
 def _optional(wanted: bool, side: _Padding, padded: Tensor, heads: int) -> Tensor:
@@ -79,10 +103,9 @@ def forward(inputs: Inputs) -> Results:
 def backward(inputs: Inputs, incoming: Incoming, want_bias_grad: bool) -> Results:
     tile, queries, keys = _whole_tile(inputs)
     spare: list[Any] = [None if tensor is None else _with_spare_row(tensor) for tensor in incoming]
-    for_q, for_k, for_v, for_bias = tile.backward(*spare)
-    return (
-        queries.packed(for_q),
-        keys.packed(for_k),
-        keys.packed(for_v),
-        _optional(want_bias_grad, keys, for_bias, inputs.q.shape[1]),
-    )
+    for_q, for_k, for_v, for_scores = tile.backward(*spare)
+    if inputs.pair_bias is None:
+        for_bias = _optional(want_bias_grad, keys, for_scores.sum(-2)[..., None], inputs.q.shape[1])
+    else:
+        for_bias = _packed_cells(for_scores, inputs.pair_bias.shape[1], queries, keys)
+    return queries.packed(for_q), keys.packed(for_k), keys.packed(for_v), for_bias

@@ -31,6 +31,7 @@ class Inputs(NamedTuple):
     sinks: Tensor | None = None
     page_table: Tensor | None = None
     page_size: int = 0
+    pair_bias: Tensor | None = None  # (H or 1, cells). Only `padded_attention` reads it
 
     @property
     def key_count(self) -> int:
@@ -108,6 +109,13 @@ class Inputs(NamedTuple):
         if self.key_bias is not None:
             rows = self.k.shape[0]
             _check_shape("key_bias", self.key_bias, (rows, heads), (rows, 1))
+        if (pair_bias := self.pair_bias) is not None:
+            require(
+                pair_bias.is_floating_point()
+                and pair_bias.ndim == 2
+                and pair_bias.shape[0] in (1, heads),
+                lambda: f"attention: pair_bias must be floating, of shape ({heads} or 1, cells)",
+            )
         if self.sinks is not None:
             _check_shape("sinks", self.sinks, (heads,))
         if (table := self.page_table) is not None:

@@ -5,31 +5,37 @@ no padded copy and no bias outlives its block.
 """
 
 import contextlib
-import math
 from collections.abc import Iterator
+from math import prod
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from njt._torch.autograd import saved_tensors_hooks
+from njt._torch.dispatch import with_transforms
 from njt.kernels.attention import export, flops
 from njt.kernels.attention import sinks as sink_math
-from njt.kernels.attention.blocks import Block, fused_blocks
+from njt.kernels.attention.blocks import fused_blocks
 from njt.kernels.attention.inputs import Incoming, Inputs
 from njt.kernels.attention.ops import needs_grad, refuse_second_derivative, save_nothing
 from njt.kernels.attention.options import SCORE_OPTION_COUNT, SCORES_SCHEMA, Options
+from njt.kernels.attention.padded_block import Operands, PaddedBlock, varies_with_distance
+from njt.kernels.common.batch_cache import MOST_KEPT, once_for_batch
 from njt.kernels.common.dtypes import without_autocast
 from njt.kernels.common.host_lengths import read_lengths
-from njt.kernels.common.streams import upload
+from njt.kernels.common.launch_classes import Footprint
+from njt.kernels.common.slots import Packer
 from njt.kernels.common.vmap import vmap_by_looping
 from njt.kernels.define import TensorSpec, define_op
 
+# With `per_pair`, the argument `key_bias` holds a pair bias.
 _OPERANDS = (
     "Tensor q, Tensor k, Tensor v, Tensor q_offsets, Tensor k_offsets, Tensor? alibi_slopes, "
-    f"Tensor? key_bias, Tensor? sinks, Tensor? host_seed, {SCORES_SCHEMA}, bool learns_bias"
+    f"Tensor? key_bias, Tensor? sinks, Tensor? host_seed, {SCORES_SCHEMA}, bool learns_bias, "
+    "bool per_pair=False"
 )
-_SLOPES, _KEY_BIAS, _SINKS, _TENSOR_COUNT = 5, 6, 7, 9  # among those
+_SLOPES, _BIAS, _SINKS, _TENSOR_COUNT, _LEARNS_BIAS = 5, 6, 7, 9, -2  # among those
 
 
 def padded_attention(
@@ -42,109 +48,69 @@ def padded_attention(
     *,
     alibi_slopes: Tensor | None = None,
     key_bias: Tensor | None = None,
+    pair_bias: Tensor | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    """The output of `attention`, without a soft cap."""
+    """The output of `differentiable_attention`, without a soft cap, and with one bias at most."""
+    if key_bias is not None and pair_bias is not None:
+        raise ValueError("padded_attention takes key_bias or pair_bias, not both")
+    bias = key_bias if pair_bias is None else pair_bias
     seed = torch.randint(2**62, (1,), device="cpu") if options.dropout_p else None
-    operands = q, k, v, q_offsets, k_offsets, alibi_slopes, key_bias, sinks, seed
-    return _forward(*operands, *options[:SCORE_OPTION_COUNT], needs_grad(key_bias, sinks))
+    operands = q, k, v, q_offsets, k_offsets, alibi_slopes, bias, sinks, seed
+    flags = needs_grad(bias, sinks), pair_bias is not None
+    return _forward(*operands, *options[:SCORE_OPTION_COUNT], *flags)
 
 
 def _inputs(args: tuple) -> Inputs:
-    q, k, v, q_offsets, k_offsets, slopes, bias, sinks, seed, *options, _ = args
-    return Inputs(q, k, v, q_offsets, k_offsets, None, slopes, bias, seed, Options(*options), sinks)
+    q, k, v, q_offsets, k_offsets, slopes, bias, sinks, seed, *options, _, per_pair = args
+    inputs = Inputs(
+        q, k, v, q_offsets, k_offsets, None, slopes, bias, seed, Options(*options), sinks
+    )
+    return inputs._replace(key_bias=None, pair_bias=bias) if per_pair else inputs
 
 
-class _Padded:
-    """One block. Padding repeats its sequence's last row, so no other sequence's NaN is read."""
-
-    def __init__(self, inputs: Inputs, block: Block, is_plainly_causal: bool) -> None:
-        self.inputs, self.is_plainly_causal = inputs, is_plainly_causal
-        self.members = upload(block.members, inputs.q.device)
-        self.q_rows, self.i, self.is_query, heights = self._side(inputs.q_offsets, block.rows)
-        self.k_rows, self.j, self.is_key, widths = self._side(inputs.k_offsets, block.columns)
-        self.diagonal = self.i + widths - heights if inputs.options.bottom_right else self.i
-
-    def _side(self, offsets: Tensor, span: range) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        starts = offsets[self.members, None]
-        lengths = offsets[self.members + 1, None] - starts
-        positions = torch.arange(span.start, span.stop, device=offsets.device)[None]
-        return starts + positions.minimum(lengths - 1), positions, positions < lengths, lengths
-
-    def operands(self) -> list[Tensor]:
-        """q, k and v as (members, rows, heads, size), then the biases that have a gradient."""
-        q, k, v = self.inputs[:3]
-        bias, sinks = self.inputs.key_bias, self.inputs.sinks
-        optional = [None if bias is None else bias[self.k_rows], sinks]
-        return [q[self.q_rows], k[self.k_rows], v[self.k_rows], *optional]  # type: ignore[list-item]
-
-    def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, key_bias: Tensor | None, sinks: Tensor | None
-    ) -> Tensor:
-        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        if q.shape[1] != k.shape[1]:  # not every fused kernel takes groups beside a mask
-            k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-        options: dict[str, Any] = {
-            "dropout_p": self.inputs.options.dropout_p,
-            "scale": self.inputs.score_scale,
-        }
-        if options["scale"] <= 0:  # some kernels scale after they mask
-            q, options["scale"] = q * options["scale"], 1.0
-        if self.is_plainly_causal:
-            return F.scaled_dot_product_attention(q, k, v, is_causal=True, **options).transpose(
-                1, 2
-            )
-        bias = self._bias(key_bias)
-        if sinks is not None:
-            shape = *q.shape[:2], bias.shape[2]
-            bias = torch.cat([bias.expand(*shape, -1), sinks[:, None, None].expand(*shape, 1)], 3)
-            k, v = F.pad(k, (0, 0, 0, 1)), F.pad(v, (0, 0, 0, 1))
-        # A shift changes no weight. It keeps the largest biases exact in half precision.
-        highest = bias.detach().amax(3, keepdim=True)
-        blind = highest == -math.inf
-        bias = (bias - highest).masked_fill(blind, 0).to(q.dtype)
-        out = F.scaled_dot_product_attention(q, k, v, bias, **options)
-        return out.masked_fill(blind, 0).transpose(1, 2)
-
-    def _bias(self, key_bias: Tensor | None) -> Tensor:
-        """(members, heads or 1, rows or 1, columns)"""
-        inputs, visible = self.inputs, self.is_key[:, None, None]
-        bias = inputs.q.new_zeros((), dtype=inputs.accumulator)
-        if key_bias is not None:
-            bias = key_bias.mT[:, :, None].to(bias.dtype)
-        if _bias_heads(inputs):
-            distance = (self.j[:, None] - self.diagonal[..., None])[:, None]
-            visible = visible & inputs.in_window(distance)
-            if (slopes := inputs.alibi_slopes) is not None:
-                slopes = slopes[self.members] if slopes.ndim == 2 else slopes
-                bias = bias - slopes[..., None, None].to(bias.dtype) * distance.abs()
-        return torch.where(visible, bias, -math.inf)
-
-
-def _bias_heads(inputs: Inputs) -> int:
-    """For how many heads a block has a bias that varies with the query."""
-    if inputs.alibi_slopes is None and inputs.options.left < 0 and inputs.options.right < 0:
+def _bias_heads(inputs: Inputs, learns_bias: bool) -> int:
+    """For how many heads a block has a bias, or a gradient of one, that varies with the query."""
+    if not (learns_bias or varies_with_distance(inputs) or inputs.pair_bias is not None):
         return 0
-    is_shared = inputs.alibi_slopes is None and inputs.sinks is None
+    is_shared = inputs.alibi_slopes is None and inputs.sinks is None and not learns_bias
     is_shared = is_shared and (inputs.key_bias is None or inputs.key_bias.shape[1] == 1)
+    is_shared = is_shared and (inputs.pair_bias is None or inputs.pair_bias.shape[0] == 1)
     return 1 if is_shared else inputs.q.shape[1]
 
 
-def _blocks(inputs: Inputs, learns_bias: bool) -> Iterator[_Padded]:
-    q, _, v = inputs[:3]
-    if not (q.shape[1] and v.shape[2]) or inputs.options.dropout_p == 1:
+def _blocks(inputs: Inputs, learns_bias: bool) -> Iterator[PaddedBlock]:
+    (q, _, v, *offsets), options = inputs[:5], inputs.options
+    if not (q.shape[1] and v.shape[2]) or options.dropout_p == 1:
         return
-    lengths, options = (
-        (read_lengths(inputs.q_offsets), read_lengths(inputs.k_offsets)),
-        inputs.options,
-    )
-    has_bias = any(x is not None for x in (inputs.alibi_slopes, inputs.key_bias, inputs.sinks))
-    # Then the kernel's own causal mask hides the padding too.
-    is_plain = options.right == 0 and options.left < 0 and not has_bias and torch.equal(*lengths)
+    has_pairs, bias_heads = inputs.pair_bias is not None, _bias_heads(inputs, learns_bias)
+    biases = inputs.alibi_slopes, inputs.key_bias, inputs.pair_bias, inputs.sinks
+    is_causal = options.right == 0 and options.left < 0 and all(x is None for x in biases)
     width = q.shape[1] * max(q.shape[2], v.shape[2])
-    bias_heads = 0 if is_plain else q.shape[1] if learns_bias else _bias_heads(inputs)
-    for block in fused_blocks(*lengths, options, width, bias_heads):
-        yield _Padded(inputs, block, is_plain)
+    # A fused kernel stores no scores, but takes about as long as it would to move them once.
+    footprint = Footprint.about(2 * width * q.itemsize, q.shape[1] * q.itemsize)
+
+    def plan() -> list[PaddedBlock]:
+        lengths = read_lengths(offsets[0]), read_lengths(offsets[1])
+        is_plain = is_causal and torch.equal(*lengths)
+        heads = 0 if is_plain else bias_heads
+        blocks = fused_blocks(*lengths, options, width, heads, footprint, keeps_whole=has_pairs)
+        return [PaddedBlock(block, lengths, q.device, is_plain, has_pairs) for block in blocks]
+
+    window = options.left, options.right, options.bottom_right
+    key = "attention", window, is_causal, has_pairs, width, bias_heads, footprint
+    blocks = once_for_batch(offsets, key, plan, _is_small)[::-1]
+    if inputs.pair_bias is not None:
+        described = sum(block.cells.real_count for block in blocks if block.cells)
+        if described != (count := inputs.pair_bias.shape[1]):
+            raise ValueError(f"the offsets describe {described} cells, not {count}")
+    while blocks:  # unless the plan is kept, a block's indices go before the next one's are made
+        yield blocks.pop()
+
+
+def _is_small(blocks: list[PaddedBlock]) -> bool:
+    every = (slots for block in blocks for slots in (block.rows, block.columns, block.cells))
+    return sum(prod(slots.shape) for slots in every if slots is not None) <= MOST_KEPT
 
 
 @contextlib.contextmanager
@@ -160,54 +126,80 @@ def _repeatable(inputs: Inputs) -> Iterator[None]:
             module: Any = torch if device.type == "cpu" else torch.get_device_module(device)
             where = () if device.type == "cpu" else (device,)
             stack.callback(module.set_rng_state, module.get_rng_state(*where), *where)
-            state = torch.Generator(device).manual_seed(int(inputs.seed)).get_state()
-            module.set_rng_state(state, *where)
+            module.set_rng_state(seeded_state(device, int(inputs.seed)), *where)
         yield
 
 
+def seeded_state(device: torch.device, seed: int) -> Tensor:
+    """The simulated device replaces this, since Python cannot give a device a generator."""
+    return torch.Generator(device).manual_seed(seed).get_state()
+
+
+@contextlib.contextmanager
+def _recording() -> Iterator[None]:
+    """Autograd within the op, unseen by the caller's checkpoint or other saved-tensor hooks."""
+    with contextlib.ExitStack() as stack:
+        if torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(False))
+        if saved_tensors_hooks() is not None:
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(*[Tensor.detach] * 2))
+        stack.enter_context(with_transforms())
+        stack.enter_context(torch.enable_grad())
+        yield
+
+
+def _recorded(block: PaddedBlock, inputs: Inputs, learns_bias: bool) -> tuple[Tensor, Operands]:
+    """The block's output, and the leaves that it is recorded from."""
+    with torch.no_grad():
+        operands = block.operands(inputs)
+        operands = operands._replace(sinks=None if inputs.sinks is None else inputs.sinks.clone())
+    for leaf in operands if learns_bias else operands[:3]:
+        if leaf is not None:
+            leaf.requires_grad_()
+    return block.attend(inputs, operands), operands
+
+
 def _attend(*args: Any) -> Tensor:
-    inputs = _inputs(args)
-    rows, heads, _ = inputs.q.shape
-    out = inputs.q.new_zeros((rows + 1, heads, inputs.v.shape[2]))  # the last row takes the padding
+    inputs, learns_bias = _inputs(args), args[_LEARNS_BIAS]
+    out = Packer(inputs.q, (*inputs.q.shape[:2], inputs.v.shape[2]))
     with _repeatable(inputs):
-        for block in _blocks(inputs, args[-1]):
-            # Backward must come to the same kernel, and which one runs depends on the gradients.
-            result = (
-                _with_gradient(block, args[-1])[0]
-                if inputs.seed is not None
-                else block.attend(*block.operands())
-            )
-            out[block.q_rows.where(block.is_query, rows)] = result
-    return out[:rows]
-
-
-def _with_gradient(block: _Padded, learns_bias: bool) -> tuple[Tensor, Any]:
-    given = dict(enumerate(block.operands()))
-    present = {
-        at: operand
-        for at, operand in given.items()
-        if operand is not None and (at < 3 or learns_bias)
-    }
-    return torch.func.vjp(lambda some: block.attend(*(given | some).values()), present)[:2]
+        for block in _blocks(inputs, learns_bias):
+            if inputs.seed is None:
+                padded = block.attend(inputs, block.operands(inputs))
+            else:  # backward must come to the same kernel, which depends on the gradients
+                with _recording():
+                    padded = _recorded(block, inputs, learns_bias)[0].detach()
+            out.put(block.rows, block.rows.real_part(padded))
+    return out.result()
 
 
 def _differentiate(grad: Tensor, *args: Any) -> tuple[Tensor, ...]:
-    inputs = _inputs(args)
-    totals = [
-        grad.new_zeros(shape, dtype=inputs.accumulator) for shape, _ in _backward_meta(grad, *args)
-    ]
+    inputs, learns_bias = _inputs(args), args[_LEARNS_BIAS]
+    shapes = [tuple(shape) for shape, _ in _backward_meta(grad, *args)]
+    totals: list[Tensor | None] = [None] * len(shapes)
     with _repeatable(inputs):
-        for block in _blocks(inputs, args[-1]):
-            upstream = grad[block.q_rows].masked_fill_(~block.is_query[..., None, None], 0)
-            for at, part in _with_gradient(block, args[-1])[1](upstream)[0].items():
-                if at == len(totals) - 1:
-                    totals[at] += part
-                else:  # padding adds zeros
-                    rows = block.k_rows if at else block.q_rows
-                    totals[at].index_add_(
-                        0, rows.flatten(), part.flatten(0, 1).to(totals[at].dtype)
-                    )
-    return tuple(totals)
+        for block in _blocks(inputs, learns_bias):
+            upstream = block.rows.take_with_zeros(grad)
+            with _recording():
+                out, operands = _recorded(block, inputs, learns_bias)
+                leaves = {
+                    at: x for at, x in enumerate(operands) if x is not None and x.requires_grad
+                }
+                parts = torch.autograd.grad(out, [*leaves.values()], upstream)
+            places = block.rows, block.columns, block.columns, block.cells or block.columns, None
+            for at, part in zip(leaves, parts):
+                slots, total, dim = places[at], totals[at], int(places[at] is block.cells)
+                part = part if slots is None else slots.real_part(part, dim)
+                if slots is None:
+                    total = part.to(inputs.accumulator) if total is None else total + part
+                elif total is None and slots.is_everything:
+                    total = part
+                else:  # blocks of one sequence share keys
+                    total = grad.new_zeros(shapes[at]) if total is None else total
+                    total = total.to(inputs.accumulator)
+                    total.index_add_(dim, slots.targets, part.to(total.dtype))
+                totals[at] = total
+    return tuple(grad.new_zeros(shape) if x is None else x for x, shape in zip(totals, shapes))
 
 
 def _on_device(inputs: Inputs) -> Inputs:
@@ -223,7 +215,7 @@ def _differentiate_in_core_aten(grad: Tensor, *args: Any) -> tuple[Tensor, ...]:
     inputs = _on_device(_inputs(args))
     out, lse, _ = sink_math.forward(export.forward, inputs)
     *grads, for_bias = export.backward(inputs, Incoming(grad, None, out, lse), True)
-    bias, sinks, nothing = inputs.key_bias, inputs.sinks, grad.new_zeros(0)
+    bias, sinks, nothing = args[_BIAS], inputs.sinks, grad.new_zeros(0)
     for_sinks = nothing if sinks is None else sink_math.gradient(sinks, grad, None, out, lse)
     return *grads, nothing if bias is None else for_bias.sum_to_size(bias.shape), for_sinks
 
@@ -237,7 +229,7 @@ def _forward_meta(*args: Any) -> TensorSpec:
 
 
 def _backward_meta(grad: Tensor, *args: Any) -> list[TensorSpec]:
-    differentiable = *args[:3], args[_KEY_BIAS], args[_SINKS]
+    differentiable = *args[:3], args[_BIAS], args[_SINKS]
     return [((0,), grad.dtype) if x is None else (x.shape, x.dtype) for x in differentiable]
 
 
@@ -250,7 +242,7 @@ def _save(ctx: Any, args: tuple, output: Any) -> None:
 
 def _derivative(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     args = *ctx.saved_tensors, *ctx.options
-    grads = dict(zip((0, 1, 2, _KEY_BIAS, _SINKS), _backward(grad, *args)))
+    grads = dict(zip((0, 1, 2, _BIAS, _SINKS), _backward(grad, *args)))
     return tuple(grads[at] if ctx.needs_input_grad[at] else None for at in range(len(args)))
 
 

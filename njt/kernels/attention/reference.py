@@ -48,9 +48,9 @@ def backward(inputs: Inputs, incoming: Incoming, want_bias_grad: bool) -> tuple[
     for keys, tiles in _batches(inputs):
         totals = [keys.rows.take(inputs, target) for target in targets]
         for tile, span in tiles:
-            for_q, *for_keys = tile.backward(*incoming)
+            for_q, for_k, for_v, for_scores = tile.backward(*incoming)
             _put(grad_q, tile.rows, for_q)
-            for total, share in zip(totals, for_keys):
+            for total, share in zip(totals, (for_k, for_v, for_scores.sum(-2)[..., None])):
                 total[..., span, :] += share
         for target, total in zip(targets, totals):
             _put(target, keys.rows, total)

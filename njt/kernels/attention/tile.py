@@ -92,7 +92,7 @@ class ScoreTile:
     def backward(
         self, grad_out: Tensor, grad_lse: Tensor | None, out: Tensor, lse: Tensor
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """From packed tensors, this tile's share of the gradients of q, k, v and key_bias."""
+        """From packed tensors, this tile's share of the gradients of q, k, v and the scores."""
         inputs, rows = self.inputs, self.rows
         incoming, lse = rows.take(inputs, grad_out), rows.take(inputs, lse[..., None])
         mean = (incoming * rows.take(inputs, out)).sum(-1, keepdim=True)
@@ -109,7 +109,7 @@ class ScoreTile:
             for_products @ self.keys.k,
             (for_products.mT @ self.q).sum(2, keepdim=True),
             (self._dropped(weights).mT @ incoming).sum(2, keepdim=True),
-            torch.where(self.visible, for_scores, 0).sum(-2)[..., None],
+            torch.where(self.visible, for_scores, 0),
         )
 
     def _weights(self, shift: Tensor) -> Tensor:

@@ -1,8 +1,12 @@
 """Indices that derive from offsets."""
 
+import functools
+
 import torch
 from torch import Tensor
 
+from njt._torch.symbolic import is_traced
+from njt.kernels.common.batch_cache import MOST_KEPT, once_for_batch
 from njt.kernels.common.checks import check_offsets
 
 
@@ -13,8 +17,12 @@ def segment_ids(offsets: Tensor, total: int) -> Tensor:
 
 
 def checked_ids(offsets: Tensor, total: int) -> Tensor:
+    """`segment_ids`, which off the CPU are made once for a batch. Callers must not change them."""
     check_offsets(offsets, total)
-    return segment_ids(offsets, total)
+    if offsets.is_cpu or is_traced(offsets):
+        return segment_ids(offsets, total)
+    make = functools.partial(segment_ids, offsets, total)
+    return once_for_batch([offsets], ("ids", total), make, lambda ids: total <= MOST_KEPT)
 
 
 def lengths_of(offsets: Tensor) -> Tensor:

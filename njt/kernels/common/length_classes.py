@@ -33,28 +33,6 @@ def length_classes(
         yield upload(members, device), table[:, members].amax(1).tolist()
 
 
-def classes_within_twice_the_work(q_lengths: Tensor, k_lengths: Tensor) -> Iterator[Tensor]:
-    """Groups of the sequences that have both queries and keys, from the largest down.
-
-    It bounds the padding of a whole group, not that of each sequence, and so makes fewer groups
-    than `length_classes`. That suits a device, where each group costs a launch.
-    """
-    left = (q_lengths * k_lengths).nonzero().squeeze(1)
-    # Sorted by the power of two of one length, and then by the other.
-    left = left[q_lengths[left].argsort(descending=True, stable=True)]
-    left = left[k_lengths[left].float().log2().ceil().argsort(descending=True, stable=True)]
-    while len(left):
-        heights, widths = q_lengths[left], k_lengths[left]
-        padded = (
-            heights.cummax(0).values
-            * widths.cummax(0).values
-            * torch.arange(1, len(left) + 1, device="cpu")
-        )
-        count = int((padded <= 2 * (heights * widths).cumsum(0)).nonzero()[-1]) + 1
-        yield left[:count]
-        left = left[count:]
-
-
 def class_rows(offsets: Tensor, members: Tensor, length: int) -> tuple[Tensor, Tensor]:
     """The packed rows (members, length) of some sequences, and which of them are real."""
     rows = offsets[members, None] + torch.arange(length, device=offsets.device)

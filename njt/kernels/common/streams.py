@@ -1,5 +1,7 @@
 """What njt must know of a device's queue: copies that do not wait, streams and graph capture."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -18,6 +20,17 @@ def current_stream(device: torch.device) -> object:
     """Equal for two calls whose work on `device` runs in order."""
     has_streams = device.type in ("cuda", "xpu")
     return torch.accelerator.current_stream(device) if has_streams else None
+
+
+def stream_cache(structure: object, device: torch.device) -> dict[Any, Any]:
+    """Where `structure` may keep tensors that the current stream of `device` writes.
+
+    Another stream could read them too early. What a captured graph writes is not there yet at all.
+    """
+    if is_capturing(device):
+        return {}
+    caches = vars(structure).setdefault("_stream_caches", {})
+    return caches.setdefault((device, current_stream(device)), {})
 
 
 def upload(indices: Tensor, device: torch.device) -> Tensor:

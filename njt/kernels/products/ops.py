@@ -14,7 +14,7 @@ from njt.kernels.common.sizes import require
 from njt.kernels.common.triton_switch import late_kernel
 from njt.kernels.common.vmap import mapped_to, refuse_mapped_offsets
 from njt.kernels.define import TensorSpec, define_op
-from njt.kernels.products import cpu, export, reference
+from njt.kernels.products import cpu, cuda, export, reference
 
 
 def segment_matmul(x: Tensor, w: Tensor, offsets: Tensor) -> Tensor:
@@ -120,7 +120,7 @@ _matmul = define_op(
     "segment_matmul(Tensor x, Tensor w, Tensor offsets) -> Tensor",
     meta=_matmul_meta,
     reference=reference.matmul,
-    kernels={"cpu": cpu.product("segment_matmul", 1)},
+    kernels={"cpu": cpu.product("segment_matmul", 1), "cuda": cuda.matmul},
     triton=late_kernel("product", "products.triton.matmul"),
     decomposition=export.matmul,
     flops=_matmul_flops,
@@ -147,7 +147,7 @@ _contract = define_op(
     "segment_contract(Tensor a, Tensor b, Tensor offsets) -> Tensor",
     meta=_contract_meta,
     reference=reference.contract,
-    kernels={"cpu": cpu.product("segment_contract", 1)},
+    kernels={"cpu": cpu.product("segment_contract", 1), "cuda": cuda.contract},
     triton=late_kernel("product", "products.triton.contract"),
     decomposition=export.contract,
     flops=_matmul_flops,
@@ -183,7 +183,7 @@ _pair_product = define_op(
     " -> Tensor",
     meta=_pair_product_meta,
     reference=reference.pair_product,
-    kernels={"cpu": cpu.product("pair_product", 2)},
+    kernels={"cpu": cpu.product("pair_product", 2), "cuda": cuda.pair_product},
     triton=late_kernel("product", "products.triton.pair_product"),
     decomposition=export.pair_product,
     flops=_pair_product_flops,
@@ -218,7 +218,7 @@ _pair_apply = define_op(
     " bool transpose) -> Tensor",
     meta=_pair_apply_meta,
     reference=reference.pair_apply,
-    kernels={"cpu": cpu.product("pair_apply", 2, flags=1)},
+    kernels={"cpu": cpu.product("pair_apply", 2, flags=1), "cuda": cuda.pair_apply},
     triton=late_kernel("product", "products.triton.pair_apply"),
     decomposition=export.pair_apply,
     flops=_matmul_flops,

@@ -86,7 +86,7 @@ def common_layout(operands: Iterable[Any]) -> tuple[Layout, int]:
             layout = other.packed
         elif len(dims) > len(layout.dims):
             major, minor = (layout, other) if layout.dim < other.dim else (other, layout)
-            layout = Layout.of_grid(Grid(major.ragged, minor.ragged), major.dim, minor.dim)
+            layout = Layout.of_grid(Grid.of(major.ragged, minor.ragged), major.dim, minor.dim)
     return layout, first.ndim
 
 

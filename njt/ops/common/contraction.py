@@ -285,7 +285,7 @@ def _summed_in_segments(a: Term, b: Term, each: Label, segments: Ragged, kept: s
 def _all_pairs(a: Term, b: Term, kept: set[Label], batch: Label) -> Term:
     """Each has a ragged dim of its own, as in `q @ k.mT`."""
     (first, down), (second, across) = _plain(a), _plain(b)
-    grid = Grid(down.ragged, across.ragged)
+    grid = Grid.of(down.ragged, across.ragged)
     pair = _Pair(first, second, kept, apart=[_ROWS])
     groups = pair.groups + pair.left + pair.right
     q, k = (pair.merged(term, [_ROWS], groups, pair.inner) for term in (pair.a, pair.b))

@@ -53,7 +53,7 @@ def _grid_layout(dims: list[int], raggeds: list[Ragged], grids: list[Grid | None
     for major, grid in enumerate(grids):
         if grid is not None and grid.major is raggeds[major] and grid.minor is raggeds[1 - major]:
             return Layout.of_grid(grid, dims[major], dims[1 - major])
-    return Layout.of_grid(Grid(raggeds[0], raggeds[1]), dims[0], dims[1])
+    return Layout.of_grid(Grid.of(raggeds[0], raggeds[1]), dims[0], dims[1])
 
 
 # A buffer and its layout: a jagged tensor that has not been wrapped yet.
@@ -65,7 +65,7 @@ def layout_of(raggeds: dict[int, Ragged], total: Size | None = None) -> Layout:
     (dim, ragged), *others = raggeds.items()
     if not others:
         return Layout(ragged, dim)
-    return Layout.of_grid(Grid(ragged, others[0][1], total), dim, others[0][0])
+    return Layout.of_grid(Grid.of(ragged, others[0][1], total), dim, others[0][0])
 
 
 def with_lengths(layout: Layout, dim: int, ragged: Ragged, total: Size | None = None) -> Layout:

@@ -247,7 +247,7 @@ def reshaped(stack: Tensor, sizes: list[Number]) -> Tensor:
 
 def _with_a_grid(stack: JaggedTensor, sizes: list[Number], dim: int) -> Tensor:
     """Such as `view(H, T + 1, T)`, by which relative positions are shifted."""
-    grid = Grid(*(size.structure(stack.device) for size in sizes[dim : dim + 2]))
+    grid = Grid.of(*(size.structure(stack.device) for size in sizes[dim : dim + 2]))
 
     def take(base: JaggedTensor) -> JaggedTensor:
         cells: Argument = base.reshape(grid.major.count, *sizes[:dim], -1, *sizes[dim + 2 :])
