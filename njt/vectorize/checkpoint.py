@@ -84,7 +84,7 @@ def _backward(ctx: Argument, backward: Callable[..., Argument], *gradients: Argu
     """Autograd wants each gradient to be of its input's kind."""
     may_mix = not any(map(differs, leaves(gradients)))
     # For a result that was not used, autograd has made zeros in the wrapper's empty shape.
-    is_blank = [type(g) is Tensor and g.ndim > 0 and not any(g.shape) for g in gradients]
+    is_blank = [type(g) is Tensor and 0 in g.shape for g in gradients]
     results = backward(ctx, *(g.new_zeros(()) if b else g for g, b in zip(gradients, is_blank)))
     edges = (edge for edge in ctx.next_functions if edge[0] is not None)
     is_one = not isinstance(results, tuple)
@@ -98,7 +98,8 @@ def _backward(ctx: Argument, backward: Callable[..., Argument], *gradients: Argu
 
 def _for_an_input(gradient: Argument, edge: tuple[Node, int], may_mix: bool) -> Argument:
     node, place = edge
-    is_scoped = isinstance(node, BackwardCFunction) and not any(expected_shape(node, place))
+    shape = expected_shape(node, place)
+    is_scoped = isinstance(node, BackwardCFunction) and not (shape and all(shape))
     is_scoped &= getattr(node, "kind", None) is not BatchTotal
     if type(gradient) is BatchTotal:
         if differs(gradient.held) and not may_mix:

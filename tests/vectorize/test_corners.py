@@ -392,6 +392,21 @@ def test_torchscript_on_pooled():
     as_alone(lambda x: scripted(x.mean(1)), grad=True)
 
 
+def _root_of_the_head_size(query):
+    return torch.sqrt(torch.tensor(query.size(-1), dtype=torch.float) * 3)
+
+
+def test_torchscript_reads_the_regular_sizes():
+    """As DeBERTa does in some releases of transformers."""
+    scripted = torch.jit.script(_root_of_the_head_size)
+
+    def scaled(x):
+        heads = x.unflatten(2, (2, -1)).transpose(1, 2).flatten(0, 1)
+        return x / scripted(heads) / scripted(x.mean(1)) / scripted(x)
+
+    as_alone(scaled, grad=True)
+
+
 def test_multivariate_normal_of_tokens():
     as_alone(
         lambda x: torch.distributions.MultivariateNormal(torch.zeros(4), torch.eye(4)).log_prob(x)

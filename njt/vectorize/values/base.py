@@ -46,7 +46,7 @@ class ScopedTensor(ScopedBase, Tensor):
     def _new(
         cls, sizes: list[Size], dtype: torch.dtype, device: torch.device, **attributes: object
     ) -> Argument:
-        """Autograd compares the `sizes` with a gradient's, and nothing else reads them."""
+        """Autograd compares the `sizes` with a gradient's, and TorchScript reads them."""
         self = make_wrapper_subclass(cls, sizes, dtype=dtype, device=device)
         self.__dict__ = attributes
         self.scope = scope = current()

@@ -9,12 +9,16 @@ from torch import Tensor
 
 from njt._torch.dispatch import without_any_torch_function
 from njt._torch.functorch import outside_transforms
+from njt.core.autograd.link import wrap
+from njt.core.structure.grid import Grid
+from njt.core.structure.layout import Layout
 from njt.core.structure.sizes import Size
 from njt.kernels.common.streams import upload
+from njt.kernels.segments import segment_broadcast
 from njt.vectorize.copies import note_copy
 from njt.vectorize.values.base import changes_to
 from njt.vectorize.values.length import Length, Number
-from njt.vectorize.values.per_sequence import Axis, PerSequence, counting
+from njt.vectorize.values.per_sequence import Axis, PerSequence, wrapper_sizes
 
 # A graph serves all lengths, so it reads its masks this far and asserts that this is enough.
 _REACH_IN_A_GRAPH = 2**15
@@ -49,7 +53,8 @@ class LazyMask(PerSequence):
         axis: Axis | None = None,
         base: LazyMask | None = None,
     ) -> LazyMask:
-        self = cls._new([0] * line.ndim, line.dtype, device, line=line, dims=dims, lengths=lengths)
+        sizes = wrapper_sizes((0 if d in dims else n for d, n in enumerate(line.shape)), axis)
+        self = cls._new(sizes, line.dtype, device, line=line, dims=dims, lengths=lengths)
         self.family, self.table = ([], None) if base is None else (base.family, base.table)
         self.axis, self.home = axis, device
         return self
@@ -112,15 +117,20 @@ class LazyMask(PerSequence):
         self.rebind(held, self.axis)
 
     def _cells(self) -> Tensor:
-        i, j = (counting(0, length, 1, self.home) for length in self.lengths)
         with on_the_host(self.lengths):
             line = self.line.movedim(self.dims, (0, 1))[0]
             listed = line.tolist() if is_in_a_graph(self.lengths) else None
         if listed is not None:
             require_within_reach(self)
             line = torch.tensor(listed, dtype=self.dtype)
-        places = (j + self.reach)[:, None] - i[:, :, None]
-        return upload(line, self.home)[places].movedim((1, 2), [dim + 1 for dim in self.dims])
+        grid = Grid.of(*(length.structure(self.home) for length in self.lengths))
+        # Each row of cells reads a stretch of the line.
+        firsts = self.reach - grid.major.positions - grid.lines.starts
+        places = segment_broadcast(firsts, grid.lines.offsets, grid.total)
+        places = places + torch.arange(grid.total, device=self.home)
+        cells = upload(line, self.home).index_select(0, places)
+        stack = wrap(cells[None, :, None], Layout.of_grid(grid, 1, 2))
+        return stack.movedim((1, 2), [dim + 1 for dim in self.dims])
 
 
 def is_in_a_graph(lengths: tuple[Length, ...]) -> bool:

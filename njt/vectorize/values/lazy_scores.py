@@ -25,6 +25,7 @@ from njt.vectorize.values.per_sequence import (
     for_the_caller,
     from_stack,
     stack_of,
+    wrapper_sizes,
 )
 
 USE_MATH = "Run the call under torch.nn.attention.sdpa_kernel(SDPBackend.MATH)"
@@ -137,7 +138,9 @@ class LazyScores(PerSequence):
     def __new__(
         cls, chain: Chain, slot: Slot, form: Form, sizes: list[Number], dtype: torch.dtype
     ) -> LazyScores:
-        self = cls._new([0] * len(sizes), dtype, chain.query.device, chain=chain, slot=slot)
+        self = cls._new(
+            wrapper_sizes(sizes, FIRST), dtype, chain.query.device, chain=chain, slot=slot
+        )
         self.form, self.sizes, self.own_dtype, self.axis = form, sizes, dtype, FIRST
         sources = data_of(chain.query), data_of(chain.keys)
         return _link([self], *sources) if any(x.requires_grad for x in sources) else self

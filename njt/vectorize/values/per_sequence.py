@@ -54,7 +54,15 @@ class PerSequence(ScopedTensor):
     over_the_batch: Callable[[Tensor], Tensor] | None = None  # for the result of `any` or `all`
 
     def __new__(cls, held: Tensor, axis: Axis | None) -> PerSequence:
-        return cls._new([0] * (held.ndim - 1), held.dtype, held.device, held=held, axis=axis)
+        if isinstance(held, JaggedTensor):
+            data, sizes = held._data, list(held._data.shape)
+            for dim in held._layout.dims:
+                sizes[dim] = 0
+        else:
+            data, sizes = held, list(held.shape)
+        return cls._new(
+            wrapper_sizes(sizes[1:], axis), data.dtype, data.device, held=held, axis=axis
+        )
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         pass
@@ -103,6 +111,17 @@ class PerSequence(ScopedTensor):
             if self.axis == FIRST and not has_length(self.sizes_for_one()[1:]):
                 return repr(self.after_its_call())
             return f"<a tensor of shape {list(self.shape)} for each sequence>"
+
+
+def wrapper_sizes(sizes: Iterable[Number], axis: Axis | None) -> list[Size]:
+    """What C++ sees of the `sizes` for one sequence. TorchScript takes a head's size from these.
+
+    A length and the batch's dim show as 0, and some size always does: that marks a wrapper's node.
+    """
+    shown: list[Size] = [size if type(size) is int else 0 for size in sizes]
+    if axis is not None:
+        shown[axis.dim] = 0
+    return shown if 0 in shown else [0] * len(shown)
 
 
 def _size(x: Tensor, dim: int | None) -> Argument:
