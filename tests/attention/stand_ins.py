@@ -135,9 +135,23 @@ class StandIns:
         right = 0 if causal else max_k if left >= 0 > right else right
         return Problem(q, k, v, rows, columns, scale, Mask(left, right, True), p, seed)
 
+    def from_pages(self, k, v, table, cu_k, p, lengths):
+        demand(self.torch_version >= (2, 13) and p == 0, "a table, from 2.13 and with no dropout")
+        demand(k.ndim == v.ndim == 4 and k.shape[1] % 256 == 0, "pages in multiples of 256")
+        demand(table.dtype == torch.int32 and table.stride(1) == 1, "an int32 table")
+        demand(len(table) == len(lengths) == len(cu_k) - 1, "a row for each sequence")
+        used = [row[: max(1, math.ceil(n / k.shape[1]))] for row, n in zip(table, lengths.tolist())]
+        pages = torch.cat(used)
+        demand(pages.min() >= 0 and pages.max() < len(k), "pages within the pool")
+        starts = torch.tensor([0, *map(len, used)]).cumsum(0).int() * k.shape[1]
+        return k[pages].flatten(0, 1), v[pages].flatten(0, 1), starts
+
     def flash_forward(self, q, k, v, cu_q, cu_k, max_q, max_k, p, causal, debug, **keywords):
         self.note("flash_forward", max_q, max_k)
         state = torch.randint(2**62, (2,)) if p else torch.zeros(2, dtype=torch.int64)
+        if (table := keywords.pop("block_table", None)) is not None:
+            self.calls[-1] = "flash_forward_from_pages"
+            k, v, cu_k = self.from_pages(k, v, table, cu_k, p, keywords["seqused_k"])
         sizes = cu_q, cu_k, max_q, max_k
         problem = self.flash(q, k, v, *sizes, p, causal, int(state[0]), **keywords)
         out, lse = problem.forward(0.0, math.inf)

@@ -435,3 +435,26 @@ def test_torch_func_takes_the_last_resort(machine):
 
     got, want = (torch.func.grad(f)(values) for f in (loss, dense_loss))
     dense.assert_close(got, want, torch.float16)
+
+
+@pytest.mark.parametrize("queries", [[1, 1, 1], [9, 70, 0]], ids=str)
+@pytest.mark.parametrize("page_size", [48, 256])
+@pytest.mark.parametrize("window", [None, (300, 0)], ids=str)
+def test_flash_reads_large_pages_in_place(machine, queries, page_size, window):
+    table, lengths = (
+        [[4, 1, 6, -1], [4, 1, 0, 2], [5, 99, 99, 99]],
+        [2 * page_size + 1, 4 * page_size, 1],
+    )
+    kind = {"dtype": torch.float16, "device": machine.device}
+    pools, qs = torch.randn(2, 7, page_size, 2, 8, **kind), dense.sequences(queries, 4, 8, **kind)
+    pools[:, 3] = pools[:, 6, 1:] = pools[:, 5, 1:] = torch.nan
+    pages = {"page_table": torch.tensor(table, device=machine.device), "key_lengths": lengths}
+    options, want = {"causal": "bottom_right", "window": window}, []
+    with machine.only("flash"), torch.no_grad():
+        got = njt.varlen_attention(*dense.heads_first(qs), *pools, **pages, **options)
+    for q, row, n in zip(qs, table, lengths):
+        own = pools[:, [page for page in row if 0 <= page < 7]].flatten(1, 2)[:, :n]
+        want.append(dense.varlen(q.transpose(0, 1), *own.transpose(1, 2), 0, **options)[0])
+    dense.assert_matches(got.unbind(), want, dtype=torch.float16)
+    if machine.log is not None:
+        assert ("flash_forward_from_pages" in machine.log.calls) == (page_size == 256)

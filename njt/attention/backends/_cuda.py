@@ -37,7 +37,7 @@ def head_size(kernel: str, facts: CallFacts) -> int:
 def reads_gaps(kernel: str, call: Call) -> bool:
     """Backward cannot skip gaps, and padding the heads would copy the gaps too."""
     sizes = call.k.shape[2], call.v.shape[2]
-    if call.page_table is not None:
+    if call.page_table is not None and kernel != "flash":
         return False
     return not trains(call) and padded_head_sizes(kernel, call.k.dtype, *sizes) == sizes
 
@@ -55,5 +55,7 @@ def run(kernel: str, call: Call) -> Results:
         keys.max_length_bound,
         unpaired=queries is not keys and (queries.may_have_empty or keys.may_have_empty),
         options=call.options,
+        page_table=call.page_table,
+        page_size=call.page_size,
     )
     return cuda_attention(call.q, call.k, call.v, launch, call.sinks)

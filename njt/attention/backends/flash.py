@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 from njt.attention.backends import _cuda
 from njt.attention.call import Call
-from njt.attention.facts import CallFacts, Environment
+from njt.attention.facts import CallFacts, Environment, current_environment
 from njt.kernels.attention.ops import Results
 
+_PAGE_STEP = 256
 _LITTLE_SHARED_MEMORY = {(8, 6), (8, 7), (8, 9), (12, 0), (12, 1)}
 
 
@@ -41,7 +42,18 @@ def unsupported_reasons(facts: CallFacts, environment: Environment) -> Iterator[
 
 
 def reads_gaps(call: Call) -> bool:
-    return _cuda.reads_gaps("flash", call)
+    return (call.page_table is None or _reads_pages(call)) and _cuda.reads_gaps("flash", call)
+
+
+def _reads_pages(call: Call) -> bool:
+    """With a table, the built-in kernel ignores dropout. Its lse there has not been checked."""
+    environment, options = current_environment(call.q.device), call.options
+    if environment.torch_version < (2, 13) or environment.flash_implementation is not None:
+        return False
+    if options.dropout_p or options.want_lse or call.sinks is not None:
+        return False
+    # A sequence with no keys may name no page at all.
+    return not call.keys.may_have_empty and call.page_size % _PAGE_STEP == 0
 
 
 def run(call: Call) -> Results:

@@ -28,6 +28,7 @@ _LAUNCH_SCHEMA = (
     "SymInt max_q, SymInt max_k, str kernel, float scale, int left, int right, float dropout_p, "
     "bool unpaired"
 )
+_SINKS = -3  # among the arguments of forward
 _DEVICE_TYPES = ("cuda", "cpu")  # a CPU has the kernels only if someone has registered stand-ins
 # The launch follows the longest length, so Inductor must leave it out of a CUDA graph.
 _PLANS_ON_HOST = torch.Tag.cudagraph_unsafe
@@ -45,7 +46,7 @@ def cuda_attention(
         *(launch.max_q, launch.max_k, launch.kernel, options.scale_for(int(q.shape[2]))),
         *(options.left, options.right, options.dropout_p, launch.unpaired),
         options.want_lse or needs_grad(q, k, v, sinks),
-        sinks,
+        *(sinks, launch.page_table, launch.page_size),
     )
     return out, _swap_infinity(lse).mT if options.want_lse else None, None
 
@@ -75,7 +76,8 @@ def _inputs(q: Tensor, k: Tensor, v: Tensor, launch: Launch, state: Tensor | Non
     k_lengths = None if launch.k_lengths is None else launch.k_lengths.long()
     seed = state[:1] if state is not None and launch.options.dropout_p else None
     offsets = launch.q_offsets.long(), launch.k_offsets.long()
-    return Inputs(q, k, v, *offsets, k_lengths, None, None, seed, launch.options)
+    inputs = Inputs(q, k, v, *offsets, k_lengths, None, None, seed, launch.options)
+    return inputs._replace(page_table=launch.page_table, page_size=launch.page_size)
 
 
 def _swap_infinity(lse: Tensor) -> Tensor:
@@ -87,8 +89,14 @@ def _swap_infinity(lse: Tensor) -> Tensor:
 
 
 def _forward_arguments(args: tuple) -> tuple[Tensor, Tensor, Tensor, Launch]:
-    q, k, v, q_offsets, k_offsets, k_lengths, _nonce, *options, _sinks = args
-    return q, k, v, _launch(q_offsets, k_offsets, k_lengths, *options)
+    q, k, v, q_offsets, k_offsets, k_lengths, _nonce, *options, _sinks, table, page_size = args
+    launch = _launch(q_offsets, k_offsets, k_lengths, *options)
+    return (
+        q,
+        k,
+        v,
+        launch if table is None else launch._replace(page_table=table, page_size=page_size),
+    )
 
 
 def _forward_meta(*args: Any) -> list[TensorSpec]:
@@ -132,7 +140,7 @@ def _run_own(attend: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, launch
 
 
 def _with_sinks(run: Callable[..., Triple], *args: Any) -> Triple:
-    (q, k, v, launch), sinks = _forward_arguments(args), args[-1]
+    (q, k, v, launch), sinks = _forward_arguments(args), args[_SINKS]
     if sinks is None:
         return run(q, k, v, launch)
     out, lse, state = run(q, k, v, launch._replace(options=launch.options._replace(want_lse=True)))
@@ -146,7 +154,7 @@ def _with_sinks(run: Callable[..., Triple], *args: Any) -> Triple:
 
 
 def _save(ctx: Any, args: tuple, output: Triple) -> None:
-    q, k, v, q_offsets, k_offsets, k_lengths, _nonce, *ctx.options, want_lse, sinks = args
+    q, k, v, q_offsets, k_offsets, k_lengths, _nonce, *ctx.options, want_lse, sinks, _, _ = args
     if k_lengths is not None or not want_lse:
         raise RuntimeError("cuda_attention: backward needs want_lse, and keys without gaps")
     ctx.argument_count = len(args)
@@ -160,16 +168,16 @@ def _derivative(
     sinks, q, k, v, out, lse, *rest = ctx.saved_tensors
     grad = torch.zeros_like(out) if grad is None else grad
     grads, for_sinks = _backward(grad, grad_lse, q, k, v, out, lse, *rest, *ctx.options), None
-    if ctx.needs_input_grad[ctx.argument_count - 1]:
+    if ctx.needs_input_grad[ctx.argument_count + _SINKS]:
         by_row = None if grad_lse is None else grad_lse.mT
         for_sinks = sink_math.gradient(sinks, grad, by_row, out, _swap_infinity(lse).mT)
-    return *grads, *[None] * (ctx.argument_count - len(grads) - 1), for_sinks
+    return *grads, *[None] * (ctx.argument_count - len(grads) + _SINKS), for_sinks, None, None
 
 
 _forward = define_op(
     "cuda_attention(Tensor q, Tensor k, Tensor v, Tensor q_offsets, Tensor k_offsets, "
-    f"Tensor? k_lengths, Tensor? nonce, {_LAUNCH_SCHEMA}, bool want_lse, Tensor? sinks=None)"
-    " -> (Tensor, Tensor, Tensor)",
+    f"Tensor? k_lengths, Tensor? nonce, {_LAUNCH_SCHEMA}, bool want_lse, Tensor? sinks=None, "
+    "Tensor? page_table=None, int page_size=0) -> (Tensor, Tensor, Tensor)",
     meta=_forward_meta,
     reference=partial(_with_sinks, partial(_run_own, reference.forward)),
     kernels=dict.fromkeys(_DEVICE_TYPES, _forward_on_cuda),

@@ -36,6 +36,7 @@ class Launch(NamedTuple):
         k_lengths: The lengths of keys that have gaps.
         max_q, max_k: Upper bounds on the lengths.
         unpaired: Whether a sequence may have queries and no keys, or the reverse.
+        page_table, page_size: As in `Inputs`. Only flash reads pages, and not for backward.
     """
 
     kernel: str
@@ -46,6 +47,8 @@ class Launch(NamedTuple):
     max_k: int
     unpaired: bool
     options: Options
+    page_table: Tensor | None = None
+    page_size: int = 0
 
     @property
     def sequences(self) -> int:
@@ -82,6 +85,9 @@ def _flash_arguments(q: Tensor, launch: Launch) -> tuple[tuple, dict]:
 
 def _flash_forward(q: Tensor, k: Tensor, v: Tensor, launch: Launch) -> Triple:
     sizes, keywords = _flash_arguments(q, launch)
+    if launch.page_table is not None:
+        keywords["block_table"] = launch.page_table.view(launch.sequences, -1)
+        k, v = (x.unflatten(0, (-1, launch.page_size)) for x in (k, v))
     out, lse, state, *_ = flash_attention_forward(
         q, k, v, *sizes, False, seqused_k=launch.k_lengths, **keywords
     )

@@ -119,6 +119,7 @@ def _prepared(q: Tensor, k: Tensor, launch: Launch) -> Launch:
         q_offsets=launch.q_offsets.int().contiguous(),
         k_offsets=launch.k_offsets.int().contiguous(),
         k_lengths=None if launch.k_lengths is None else launch.k_lengths.int().contiguous(),
+        page_table=None if launch.page_table is None else launch.page_table.int().contiguous(),
         max_q=max_q,
         max_k=max_k,
         options=launch.options._replace(left=left, right=right),

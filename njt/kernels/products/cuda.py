@@ -14,6 +14,7 @@ from njt.kernels.common.launch_classes import Footprint, launch_classes
 from njt.kernels.common.slots import CellSlots, Packer, RowSlots, Slots
 from njt.kernels.common.streams import is_capturing
 from njt.kernels.define import TensorSpec
+from njt.kernels.products import grouped
 
 
 def _kernel(product: Callable[..., Tensor]) -> Callable[..., Tensor | None]:
@@ -29,6 +30,8 @@ def _kernel(product: Callable[..., Tensor]) -> Callable[..., Tensor | None]:
 
 @_kernel
 def matmul(shape: tuple[int, ...], x: Tensor, w: Tensor, offsets: Tensor) -> Tensor:
+    if (product := grouped.matmul(x, w, offsets)) is not None:
+        return product
     out = Packer(x, shape)
     for rows in _row_classes(offsets, x, shape[2]):
         own = w if rows.has_every_sequence else w.index_select(0, rows.members)
@@ -39,6 +42,8 @@ def matmul(shape: tuple[int, ...], x: Tensor, w: Tensor, offsets: Tensor) -> Ten
 
 @_kernel
 def contract(shape: tuple[int, ...], a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
+    if (product := grouped.contract(a, b, offsets)) is not None:
+        return product
     out = None
     for rows in _row_classes(offsets, a, shape[3]):
         padding = rows.is_padding[:, None, :, None]
