@@ -78,9 +78,9 @@ def compare(report, table, label, stock, autocast=False):
         model.train(is_training)
 
         def run():
-            with torch.autocast(report.device, torch.bfloat16, autocast):
-                with torch.set_grad_enabled(is_training):
-                    loss = model(**next(inputs)).loss
+            precision = torch.autocast(report.device, torch.bfloat16, autocast)
+            with precision, torch.set_grad_enabled(is_training):
+                loss = model(**next(inputs)).loss
             if is_training:
                 loss.backward()
                 optimizer.step()

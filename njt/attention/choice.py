@@ -102,16 +102,20 @@ def explain(call: Call) -> Choice:
     return choose(describe(_simplified(call), environment), environment)
 
 
-def attend(call: Call) -> Results:
-    """Run `call` on the best backend that can give its meaning."""
-    call = _simplified(call)
+def backend_for(call: Call) -> Backend:
+    """The best backend that can give the meaning of `call`."""
     environment = current_environment(call.q.device)
     choice = choose(describe(call, environment), environment)
     if choice.backend is None:
         raise RuntimeError(f"{choice}\nAllow SDPBackend.MATH in sdpa_kernel to have a fallback.")
     if choice.backend == "tiled" and environment.capability is not None:
         warn_once(f"{choice}\nThat is much slower than a fused kernel.")
-    backend = BACKENDS[choice.backend]
+    return BACKENDS[choice.backend]
+
+
+def attend(call: Call) -> Results:
+    call = _simplified(call)
+    backend = backend_for(call)
     if call.key_starts is not None and not backend.reads_gaps(call):
         call = call.without_gaps()
     return backend.run(call)

@@ -1,16 +1,17 @@
 """Stock Hugging Face models, run without padding."""
 
+import functools
+from collections.abc import Callable
 from typing import TypeVar
 
-from torch import nn
-
-from njt.hf import attention, classes, models
+from njt.hf import attention, classes, explanation, models
+from njt.hf.explanation import Explanation
 from njt.hf.trainer import collate
 from njt.migrations import keep_old_names
 
-__all__ = ["collate", "restore", "unpad"]
+__all__ = ["collate", "explain", "restore", "unpad"]
 
-_M = TypeVar("_M", bound=nn.Module)
+_M = TypeVar("_M")
 
 
 def unpad(model: _M) -> _M:
@@ -19,27 +20,32 @@ def unpad(model: _M) -> _M:
     Given padded inputs and an `attention_mask`, it returns outputs of the usual shapes, with zeros
     at the padding. Given jagged inputs, it returns jagged outputs. Each sequence gets the result
     that it would get alone, or the call is refused. `model` may also hold such models, as a
-    `SentenceTransformer` or a PEFT model does.
+    `SentenceTransformer`, a PEFT model, a pipeline or a trainer does.
     """
-    found = models.within(model)
+    parts = models.parts_of(model)
+    models.require_transformers_in(model, parts)
     attention.register()
-    for part in found:
+    for part in parts:
         classes.install(part)
     return model
 
 
 def restore(model: _M) -> _M:
     """Undo `unpad`, in place, and return the model."""
-    parts = [part for part in model.modules() if classes.is_unpadded(part)]
-    for part in parts:
-        if "forward" in vars(part):
-            raise RuntimeError(
-                f"njt.hf.restore: the forward of {type(part).__name__} was wrapped after unpad. "
-                "Remove that wrapper first"
-            )
-    for part in parts:
-        classes.remove(part)
+    for part in models.parts_of(model):
+        if classes.is_unpadded(part):
+            classes.remove(part)
     return model
+
+
+def explain(model: Callable[..., object], /, *args: object, **inputs: object) -> Explanation:
+    """Call an unpadded model, and say which route that took, why, and how many slots it skipped.
+
+    Print the result, or read its `route` and `reason`.
+    """
+    if not any(map(classes.is_unpadded, models.parts_of(model))):
+        raise ValueError(f"njt.hf.explain: pass this {type(model).__name__} to njt.hf.unpad first")
+    return explanation.listen_to(functools.partial(model, *args, **inputs))
 
 
 keep_old_names(__name__)

@@ -1,10 +1,12 @@
 """The mask and attention functions that transformers calls during an unpadded forward."""
 
 import contextlib
+import dataclasses
+import functools
 import sys
 import threading
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -14,13 +16,41 @@ from njt.attention.masks import BandMask
 from njt.attention.varlen import varlen_attention
 from njt.core.scope import thread
 from njt.core.tensor import JaggedTensor
+from njt.hf import models
+from njt.hf.models import Arguments, Model, Output
 from njt.vectorize import Length, band_of, constant_in
 
 NAME = "njt"  # with "flash" in the name, transformers would prepare its inputs differently
 
-_SETTING = "_attn_implementation_internal"
+SETTING = "_attn_implementation_internal"
 _replaced: dict[int, list[Any]] = {}  # for a config in use, its own setting for each call on it
 _lock = threading.Lock()
+
+
+@dataclasses.dataclass(frozen=True)
+class Window:
+    """The mask of a packed call: how far a query sees, or -1. Other uses of it fail."""
+
+    left: int
+    right: int
+
+
+class Server(Protocol):
+    """What takes the place of the scope in a packed call, and in the proof of one."""
+
+    def mask(self, options: Arguments) -> Window | None: ...
+
+    def attend(
+        self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: object, options: Arguments
+    ) -> Tensor: ...
+
+
+class _Serving(threading.local):
+    server: Server | None = None
+    config: object = None
+
+
+serving = _Serving()
 
 
 def register() -> None:
@@ -36,18 +66,53 @@ def in_use(config: Any) -> Iterator[None]:
     with _lock:
         calls = _replaced.setdefault(id(config), [])
         calls.append(calls[0] if calls else config._attn_implementation)
-        vars(config)[_SETTING] = NAME
+        vars(config)[SETTING] = NAME
     try:
         yield
     finally:
         with _lock:
             own = calls.pop()
             if not calls:
-                vars(config)[_SETTING] = own
+                vars(config)[SETTING] = own
                 del _replaced[id(config)]
 
 
-def _own_setting(config: Any) -> str:
+@contextlib.contextmanager
+def served_by(server: Server, config: object) -> Iterator[None]:
+    outer, serving.server, serving.config = (serving.server, serving.config), server, config
+    try:
+        with in_use(config):
+            yield
+    finally:
+        serving.server, serving.config = outer
+
+
+def can_serve(model: Model) -> bool:
+    """Whether njt's attention computes what the model's own would."""
+    return models.has_standard_attention(model) and has_stock_attention(model)
+
+
+def has_stock_attention(model: Model) -> bool:
+    """A user may register a function under a new name, or under a stock one."""
+    own = own_setting(model.config)
+    functions = [table.get(own) for table in _tables()]
+    if own == "eager":
+        home = sys.modules.get(model.njt_options.parent.__module__)
+        functions.append(getattr(home, "eager_attention_forward", None))
+    functions = [each.func if isinstance(each, functools.partial) else each for each in functions]
+    homes = [getattr(each, "__globals__", {}).get("__name__", "") for each in functions if each]
+    return all(home.startswith("transformers.") for home in homes)
+
+
+@functools.cache
+def _tables() -> tuple[Output, Output]:
+    from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    return ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS
+
+
+def own_setting(config: Any) -> str:
     with _lock:
         own = _replaced.get(id(config), [config._attn_implementation])[0]
     return "sdpa" if own == NAME else own or "eager"
@@ -60,12 +125,18 @@ class LastQuery(NamedTuple):
 
 
 def _mask(*, config: Any, **options: Any) -> Any:
+    if serving.server is not None:
+        return serving.server.mask(options)
+    if thread.active is None:  # another thread's call on the same config
+        return _tables()[1][own_setting(config)](config=config, **options)
+    return mask_in_a_scope(thread.active, own_setting(config), options)
+
+
+def mask_in_a_scope(scope: Any, own: str, options: Arguments) -> Output:
     """What the stock function gives, but lazy, and without its questions about the length."""
     from transformers import masking_utils
 
-    own, scope = _own_setting(config), thread.active
-    if scope is None:  # another thread's call on the same config
-        return masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[own](config=config, **options)
+    options = dict(options)
     padding = options.get("attention_mask")
     with scope.reopened():
         if padding is not None and constant_in(padding) == 1:
@@ -95,23 +166,21 @@ def _attend(
     *args: Any,
     **options: Any,
 ) -> tuple[Tensor, Any]:
-    own, scope = _own_setting(getattr(module, "config", None) or _AnySetting), thread.active
+    if serving.server is not None and not args:
+        return serving.server.attend(module, query, key, value, attention_mask, options), None
+    own, scope = own_setting(getattr(module, "config", None) or _AnySetting), thread.active
     stock_arguments = module, query, key, value, attention_mask, *args
     if scope is None or args:
         return _stock_attention(module, own)(*stock_arguments, **options)
     bias, softcap = options.get("position_bias"), options.get("softcap")
-    sinks = next(
-        (options[name] for name in ("s_aux", "sinks") if options.get(name) is not None), None
-    )
+    sinks = sinks_in(options)
     dropout, scale = options.get("dropout", 0.0), options.get("scaling")
 
     mask, band = attention_mask, None
     if type(mask) is LastQuery:
         band = mask.band
     elif mask is None:
-        causal = options.get("is_causal")
-        causal = getattr(module, "is_causal", True) if causal is None else causal
-        band = BandMask(-1, 0 if causal and own != "eager" else -1)
+        band = BandMask(-1, 0 if is_causal(module, options, own) else -1)
         if band.right == 0 and query.shape[2] is not key.shape[2] and query.shape[2] == 1:
             band = BandMask(-1, -1)
     else:
@@ -136,16 +205,27 @@ def _attend(
         return out.transpose(1, 2).contiguous(), None
     if softcap is not None or sinks is not None or (own == "eager" and bias is None):
         return _stock_attention(module, "eager")(*stock_arguments, **options)
-    is_causal = mask is None and band is not None and band.right == 0
+    hides_the_future = mask is None and band is not None and band.right == 0
     if bias is not None:
-        if is_causal:
+        if hides_the_future:
             mask = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool, device=query.device)
-            mask, is_causal = mask.tril(), False
+            mask, hides_the_future = mask.tril(), False
         mask = bias if mask is None else _with_bias(mask, bias)
     out = F.scaled_dot_product_attention(
-        query, key, value, mask, dropout, is_causal, scale=scale, enable_gqa=True
+        query, key, value, mask, dropout, hides_the_future, scale=scale, enable_gqa=True
     )
     return out.transpose(1, 2).contiguous(), None
+
+
+def sinks_in(options: Arguments) -> Tensor | None:
+    sinks = options.get("s_aux")
+    return options.get("sinks") if sinks is None else sinks
+
+
+def is_causal(module: nn.Module, options: Arguments, own: str) -> bool:
+    """For a call without a mask."""
+    causal = options.get("is_causal")
+    return own != "eager" and (getattr(module, "is_causal", True) if causal is None else causal)
 
 
 class _AnySetting:
@@ -159,8 +239,6 @@ def _with_bias(mask: Tensor, bias: Tensor) -> Tensor:
 
 
 def _stock_attention(module: nn.Module, name: str) -> Any:
-    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
-
     if name != "eager":
-        return ALL_ATTENTION_FUNCTIONS[name]
+        return _tables()[0][name]
     return sys.modules[type(module).forward.__module__].eager_attention_forward

@@ -1,5 +1,6 @@
 """Keys and values without padding: each sequence has a run of one buffer, with room to grow."""
 
+import copy
 import functools
 from typing import Any
 
@@ -10,6 +11,9 @@ from njt.core.autograd.link import packed_values_as, wrap
 from njt.core.scope import thread
 from njt.core.structure.layout import Gaps, Layout
 from njt.core.structure.ragged import Ragged
+from njt.hf import attention, models
+from njt.hf.models import Model, Output
+from njt.hf.packing import Rows
 from njt.kernels.common.streams import upload
 from njt.vectorize import length_of
 
@@ -98,3 +102,61 @@ def layer_class() -> type:
     from transformers.cache_utils import DynamicLayer
 
     return type("PackedLayer", (_Layer, DynamicLayer), {})
+
+
+def grows(stock_cache: object) -> bool:
+    """Whether it is the default kind, or None."""
+    from transformers.cache_utils import DynamicCache
+
+    return stock_cache is None or isinstance(stock_cache, DynamicCache)
+
+
+def can_fill(stock_cache: Output) -> bool:
+    from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+
+    if type(stock_cache) is not DynamicCache or stock_cache.offloading:
+        return False
+    kinds = set(map(type, stock_cache.layers))
+    return kinds <= {DynamicLayer, DynamicSlidingWindowLayer} and not stock_cache.get_seq_length()
+
+
+def empty_stock_cache(model: Model, given: Output) -> Output:
+    """The caller's cache, or a new one. None if njt cannot fill it."""
+    from transformers.cache_utils import DynamicCache
+
+    config = model.config
+    if config.is_encoder_decoder or getattr(config, "add_cross_attention", False):
+        return None
+    if (
+        not attention.can_serve(model)
+        or models.cache_name(model) not in model.njt_options.positional
+    ):
+        return None
+    stock_cache = DynamicCache(config=config) if given is None else given
+    return stock_cache if can_fill(stock_cache) else None
+
+
+def with_packed_layers(stock_cache: Output, count: int) -> Output:
+    packed = copy.copy(stock_cache)
+    packed.layers = [layer_class()() for _ in range(count)]
+    return packed
+
+
+class Prefill:
+    """One padded call that returns a cache. The model writes to `cache`, which has no padding."""
+
+    def __init__(self, stock_cache: Output, rows: Rows, layer_count: int) -> None:
+        self.stock_cache, self.rows = stock_cache, rows
+        self.cache = with_packed_layers(stock_cache, len(stock_cache.layers) or layer_count)
+        places = Places(None, rows.ragged, 0)
+        for layer in self.cache.layers:
+            layer.coming = places
+
+    def filled(self) -> Output:
+        """The stock cache, with zeros at the padding."""
+        layout = Layout(self.rows.ragged, 1)
+        for at, layer in enumerate(self.cache.layers):
+            if layer.held is not None:
+                states = (wrap(x.transpose(1, 2), layout) for x in (layer.keys, layer.values))
+                self.stock_cache.update(*(self.rows.unpack(x).transpose(1, 2) for x in states), at)
+        return self.stock_cache

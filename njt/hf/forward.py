@@ -1,10 +1,9 @@
-"""The forward of an unpadded model: the stock code under `njt.vectorize`, on jagged arguments."""
+"""The forward of an unpadded model: the stock code, on packed tokens or under `njt.vectorize`."""
 
 import contextlib
 import functools
-import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,24 +12,31 @@ from torch import Tensor, nn
 from njt._torch import dynamo
 from njt.core.scope import thread
 from njt.core.tensor import JaggedTensor
-from njt.hf import attention, models
-from njt.hf.arguments import PackedCall, cache_in, plan_for, tokens_in
+from njt.hf import attention, explanation, models, packed, routes
+from njt.hf.arguments import LABELS, OF_EACH_SEQUENCE, PackedCall, UnknownResult
 from njt.hf.hidden_states import on_the_path
+from njt.hf.models import Arguments, Model, Output, cache_in, tokens_in
+from njt.hf.planning import Stock, plan_for, with_positions_from_the_mask
 from njt.vectorize import (
     Options,
+    as_tokens_of,
     call_in_a_graph,
     call_vectorized,
+    constant_in,
     note_constant,
+    outside_the_scope,
     register,
+    rows,
     waiting,
+    zipped,
 )
 
 generating = threading.local()  # its `step` takes each forward while generate() runs
-# Dense arguments with a row for each sequence.
-_OF_EACH_SEQUENCE = re.compile("labels?$|^(start|end)_positions$|^mc_token_ids$")
+# What njt raises for code that it cannot follow, and what that code raises on njt's cache.
+_REFUSALS = (NotImplementedError, RuntimeError, TypeError, AttributeError)
 
 
-def forward(model: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+def forward(model: Model, args: tuple, kwargs: Arguments) -> Output:
     names = model.njt_options.positional
     if len(args) > len(names) or any(name in kwargs for name in names[: len(args)]):
         return model.njt_stock_forward(*args, **kwargs)  # which words the TypeError
@@ -40,28 +46,35 @@ def forward(model: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
             raise models.refusal(model, "torch.export with a mask, on which its shapes depend")
         return model.njt_stock_forward(**arguments)
     is_compiling = torch.compiler.is_dynamo_compiling()
+    if not is_compiling and attention.serving.server is not None:  # its head runs packed
+        return model.njt_stock_forward(**arguments)
     if not is_compiling and thread.active is not None:
-        return run_jagged(model, **arguments)
+        return _from_a_scope(model, arguments)
     if is_compiling and _needs_no_plan(arguments):
         return call_in_a_graph(model, (), arguments)
+    if is_compiling and getattr(arguments.get(models.cache_name(model)), "is_compileable", False):
+        return model.njt_stock_forward(**arguments)  # a static cache has its padding built in
 
     plan = _plan(model, arguments)
+    if isinstance(plan, Stock):
+        return model.njt_stock_forward(**_for_the_stock_path(model, arguments, plan.reason))
     if not isinstance(plan, PackedCall):
-        return model.njt_stock_forward(**arguments) if plan is None else plan[0]
-    if is_compiling and not plan.keeps_hidden_states:
+        return plan[0]
+    is_simple = not (plan.keeps_hidden_states or plan.prefill) and models.has_stock_forward(model)
+    if is_compiling and is_simple:
         return _finish(plan, call_in_a_graph(model, (), plan.arguments))
-    return _run(model, plan)
+    return _run(model, plan, arguments)
 
 
-def _needs_no_plan(arguments: dict[str, Any]) -> bool:
+def _needs_no_plan(arguments: Arguments) -> bool:
     given = [name for name, value in arguments.items() if value is not None]
     is_jagged = isinstance(tokens_in(arguments), JaggedTensor)
     return is_jagged and not any("mask" in name or "position_ids" in name for name in given)
 
 
 @torch.compiler.disable
-def _plan(model: Any, arguments: dict[str, Any]) -> PackedCall | tuple[Any] | None:
-    """None for the stock path. A tuple holds the result itself."""
+def _plan(model: Model, arguments: Arguments) -> PackedCall | Stock | tuple[Output]:
+    """A plain tuple holds the result itself."""
     register(model)
     step = getattr(generating, "step", None)
     with waiting(None):
@@ -71,22 +84,101 @@ def _plan(model: Any, arguments: dict[str, Any]) -> PackedCall | tuple[Any] | No
 
 
 @torch.compiler.disable
-def _run(model: Any, plan: PackedCall) -> Any:
-    with waiting(None):
-        with on_the_path(model, plan) if plan.keeps_hidden_states else contextlib.nullcontext():
-            output = run_in_a_scope(model, plan.arguments, may_split=True)
-        return plan.finish(output)
+def _for_the_stock_path(model: Model, arguments: Arguments, reason: str | None) -> Arguments:
+    explanation.note_the_stock_path(model, arguments, reason)
+    return with_positions_from_the_mask(model, arguments)
 
 
-def run_in_a_scope(model: nn.Module, arguments: dict[str, Any], may_split: bool) -> Any:
+@torch.compiler.disable
+def _run(model: Model, plan: PackedCall, arguments: Arguments) -> Output:
+    try:
+        with waiting(None):
+            if plan.prefill is None:
+                output = plan.finish(_run_unpadded(model, plan))
+            elif (output := unless_refused(lambda: _run_unpadded(model, plan))) is None:
+                raise UnknownResult("njt cannot fill its cache")
+            else:
+                output = plan.finish(output)
+    except UnknownResult as error:
+        return model.njt_stock_forward(**_for_the_stock_path(model, arguments, str(error)))
+    if plan.rows is not None and plan.rows.width is not None:
+        explanation.note_slots(plan.rows.ragged.count * plan.rows.width, plan.rows.ragged.total)
+    return output
+
+
+def _run_unpadded(model: Model, plan: PackedCall) -> Output:
+    with on_the_path(model, plan) if plan.keeps_hidden_states else contextlib.nullcontext():
+        given = routes.packed_arguments(model, plan.arguments)
+        if isinstance(outcome := routes.recipe_for(model, given), packed.Recipe):
+            explanation.note(model, "packed")
+            output = packed.run(model, given, outcome)
+            return _as_asked(model, plan.arguments, output)
+        explanation.note(model, "vectorized", outcome)
+        return run_in_a_scope(model, plan.arguments, may_split=plan.prefill is None)
+
+
+def _as_asked(model: Model, arguments: Arguments, output: Output) -> Output:
+    is_named = arguments.get("return_dict")
+    is_named = model.config.return_dict if is_named is None else is_named
+    return output if is_named else output.to_tuple()
+
+
+def unless_refused(run: Callable[[], Output]) -> Output:
+    """None if the stock forward must take over."""
+    try:
+        return run()
+    except torch.OutOfMemoryError:
+        raise
+    except _REFUSALS:
+        return None
+
+
+def run_in_a_scope(model: nn.Module, arguments: Arguments, may_split: bool) -> Output:
     dense = [name for name, value in arguments.items() if _is_dense(value)]
-    batched = tuple(name for name in dense if _OF_EACH_SEQUENCE.search(name))
-    options = Options(split=may_split, batched=batched, may_run_dense=False)
+    batched = tuple(name for name in dense if name in OF_EACH_SEQUENCE or name.endswith(_LABELS))
+    shared = ("num_items_in_batch",)  # under DataParallel it has a row
+    options = Options(may_split, shared, batched, may_run_dense=False)
     return call_vectorized(functools.partial(run_jagged, model), (), arguments, options)
+
+
+_LABELS = ("label", "labels")
 
 
 def _is_dense(value: object) -> bool:
     return isinstance(value, Tensor) and not isinstance(value, JaggedTensor) and value.ndim > 0
+
+
+def _from_a_scope(model: Model, arguments: Arguments) -> Output:
+    """A call by a head, or by the user's own vectorized code."""
+    scope = thread.active
+    with scope.reopened():
+        outcome = _recipe_in_a_scope(model, arguments)
+    if isinstance(outcome, str):
+        explanation.note(model, "vectorized", outcome)
+        return run_jagged(model, **arguments)
+    explanation.note(model, "packed")
+    given = routes.packed_arguments(model, arguments)
+    with outside_the_scope():
+        output = packed.run(model, given, outcome)
+    with scope.reopened():
+        for name in outcome.flat:
+            output[name] = zipped(functools.partial(as_tokens_of, tokens_in(given)), [output[name]])
+        if "pooler_output" in output:
+            output["pooler_output"] = rows(output["pooler_output"])
+    return _as_asked(model, arguments, output)
+
+
+def _recipe_in_a_scope(model: Model, arguments: Arguments) -> packed.Recipe | str:
+    scope, mask = thread.scope, arguments.get("attention_mask")
+    if mask is None and arguments.get("position_ids") is not None:
+        return "it may look for documents in its positions"
+    if mask is not None and (not isinstance(mask, Tensor) or constant_in(mask) != 1):
+        return "its mask is not known to be all ones"
+    if scope.leak or scope.totals_in or scope.is_reordered:
+        return "its inputs were not made token by token"
+    if any(arguments.get(name) is not None for name in LABELS):
+        return "the caller's scope must follow its loss"
+    return routes.recipe_for(model, routes.packed_arguments(model, arguments))
 
 
 @torch.compiler.disable
@@ -123,7 +215,9 @@ def run_jagged(model: Any, **arguments: Any) -> Any:
             with scope.reopened():
                 note_constant(ones, 1)
 
-    context = functools.partial(_set_up, model, is_standard)
+    context = functools.partial(
+        _set_up, model, is_standard and attention.has_stock_attention(model)
+    )
     scope.contexts.append(context)
     try:
         with context():

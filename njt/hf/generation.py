@@ -5,7 +5,6 @@ step cannot be served, that cache is filled in and the stock forward takes over.
 """
 
 import contextlib
-import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,11 +14,12 @@ from torch import Tensor
 from njt.core.construction import as_nested_tensor
 from njt.core.structure.ragged import Ragged
 from njt.core.tensor import JaggedTensor
-from njt.hf import models
-from njt.hf.arguments import cache_in, tokens_in
-from njt.hf.cache import Places, layer_class
-from njt.hf.forward import generating, run_in_a_scope
+from njt.hf import attention, cache, models
+from njt.hf.cache import Places
+from njt.hf.forward import generating, run_in_a_scope, unless_refused
+from njt.hf.models import cache_in, tokens_in
 from njt.hf.packing import Rows
+from njt.hf.planning import Stock
 from njt.ops.common.fallback import allow_loop
 
 # With any of these the loop reads or reorders the cache itself, or wants padded results.
@@ -87,7 +87,7 @@ def _is_blind_to_left_padding(model: Any) -> bool:
 def _generate_padded(model: Any, args: tuple, kwargs: dict[str, Any], options: _Options) -> Any:
     is_served = (
         not models.has_alora(model)
-        and models.has_standard_attention(model)
+        and attention.can_serve(model)
         and _is_blind_to_left_padding(model)
         and (options["num_beams"] or 1) == 1
         and not options.has_any(_NEED_THE_STOCK_CACHE)
@@ -117,18 +117,19 @@ class _Decoding:
         self.stock_cache: Any = None
         self.width = 0
 
-    def __call__(self, model: Any, arguments: dict[str, Any]) -> tuple[Any] | None:
-        """The result of a forward, or None to let the stock one run."""
-        name = cache_in(arguments)
+    def __call__(self, model: Any, arguments: dict[str, Any]) -> tuple[Any] | Stock:
+        """The result of a forward, unless the stock one is to run."""
+        name, tokens = cache_in(arguments), tokens_in(arguments)
+        is_a_step = name is not None and tokens is not None and tokens.shape[1] == 1
+        stock = Stock(None if is_a_step else "njt does not serve these options of generate()")
         if model is not self.model or not self.is_served or name is None:
-            return None
+            return stock
         if self.places is not None and arguments[name] is not self.stock_cache:
-            return None  # guidance keeps a cache of its own
-        with contextlib.suppress(NotImplementedError, RuntimeError, TypeError, AttributeError):
-            if (output := self._step(name, arguments)) is not None:
-                return (output,)
+            return stock  # guidance keeps a cache of its own
+        if (output := unless_refused(lambda: self._step(name, arguments))) is not None:
+            return (output,)
         self.hand_over(self.width)
-        return None
+        return stock
 
     def _step(self, cache_name: str, arguments: dict[str, Any]) -> Any:
         given = {name: value for name, value in arguments.items() if value is not None}
@@ -153,18 +154,14 @@ class _Decoding:
         self.places, self.width = places, mask.shape[1]
         return output
 
-    def _start(self, cache: Any, mask: Tensor) -> bool:
-        from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
-
-        kinds = {type(layer) for layer in getattr(cache, "layers", ())}
-        is_plain = type(cache) is DynamicCache and not cache.offloading and bool(kinds)
-        if not is_plain or kinds - {DynamicLayer, DynamicSlidingWindowLayer}:
+    def _start(self, stock_cache: Any, mask: Tensor) -> bool:
+        if not cache.can_fill(stock_cache) or not stock_cache.layers:
             return False
         mask = mask.cpu()
-        if cache.get_seq_length() or mask.all() or not mask[:, -1].all() or (mask.diff() < 0).any():
+        if mask.all() or not mask[:, -1].all() or (mask.diff() < 0).any():
             return False
-        self.stock_cache, self.cache = cache, copy.copy(cache)
-        self.cache.layers = [layer_class()() for _ in cache.layers]
+        self.stock_cache = stock_cache
+        self.cache = cache.with_packed_layers(stock_cache, len(stock_cache.layers))
         return True
 
     def hand_over(self, width: int) -> None:

@@ -1,29 +1,126 @@
 """What njt needs to know of a transformers model."""
 
+import functools
+import inspect
+import re
 import sys
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, TypeAlias
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from njt._torch.versions import parse_version
 
+# Transformers is optional, so its classes cannot be named.
+Model: TypeAlias = Any
+Output: TypeAlias = Any
+Arguments: TypeAlias = dict[str, Any]
+
 _OLDEST = (5, 4)  # before it, some GPT-2 models would get wrong answers
+_CACHES = ("cache", "past_key_values", "cache_params", "state", "mems")
+_LABEL_SEQUENCES = re.compile(r"((Sequence|Entity\w*)Classification|NextSentencePrediction|Choice)$")
+_MASKS_BY_POSITIONS = re.compile(
+    r"create_\w*causal_mask\((?:[^()]|\([^()]*\))*position_ids=(?!None)"
+    r'|"position_ids": \w*position'
+)
 
 
-def within(module: nn.Module) -> list[Any]:
-    """The transformers models in `module`, and the rotary embeddings that follow the length."""
+def parts_of(owner: object) -> list[nn.Module]:
+    """All modules of a model, or of the models that a pipeline or a trainer holds."""
+    held = [owner] if isinstance(owner, nn.Module) else getattr(owner, "__dict__", {}).values()
+    parts = (part for x in held if isinstance(x, nn.Module) for part in x.modules())
+    return list(dict.fromkeys(parts))
+
+
+def require_transformers_in(owner: object, parts: list[nn.Module]) -> None:
     try:
         import transformers
     except ImportError as error:
         raise ImportError('njt.hf needs transformers: pip install "njt[hf]"') from error
     if parse_version(transformers.__version__) < _OLDEST:
         raise ImportError(f"njt.hf needs transformers 5.4 or later, not {transformers.__version__}")
+    if not any(map(is_a_model, parts)):
+        raise TypeError(f"njt.hf.unpad: {type(owner).__name__} holds no transformers model")
 
-    parts = list(module.modules()) if isinstance(module, nn.Module) else []
-    found = [part for part in parts if isinstance(part, transformers.PreTrainedModel)]
-    if not found:
-        raise TypeError(f"njt.hf.unpad: {type(module).__name__} holds no transformers model")
-    return found + [part for part in parts if follows_the_length(part)]
+
+def is_a_model(module: nn.Module) -> bool:
+    return isinstance(module, sys.modules["transformers"].PreTrainedModel)
+
+
+def backbone_of(model: Model) -> Model | None:
+    """The first transformers model inside this one."""
+    child = next(filter(is_a_model, model.children()), None)
+    return child or next((x for x in model.modules() if x is not model and is_a_model(x)), None)
+
+
+def has_stock_forward(model: Model) -> bool:
+    home = getattr(model.njt_options.parent.forward, "__globals__", {}).get("__name__", "")
+    return home.startswith("transformers.") and "njt_stock_forward" not in vars(model)
+
+
+def tokens_in(given: Arguments, prefix: str = "") -> Output:
+    ids = given.get(f"{prefix}input_ids")
+    return given.get(f"{prefix}inputs_embeds") if ids is None else ids
+
+
+def cache_in(arguments: Mapping[str, object]) -> str | None:
+    return next((name for name, x in arguments.items() if name in _CACHES and x is not None), None)
+
+
+def cache_name(model: Model) -> str:
+    return "cache" if "cache" in model.njt_options.positional else "past_key_values"
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if is_on else None
+
+
+def position_of_padding(model: Model) -> int | None:
+    """RoBERTa and its kin give padding this position, and count the words on from it."""
+    embeddings: Model = getattr(model.base_model, "embeddings", None)
+    counts_words = hasattr(embeddings, "create_position_ids_from_input_ids")
+    return embeddings.padding_idx if counts_words else None
+
+
+def counts_columns(model: Model) -> bool:
+    """Whether it is a decoder of text whose positions, unless given, are the numbers of columns."""
+    config = model.config
+    is_of_text = not config.is_encoder_decoder and not config.sub_configs
+    takes_them = "position_ids" in model.njt_options.positional and has_stock_forward(model)
+    return is_of_text and takes_them and position_of_padding(model) is None
+
+
+def shifts_labels(model: Model) -> bool:
+    """Whether it may be a causal language model. A proof shows if it takes `shift_labels`."""
+    return getattr(model, "loss_type", None) in (None, "ForCausalLM") and is_decoder(model.config)
+
+
+def pooled(model: Model, first_tokens: Tensor) -> Tensor:
+    if hasattr(model, "pooler_activation"):  # as in ALBERT
+        return model.pooler_activation(model.pooler(first_tokens))
+    return model.pooler(first_tokens.unsqueeze(1))
+
+
+def finds_documents(model: Model) -> bool:
+    """Whether the stock model, given no mask, keeps apart the runs of its `position_ids`."""
+    while (inner := backbone_of(model)) is not None:
+        model = inner
+    if "flash" in (model.config._attn_implementation or ""):
+        return True
+    return is_decoder(model.config) and _masks_by_positions(model.__class__)
+
+
+@functools.cache
+def _masks_by_positions(kind: type) -> bool:
+    """Its methods must hand the positions to the function that makes the mask."""
+    owners = [base for base in kind.__mro__ if "forward" in vars(base) and base is not nn.Module]
+    sources = (inspect.getsource(base) for base in owners if "njt_options" not in vars(base))
+    try:
+        return any(map(_MASKS_BY_POSITIONS.search, sources))
+    except OSError:  # it was defined in a notebook
+        return any(_masks_by_positions(base) for base in owners[1:] if base is not kind)
 
 
 def follows_the_length(module: nn.Module) -> bool:
@@ -55,8 +152,7 @@ def has_standard_attention(model: Any) -> bool:
 
 def labels_whole_sequences(model: Any) -> bool:
     """Its labels may have a column for each class, and as many classes as tokens."""
-    heads = "SequenceClassification", "NextSentencePrediction", "MultipleChoice"
-    return any(kind.__name__.endswith(heads) for kind in type(model).__mro__)
+    return any(_LABEL_SEQUENCES.search(kind.__name__) for kind in type(model).__mro__)
 
 
 def refusal(model: Any, what: str) -> NotImplementedError:

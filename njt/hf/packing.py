@@ -20,11 +20,13 @@ class Rows:
         ragged: The real tokens of each row.
         sequences: The same, or the documents that those rows hold.
         width: The padded length, or None for a jagged batch.
-        starts: For a padded batch, each row's first real column, on the host.
+        is_real: For a padded batch, its mask on the host.
+        starts: If some row has padding on the left, each one's first real column, on the host.
     """
 
     def __init__(self, tokens: Tensor, mask: Any, mask_name: str = "attention_mask") -> None:
         self.width, self.device = None, tokens.device
+        self.starts: Tensor | None = None
         if isinstance(tokens, JaggedTensor):
             self.ragged = self.sequences = tokens._layout.ragged
             if mask is not None and not self.pack(mask_name, mask).all():
@@ -39,43 +41,29 @@ class Rows:
                 f"{list(mask.shape)}. To get a cache, pass use_cache=True"
             )
         mask = mask.cpu()
-        real = mask != 0
-        lengths, self.starts = real.sum(1), (real.cumsum(1) == 0).sum(1)
-        columns = torch.arange(self.width, device="cpu") - self.starts.unsqueeze(1)
-        validation.require_each(
-            (mask == ((columns >= 0) & (columns < lengths.unsqueeze(1)))).all(1),
-            f"each row of {mask_name} must be one run of ones among zeros",
-            lambda at: f"that of sequence {at} is not",
-        )
-        self.ragged = self.sequences = Ragged.from_lengths(lengths).to(self.device)
-        self._places = upload(real.flatten().nonzero().flatten(), self.device)
+        self.is_real = mask.bool()
+        lengths, columns = self.is_real.sum(1, True), torch.arange(self.width, device="cpu")
+        if not torch.equal(mask, (columns < lengths).to(mask.dtype)):
+            self.starts = (self.is_real.cumsum(1) == 0).sum(1)
+            columns = columns - self.starts.unsqueeze(1)
+            validation.require_each(
+                (mask == ((columns >= 0) & (columns < lengths))).all(1),
+                f"each row of {mask_name} must be one run of ones among zeros",
+                lambda at: f"that of sequence {at} is not",
+            )
+        places = self.is_real.flatten().nonzero().flatten()
+        ragged = Ragged.from_lengths(lengths.flatten(), len(places))
+        self.ragged = self.sequences = ragged.to(self.device)
+        self._places = upload(places, self.device)
 
     @property
     def has_padding(self) -> bool:
         return self.width is not None and self.ragged.total < self.ragged.count * self.width
 
-    def fits(self, value: Any) -> bool:
-        """Whether a padded argument has a value for each token."""
-        if not isinstance(value, Tensor) or isinstance(value, JaggedTensor) or self.width is None:
-            return False
-        return value.shape[:2] == (self.ragged.count, self.width)
-
-    def find_documents(self, positions: Tensor | None, offsets: Tensor | None) -> None:
-        """A row holds several if its positions count up by one, and start again."""
-        if offsets is not None:
-            offsets = torch.cat([offsets.cpu().long(), self.ragged.host_offsets]).unique()
-        elif positions is not None:
-            values = self.pack("position_ids", positions).values().cpu()
-            host = self.ragged.to(torch.device("cpu"))
-            least = values.new_zeros(host.count).scatter_reduce(
-                0, host.ids, values, "amin", include_self=False
-            )
-            # The first document may have begun in another row.
-            is_first = (values == least[host.ids]) | (host.positions == 0)
-            if is_first.all() or not (is_first | (values == values.roll(1) + 1)).all():
-                return
-            offsets = torch.cat([is_first.nonzero().flatten(), self.ragged.host_offsets]).unique()
-        if offsets is not None and len(offsets) > len(self.ragged.host_offsets.unique()):
+    def cut_at(self, firsts: Tensor) -> None:
+        """Documents begin at these packed tokens too."""
+        offsets = torch.cat([firsts, self.ragged.host_offsets]).unique()
+        if len(offsets) > len(self.ragged.host_offsets.unique()):
             self.sequences = Ragged.from_lengths(offsets.diff()).to(self.device)
 
     def pack(self, name: str, values: Tensor) -> JaggedTensor:
@@ -104,14 +92,21 @@ class Rows:
         data = packed_values_as(x, Layout(self.sequences.to(x.device), 1))
         if self.width is None:
             return wrap(data.view_as(data), Layout(self.ragged.to(x.device), 1))
-        return _padded(data[0], self._places, self.ragged.count, self.width, fill)
+        return _padded(data.squeeze(0), self._places, self.ragged.count, self.width, fill)
+
+    def to_slots(self, values: Tensor) -> Tensor:
+        """From a row for each token to a row for each slot of the padded batch."""
+        assert self.width is not None
+        plain = values.as_subclass(Tensor)
+        return _padded(plain, self._places, self.ragged.count, self.width, 0).flatten(0, 1)
 
     def unpack_last(self, x: JaggedTensor, size: int) -> Tensor:
         """`x` has each sequence's last tokens, and the caller wants the last `size` columns."""
         assert self.width is not None
         data, layout = to_packed(x)
         kept, width = layout.ragged.to(torch.device("cpu")), min(size, self.width)
-        first = self.starts + self.ragged.host_lengths - kept.lengths - (self.width - width)
+        first = self.ragged.host_lengths - kept.lengths - (self.width - width)
+        first = first if self.starts is None else first + self.starts
         columns = kept.rows_from(first)
         shown = (columns >= 0).nonzero().flatten()
         places = (kept.ids * width + columns)[shown]

@@ -9,18 +9,22 @@ For one call, a `Scope` sees every PyTorch call. A tensor's type there says whos
 """
 
 from njt.vectorize import rules  # noqa: F401
-from njt.vectorize.api import call_vectorized, vectorize, waiting
+from njt.vectorize.api import call_vectorized, outside_the_scope, vectorize, waiting
 from njt.vectorize.compile import call_in_a_graph, register
 from njt.vectorize.containers import leaves_of, zipped
-from njt.vectorize.rules.bands import band_of
+from njt.vectorize.rules.bands import band_of, read_band
 from njt.vectorize.subclass import Options, same_name_subclass
+from njt.vectorize.tokenwise import Tokenwise, Unproven
 from njt.vectorize.values.base import constant_in, note_constant
 from njt.vectorize.values.length import Length, length_of
-from njt.vectorize.values.per_sequence import for_the_caller
+from njt.vectorize.values.per_sequence import as_tokens_of, for_the_caller, rows
 
 __all__ = [
     "Length",
     "Options",
+    "Tokenwise",
+    "Unproven",
+    "as_tokens_of",
     "band_of",
     "call_in_a_graph",
     "call_vectorized",
@@ -29,7 +33,10 @@ __all__ = [
     "leaves_of",
     "length_of",
     "note_constant",
+    "outside_the_scope",
+    "read_band",
     "register",
+    "rows",
     "same_name_subclass",
     "vectorize",
     "waiting",

@@ -10,15 +10,18 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from njt._torch.dispatch import without_mode
 from njt._torch.dynamo import run_eagerly
 from njt.core.scope import thread, waiting_scopes
 from njt.core.structure.sizes import guard_or_false
 from njt.core.tensor import JaggedTensor
+from njt.vectorize import checkpoint
 from njt.vectorize.call import Argument, Op
 from njt.vectorize.compile import call_in_a_graph, register
 from njt.vectorize.containers import leaves_of, zipped
 from njt.vectorize.scope import Scope
 from njt.vectorize.split import is_a_list_of_items, run_split
+from njt.vectorize.state import Current
 from njt.vectorize.subclass import Options, same_name_subclass
 from njt.vectorize.values.per_sequence import count_among, differs, from_sequence_first, rows
 
@@ -171,6 +174,15 @@ def waiting(scope: Scope | None) -> Iterator[None]:
     finally:
         waiting_scopes.remove(scope)
         thread.waiting = outer
+
+
+@contextlib.contextmanager
+def outside_the_scope() -> Iterator[None]:
+    """For code that is known to keep the sequences apart. It sees ordinary batches."""
+    scope = thread.active
+    checkpoint.keep_scope(scope)
+    with Current(None), without_mode(scope), waiting(None):
+        yield
 
 
 def _with_rows(

@@ -89,6 +89,9 @@ class ScopeState:
         """Call this on the `grad_fn` of a tensor that a custom Function may have made."""
         raise NotImplementedError
 
+    def note_a_question(self, size: Argument, other: Argument) -> None:
+        """Python compares a size with `other`, or with None takes its value."""
+
     def reopened(self) -> Current:
         """For njt's own code: this scope's values may be used, and no call is redirected."""
         return Current(self)

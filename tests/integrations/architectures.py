@@ -20,6 +20,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers.models.auto import modeling_auto as auto
 
 import njt
+from tests.integrations.attention_routes import attention_route
 from tests.support.alone import gradients_of
 
 SMALL = {
@@ -54,6 +55,19 @@ RARER = {
     64: "mamba_d_ssm",
     0: "num_kv_shared_layers",
 }
+# What single architectures need besides.
+OWN = {
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
+    "dots1": {"n_shared_experts": 1},
+    "esmc": {"num_key_value_heads": 4},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+    "mistral4": {"head_dim": 16},
+    "mobilebert": {"intra_bottleneck_size": 32},
+    "neomme": {"head_dim": 16},
+    "roc_bert": {"pronunciation_vocab_size": 9, "shape_vocab_size": 9},
+    "xmod": {"default_language": "en_XX"},
+    "zaya": {"num_experts_per_tok": 1},
+}
 # As many sequences as heads, on purpose. The windows are 4.
 SHORT, MIXED = (1, 9, 3, 6), (5, 9, 6, 12)
 PAGE = Path(__file__).parents[2] / "docs" / "models.md"
@@ -82,9 +96,7 @@ def build(kind, *tables):
     }
     if "kv_lora_rank" in sizes:
         sizes["num_key_value_heads"] = 4
-    if kind == "gpt_neo":
-        sizes["attention_types"] = [[["global", "local"], 1]]
-    config = transformers.CONFIG_MAPPING[kind](**sizes)
+    config = transformers.CONFIG_MAPPING[kind](**sizes | copy.deepcopy(OWN.get(kind, {})))
     layers = getattr(config, "layer_types", None)
     if (
         isinstance(layers, list)
@@ -120,6 +132,12 @@ def padded(model, sequences):
 
 def jagged(model, sequences):
     return list(outputs_of(model, njt.nested_tensor(sequences)).unbind())
+
+
+def in_the_scope(model, sequences):
+    """A hook keeps a model off the packed route."""
+    with next(model.children()).register_forward_hook(lambda *_: None):
+        return jagged(model, sequences)
 
 
 def vectorized(model, sequences):
@@ -172,21 +190,52 @@ def judge(kind):
         except Exception:  # such as a model that pools pairs of tokens
             short = mixed
         first = verdict(model, [vectorized], *mixed)
-        return first, verdict(njt.hf.unpad(model), [jagged, padded], *short)
+        second = verdict(njt.hf.unpad(model), [jagged, padded, in_the_scope], *short)
+        return first, second, *(routes_of(model, short[0]) if second[0] == "right" else ())
     return None
 
 
+def routes_of(model, sequences):
+    """How its layers run, and how its attention does."""
+    ids = njt.nested_tensor(sequences)
+    options = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
+    explanation = njt.hf.explain(model, input_ids=ids, **options)
+    route, reason = explanation.steps[0][1:]
+    if explanation.route == "packed":
+        route, reason = "packed", None
+    return (route, (reason or "").partition(", at ")[0]), (attention_route(model, sequences), None)
+
+
+def wrapped(names):
+    return textwrap.fill(", ".join(sorted(names)), 100, break_on_hyphens=False)
+
+
 def write_page(lines):
-    rows = [line.split() for line in lines if not line.startswith(" ")]
-    ran = [row for row in rows if len(row) == 3]
+    rows, reasons = [], collections.defaultdict(list)
+    for line in lines:
+        if not line.startswith(" "):
+            rows.append(line.split())
+        else:
+            reason = line.strip()  # the last one is that of the route
+            rows[-1][5:] = [reason] if len(rows[-1]) >= 5 else []
+    ran = [row for row in rows if len(row) >= 3]
+    served = [row for row in ran if row[2] == "right"]
     text = PAGE.read_text().partition("<!-- counts -->")[0] + "<!-- counts -->\n"
     text += f"With transformers {transformers.__version__}, {len(ran)} architectures ran tiny, and "
     text += f"{len(rows) - len(ran)} did not.\n\n| | Right | Refused | Wrong |\n|---|---|---|---|\n"
     for column, name in (2, "njt.hf.unpad"), (1, "njt.vectorize"):
         counts = collections.Counter(row[column] for row in ran)
         text += f"| `{name}` | {counts['right']} | {counts['refused']} | {counts['WRONG']} |\n"
+    packed = [row[0] for row in served if row[3] == "packed"]
+    text += f"\n## Served packed, with fused attention ({len(packed)})\n\n{wrapped(packed)}\n"
+    for row in served:
+        if row[3] != "packed":
+            reasons[row[5], row[4]].append(row[0])
+    text += f"\n## Served under `vectorize` ({len(served) - len(packed)})\n\n"
+    text += "| Why not packed | Attention | Architectures |\n|---|---|---|\n"
+    for (reason, attention), names in sorted(reasons.items()):
+        text += f"| {reason[0].upper()}{reason[1:]} | {attention} | {', '.join(sorted(names))} |\n"
     groups = {
-        "Served by `unpad`": [row for row in ran if row[2] == "right"],
         "Refused by `unpad`": [row for row in ran if row[2] == "refused"],
         "Refused by `vectorize` on the stock model": [row for row in ran if row[1] == "refused"],
         "Not tried, since the stock model did not run tiny": [
@@ -194,8 +243,7 @@ def write_page(lines):
         ],
     }
     for title, group in groups.items():
-        names = ", ".join(sorted(row[0] for row in group))
-        text += f"\n## {title}\n\n{textwrap.fill(names, 100, break_on_hyphens=False)}\n"
+        text += f"\n## {title}\n\n{wrapped(row[0] for row in group)}\n"
     PAGE.write_text(text)
 
 

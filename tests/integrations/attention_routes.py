@@ -16,7 +16,7 @@ def attention_route(model, sequences) -> str:
     "pairs" if any tensor has an element for each pair of tokens, else "fused" if an attention
     kernel runs, else "none". Some sequence must have more than one token.
     """
-    watched = {choice.attend.__code__: "fused", math.run.__code__: "pairs"}
+    watched = {choice.backend_for.__code__: "fused", math.run.__code__: "pairs"}
     seen = set()
 
     def observe(frame, event, argument):

@@ -120,6 +120,9 @@ def test_packed_documents_are_sequences_of_their_own(name, with_offsets):
     collator = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=with_offsets)
     inputs = collator([{"input_ids": sequence.tolist()} for sequence in ids])
     expected = torch.cat([stock(sequence[None]).logits for sequence in ids], 1)
+    if name == "BertForMaskedLM":  # its positions alone mark no boundary
+        expected = expected if with_offsets else stock(**inputs).logits
+        return assert_close(model(**inputs).logits, expected, **CLOSE)
     assert_close(model(**inputs).logits, expected, **CLOSE)
     rows = [
         njt.nested_tensor(list(inputs[key][0].split([6, 12])))
@@ -273,15 +276,14 @@ def test_alora_starts_at_each_sequence_s_own_invocation():
     assert_close(njt.hf.unpad(model)(**inputs).logits, expected)
 
 
-def test_a_row_may_start_within_a_document_and_then_has_no_cache():
+def test_a_row_may_start_within_a_document_and_is_one_sequence_with_a_cache():
     (stock, model), (first, second) = pair("LlamaModel"), random_ids((2, 3))
     inputs = {
         "input_ids": torch.cat([first, second])[None],
         "position_ids": torch.tensor([[3, 4, 0, 1, 2]]),
     }
     assert_close(model(**inputs)[0][:, 2:], stock(second[None])[0], **CLOSE)
-    with pytest.raises(NotImplementedError, match="a cache with packed documents"):
-        model(**inputs, use_cache=True)
+    assert_close(model(**inputs, use_cache=True)[0], stock(**inputs, use_cache=True)[0], **CLOSE)
 
 
 def test_a_later_patch_of_the_stock_class_is_followed(monkeypatch):

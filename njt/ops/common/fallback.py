@@ -19,9 +19,11 @@ from njt.ops.common.sequences import sequences
 _FAR = 1 << 14  # more than any stride
 _is_strict = contextvars.ContextVar("njt_strict", default=False)
 
+_loops = contextvars.ContextVar[list[str] | None]("njt_loops", default=None)
+
 
 class PerformanceWarning(UserWarning):
-    """An op has no packed form, so it runs once per sequence."""
+    """An op has no packed form, so it runs once per sequence, or a model computes its padding."""
 
 
 @contextlib.contextmanager
@@ -32,6 +34,16 @@ def strict() -> Iterator[None]:
         yield
     finally:
         _is_strict.reset(token)
+
+
+@contextlib.contextmanager
+def noting_loops(names: list[str]) -> Iterator[None]:
+    """Within this block, an op that runs once per sequence is added to `names`, with no warning."""
+    token = _loops.set(names)
+    try:
+        yield
+    finally:
+        _loops.reset(token)
 
 
 def is_strict() -> bool:
@@ -122,6 +134,9 @@ def _sizes_of(x: JaggedTensor) -> dict[int, list[int]]:
 
 def allow_loop(name: str) -> None:
     """Raises under `strict`, and otherwise warns once for each op."""
+    if (noted := _loops.get()) is not None:
+        noted += [] if name in noted else [name]
+        return
     if _is_strict.get():
         raise RuntimeError("this op runs once per sequence, which njt.strict() forbids")
     message = f"njt has no packed form of {name} for this call, so it runs once per sequence"

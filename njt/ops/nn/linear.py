@@ -22,6 +22,15 @@ def _linear(op: Op, x: JaggedTensor, weight: Tensor, bias: Tensor | None = None)
     return as_view(wrap(op(data, weight, bias), layout))  # the dense result is one too
 
 
+@rule("quantized.linear_dynamic quantized.linear_dynamic_fp16 quantized.linear_relu_dynamic")
+def _dynamically_quantized(op: Op, x: JaggedTensor, *args: object, **kwargs: object) -> Tensor:
+    """As on a dense batch, the input's scale is taken from all its real elements."""
+    data, layout = to_packed(x)
+    if data.ndim - 1 in layout.dims:
+        raise RuntimeError("the last dim holds the features, so it cannot be ragged")
+    return wrap(op(data, *args, **kwargs), layout)
+
+
 @rule("bilinear")
 def _bilinear(op: Op, x: Tensor, input2: Tensor, weight: Tensor, bias: Any = None) -> Tensor:
     if isinstance(weight, JaggedTensor) or isinstance(bias, JaggedTensor):

@@ -15,6 +15,7 @@ LAST_DIMS = {
         "embedding one_hot view_as_real real imag conj isin bucketize alias": 0,
         "resolve_conj resolve_neg": 0,
         "linear view_as_complex layer_norm rms_norm pad diag_embed": 1,
+        "linear_dynamic linear_dynamic_fp16 linear_relu_dynamic": 1,
         "triu tril triu_ tril_ inverse det logdet slogdet pinverse matrix_exp matrix_power": 2,
         "linalg_svd linalg_svdvals linalg_qr linalg_pinv linalg_inv linalg_det linalg_slogdet": 2,
         "linalg_cholesky linalg_eigh linalg_eigvalsh linalg_matrix_exp linalg_matrix_power": 2,

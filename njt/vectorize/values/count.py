@@ -125,6 +125,8 @@ class WatchedCount(Count, ScopedSize):
     def _compare(self, name: str, other: Number) -> Argument:
         if type(other) is Length or not is_a_number(other):
             return NotImplemented
+        if type(self.value_for_one) is Length:
+            self.scope.note_a_question(self.value_for_one, other)
         return getattr(operator, name)(self.batch_value, batch_value(other))
 
     def _as(self, kind: Callable[[Number], Number]) -> Number:

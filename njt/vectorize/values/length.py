@@ -122,6 +122,7 @@ class ScopedSize(ScopedBase, SymInt):
 
     def _key(self, *identity: object) -> int:
         """A hash that no plain int has, and no size of another call."""
+        self.scope.note_a_question(self, None)
         key = hash((self.scope.serial, *identity))
         if self.scope.depth:
             self.scope.keys.setdefault(key, []).append(weakref.ref(self))
@@ -291,6 +292,7 @@ class Length(ScopedSize):
             return name == "ne"  # a cache from another call does not serve this one
         if hasattr(other, "batch_value"):
             other = other.beside_a_length()
+        self.scope.note_a_question(self, other)
         op, difference = getattr(operator, name), self._stays_affine("sub", False, other)
         if type(difference) is int:
             return op(difference, 0)
@@ -321,6 +323,7 @@ class Length(ScopedSize):
         return None if parts is None else self._transformed(parts[0].host_lengths)
 
     def _as(self, kind: Callable[[Number], Number]) -> Number:
+        self.scope.note_a_question(self, None)
         with without_any_torch_function():
             return kind(agreed(self.values, f"`{self}`, used as one Python number,"))
 

@@ -314,6 +314,11 @@ def rows(dense: Tensor, size: Number = 1) -> Tensor:
     return per_sequence(stack_of_rows(dense, count, size, FIRST), FIRST)
 
 
+def as_tokens_of(batch: JaggedTensor, flat: Tensor | None) -> Tensor | None:
+    """A plain tensor with a row for each token of `batch`."""
+    return flat if flat is None else rows(flat.as_subclass(Tensor), length_of(batch._layout.ragged))
+
+
 def from_sequence_first(x: Argument) -> Argument:
     return per_sequence(x.transpose(0, 1).unsqueeze(2), Axis(1)) if type(x) is SequenceFirst else x
 

@@ -1,0 +1,103 @@
+"""Says which route a call takes: to `explain`, or else by a warning if the padding stays."""
+
+import dataclasses
+import threading
+from collections.abc import Callable
+
+from torch import Tensor
+
+from njt.core.errors import warn_once
+from njt.hf import models
+from njt.hf.models import Arguments, Model
+from njt.ops.common.fallback import PerformanceWarning, is_strict, noting_loops
+
+_MEANINGS = {
+    "packed": "runs on packed tokens, with njt only in attention",
+    "vectorized": "runs under njt.vectorize",
+    "padded": "runs the stock code",
+}
+
+
+@dataclasses.dataclass
+class Explanation:
+    """What `njt.hf.explain` has seen. Print it, or read its fields.
+
+    Attributes:
+        steps: For each transformers model that was called: its name, its route, and why that is not
+            a faster one.
+        loops: The ops that ran once for each sequence.
+        slots: How many the caller's batch has.
+        tokens: How many of those were computed.
+    """
+
+    steps: list[tuple[str, str, str | None]] = dataclasses.field(default_factory=list)
+    loops: list[str] = dataclasses.field(default_factory=list)
+    slots: int = 0
+    tokens: int = 0
+
+    @property
+    def route(self) -> str:
+        """That of the innermost model: "packed", "vectorized" or "padded"."""
+        return self.steps[-1][1] if self.steps else "padded"
+
+    @property
+    def reason(self) -> str | None:
+        return self.steps[-1][2] if self.steps else "no unpadded model was called"
+
+    def __str__(self) -> str:
+        lines = [
+            f"{name} {_MEANINGS[route]}" + (f", since {reason}" if reason else "")
+            for name, route, reason in self.steps
+        ]
+        if self.loops:
+            lines.append(f"These run once for each sequence: {', '.join(self.loops)}")
+        saved = self.slots - self.tokens
+        return "\n".join([*lines, f"{saved:,} of {self.slots:,} slots are skipped"])
+
+
+class _Thread(threading.local):
+    listener: Explanation | None = None
+
+
+_thread = _Thread()
+
+
+def listen_to(call: Callable[[], object]) -> Explanation:
+    outer, _thread.listener = _thread.listener, Explanation()
+    try:
+        with noting_loops(_thread.listener.loops):
+            call()
+        return _thread.listener
+    finally:
+        _thread.listener = outer
+
+
+def note(model: Model, route: str, reason: str | None = None) -> None:
+    step = type(model).__name__, route, reason
+    if _thread.listener is not None and step not in _thread.listener.steps:
+        _thread.listener.steps.append(step)
+
+
+def note_slots(slots: int, tokens: int) -> None:
+    if _thread.listener is not None:
+        _thread.listener.slots += slots
+        _thread.listener.tokens += tokens
+
+
+def note_the_stock_path(model: Model, arguments: Arguments, reason: str | None) -> None:
+    """A model with another inside leaves the matter to that one."""
+    note(model, "padded", reason or "there is no padding to skip")
+    if (reason is None and _thread.listener is None) or models.backbone_of(model) is not None:
+        return
+    tokens, mask = models.tokens_in(arguments), arguments.get("attention_mask")
+    if _thread.listener is not None:
+        slots = tokens.shape[:2].numel() if isinstance(tokens, Tensor) else 0
+        return note_slots(slots, slots)
+    if not isinstance(mask, Tensor):
+        return
+    if mask.ndim == 2 and (mask if tokens is None else mask[:, -tokens.shape[1] :]).all():
+        return
+    message = f"an unpadded {type(model).__name__} computes its padding, since {reason}"
+    if is_strict():
+        raise RuntimeError(f"{message}. njt.strict() forbids that")
+    warn_once(f"{message}. njt.hf.explain says more", PerformanceWarning)

@@ -1,0 +1,129 @@
+"""Whether a model runs only stock code, and a quick test that nothing of it has changed since."""
+
+import functools
+import itertools
+import sys
+import types
+from collections.abc import Collection, Iterator
+
+from torch import nn
+
+from njt._torch.modules import BOOKKEEPING, HOOKS, global_hooks
+from njt.hf.attention import SETTING
+from njt.hf.models import follows_the_length, is_a_model
+
+_LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes", "njt")
+# Their wrappers expect to see each call as it is.
+_NOT_PLAIN = ("torch._dynamo", "torch.distributed", "torch.nn.parallel", "torch.jit")
+_PLAIN = (bool, int, float, str, type(None))
+
+
+def _home(code: object) -> str:
+    """The module that defines a function or class. `functools.wraps` cannot disguise it."""
+    if isinstance(code, types.FunctionType):
+        return code.__globals__.get("__name__", "")
+    return getattr(code, "__module__", None) or "builtins"
+
+
+def _is_stock(code: object) -> bool:
+    if isinstance(code, functools.partial):
+        return all(map(_is_stock, (code.func, *code.args, *code.keywords.values())))
+    if isinstance(code, (types.MethodType, staticmethod, classmethod)):
+        return _is_stock(code.__func__)
+    if not callable(code):
+        return True
+    home = _home(code if isinstance(code, (type, types.FunctionType)) else type(code))
+    package = home.partition(".")[0]
+    if home.startswith(_NOT_PLAIN) or package not in (*_LIBRARIES, *sys.stdlib_module_names):
+        return False
+    return _is_stock(vars(code).get("__wrapped__")) if type(code) is types.FunctionType else True
+
+
+def foreign_part(model: nn.Module) -> str | None:
+    """What the user or another library has put into a model, if anything."""
+    if any(global_hooks()):
+        return "a hook is registered for all modules"
+    if "njt_stock_forward" in vars(model):
+        return "its forward was replaced"
+    for name, module in model.named_modules():
+        kind, state = type(module), vars(module)
+        if not _is_stock(kind):
+            return f"`{name or kind.__name__}` is of a class that is not stock"
+        if module is model:  # its own hooks and wrappers have been passed by now
+            continue
+        if follows_the_length(module) or (is_a_model(module) and module.config is not model.config):
+            return f"`{name}` needs to know the sequences"
+        hooks = [hook for table in HOOKS for hook in state[table].values()]
+        if not all(_home(hook).startswith("transformers.") for hook in hooks):
+            return f"`{name}` has a hook"
+        for key, value in state.items():
+            if callable(value) and (key.endswith("forward") or not _is_stock(value)):
+                return f"`{name}.{key}` was replaced"
+    return None
+
+
+def _namespaces(model: nn.Module) -> Iterator[tuple[str, types.MappingProxyType | dict]]:
+    """Those of its classes, and of the files that define the architecture."""
+    kinds = dict.fromkeys(kind for part in model.modules() for kind in type(part).__mro__[:-1])
+    for kind in kinds:
+        yield kind.__name__, vars(kind)
+    for home in dict.fromkeys(kind.__module__ for kind in kinds):
+        if home.startswith("transformers.models."):
+            yield home.rpartition(".")[2], vars(sys.modules[home])
+
+
+def patched_code(model: nn.Module) -> str | None:
+    """What has been patched into its classes or their files, if anything."""
+    for owner, namespace in _namespaces(model):
+        for name, value in namespace.items():
+            is_code = isinstance(value, (types.FunctionType, functools.partial))
+            if is_code and not _is_stock(value) and not _is_of_the_hub(value):
+                return f"`{owner}.{name}` was replaced"
+    return None
+
+
+def _is_of_the_hub(value: object) -> bool:
+    """Transformers takes some decorators and methods from its own helper packages."""
+    return _home(value).partition(".")[0] in (
+        "accelerate",
+        "huggingface_hub",
+        "kernels",
+        "typing_extensions",
+    )
+
+
+class Snapshot:
+    """Every attribute, child and hook of a model's parts, and the code of their classes.
+
+    It holds nothing that refers to the model itself, which it must not keep alive.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._parts = [part for part in model.modules() if part is not model]
+        containers: list[Collection] = [*global_hooks(), model._modules]
+        for state in map(vars, self._parts):
+            containers.append(state)
+            containers += (
+                value
+                for key, value in state.items()
+                if isinstance(value, (dict, list, set)) and key not in BOOKKEEPING
+            )
+        self._empty = [each for each in containers if not each]
+        containers += (namespace for _, namespace in _namespaces(model))
+        self._views = [
+            each.values() if hasattr(each, "values") else each for each in containers if each
+        ]
+        self._seen = self._read(model)
+
+    def _read(self, model: nn.Module) -> list[object]:
+        own = [(key, x) for key, x in vars(model).items() if type(x) in _PLAIN]
+        config = {**vars(model.config), SETTING: None}
+        copied = {key: x.copy() for key, x in config.items() if isinstance(x, (list, dict))}
+        kinds = [type(model), *map(type, self._parts)]
+        return [kinds, own, config | copied, *itertools.chain.from_iterable(self._views)]
+
+    def fits(self, model: nn.Module) -> bool:
+        try:
+            return not any(self._empty) and self._read(model) == self._seen
+        except (RuntimeError, ValueError):  # a tensor or an array was compared with another
+            return False
