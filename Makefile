@@ -11,7 +11,7 @@ NATIVE_SOURCES := CMakeLists.txt $(wildcard csrc/*/*)
 export NJT_REQUIRE_KERNELS := 1
 
 .PHONY: demo test test-core test-compile-all test-inductor test-properties test-programs test-install \
-  test-triton test-triton-all test-gpu test-waits test-clang test-abi3 sweep sweep-models lint sanitize neon bench
+  test-triton test-triton-all gpu-report test-waits test-clang test-abi3 sweep sweep-models lint sanitize neon bench
 
 demo: $(VENV)/njt-$(TORCH).stamp
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -37,12 +37,9 @@ test-triton: $(VENV)/test-$(TORCH).stamp $(VENV)/interpreter-$(TORCH).stamp
 test-triton-all:
 	$(MAKE) test-triton ARGS=--triton-all
 
-# All that needs a GPU.
-GPU_JOBS ?= 8
-test-gpu: $(VENV)/test-$(TORCH).stamp
-	$(BIN)/python -m njt.selftest --jobs $(GPU_JOBS)
-	NJT_TRITON=0 OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n $(GPU_JOBS) --dist worksteal \
-	  -k "(gpu or cuda or triton) and not stand-ins and not ahead_of_time"
+# Uses the packages that $(PYTHON) has, since a GPU's machine has its own build of torch.
+gpu-report:
+	$(PYTHON) -m tests.gpu.report $(ARGS)
 
 # Every sample of the op database on a simulated device. `make test` runs a few of each op.
 test-waits: $(VENV)/test-$(TORCH).stamp

@@ -35,6 +35,7 @@ def on_both_routes(run):
         with triton_switch.forced(outcome):
             run()
 
+    under(triton_switch.EVERYTHING)  # which compiles
     return {
         "njt": functools.partial(under, triton_switch.EVERYTHING),
         "default": functools.partial(under, triton_switch.NOTHING),

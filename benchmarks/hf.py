@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import njt
-from benchmarks.common import Report, main, ratio
+from benchmarks.common import Report, main, ratio, threads
 
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
 BATCH_SIZE, MAX_TOKENS = 32, 256  # the defaults of sentence-transformers for this model
@@ -155,6 +155,18 @@ def mpnet(report: Report) -> None:
     compare(report, "mpnet sentence embeddings", steps, report.budget / 2.5, batches_by_order(name))
 
 
+def on_flattened_batches(step: Callable[[Batch], Tensor]) -> Callable[[Batch], Tensor]:
+    """Transformers' own way to skip padding, with its default attention."""
+    from transformers import DataCollatorWithFlattening
+
+    def flattened_step(batch: Batch) -> Tensor:
+        texts = [ids[mask.bool()] for ids, mask in zip(batch["input_ids"], batch["attention_mask"])]
+        flattened = DataCollatorWithFlattening()([{"input_ids": text.tolist()} for text in texts])
+        return step({name: x.to(texts[0].device) for name, x in flattened.items()})
+
+    return flattened_step
+
+
 def decoder(report: Report) -> None:
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -162,8 +174,10 @@ def decoder(report: Report) -> None:
         optimizer = torch.optim.AdamW(model.train().parameters(), lr=1e-5, fused=True)
 
         def step(batch: Batch) -> Tensor:
-            labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
-            loss = model(**batch, labels=labels).loss
+            if "labels" not in batch:
+                is_padding = batch["attention_mask"] == 0
+                batch = batch | {"labels": batch["input_ids"].masked_fill(is_padding, -100)}
+            loss = model(**batch, use_cache=False).loss
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
@@ -173,6 +187,7 @@ def decoder(report: Report) -> None:
 
     both = models(report.device, name, "AutoModelForCausalLM")
     steps = {key: trainer(model) for key, model in both.items()}
+    steps["flattened"] = on_flattened_batches(trainer(copy.deepcopy(both["stock"])))
     compare(report, f"Fine-tuning {name}", steps, report.budget / 8, batches_by_order(name))
 
 
@@ -190,7 +205,46 @@ def generation(report: Report) -> None:
     compare(report, title, steps, report.budget / 2.5, batches_by_order(name, "left"))
 
 
+def host(report: Report) -> None:
+    """The models are so small that only Python counts, as it mostly does on a GPU."""
+    import transformers
+
+    table = report.table("Twelve tiny layers on one thread: the time over the stock model's")
+    sizes = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 12}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "pad_token_id": 0}
+    texts = [torch.randint(3, 30, (length,)) for length in (2, 5, 3)]
+    ids = torch.nn.utils.rnn.pad_sequence(texts, batch_first=True)
+    padded = {"input_ids": ids, "attention_mask": (ids != 0).long()}
+    flattened = transformers.DataCollatorWithFlattening()([{"input_ids": x} for x in texts])
+    del flattened["labels"]
+
+    def step(model: Any, batch: Batch) -> None:
+        with torch.inference_mode(not model.training):
+            states = model(**batch)[0]
+        if model.training:
+            states.sum().backward()
+
+    for kind in "bert", "roberta", "llama", "qwen3":
+        config = transformers.AutoConfig.for_model(kind, use_cache=False, **sizes)
+        stock, cells = transformers.AutoModel.from_config(config), {}
+        peers = {"njt": (njt.hf.unpad(copy.deepcopy(stock)), padded), "stock": (stock, padded)}
+        if "bert" not in kind:  # an encoder would attend across the texts
+            peers["flattened"] = stock, flattened
+        for mode in "inference", "training":
+            runs = {
+                name: functools.partial(step, model.train(mode == "training"), batch)
+                for name, (model, batch) in peers.items()
+            }
+            runs["njt"]()  # which makes the proof
+            with threads(1):
+                seconds = report.time(runs, rounds=21, least_budget=0.5)
+            for name in seconds.keys() - {"stock"}:
+                cells[f"{name}, {mode}"] = seconds[name] / seconds["stock"]
+        table.add(kind, dict(sorted(cells.items(), reverse=True)))
+
+
 SECTIONS = {
+    "host": host,
     "inference": inference,
     "fine-tuning": fine_tuning,
     "mpnet": mpnet,

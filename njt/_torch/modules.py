@@ -6,10 +6,9 @@ from torch import nn
 from torch.nn.modules import module as _module
 
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-CHILDREN = "_modules"
 # Its other containers, which do not change what a call runs.
 BOOKKEEPING = frozenset(
-    name for name in vars(nn.Module()) if name[0] == "_" and name not in (*HOOKS, CHILDREN)
+    name for name in vars(nn.Module()) if name[0] == "_" and name not in (*HOOKS, "_modules")
 )
 
 

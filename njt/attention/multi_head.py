@@ -25,6 +25,7 @@ from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import Size, require
 from njt.core.tensor import JaggedTensor
 from njt.kernels.attention.options import Options
+from njt.kernels.common.dtypes import autocast_to_float32
 from njt.kernels.products import pair_apply, pair_product
 from njt.kernels.segments import segment_softmax
 
@@ -257,8 +258,7 @@ def _attend_with_weights(call: Call, grid: Grid) -> tuple[Tensor, Tensor]:
         scores = scores + call.pair_bias.mT.to(q.dtype)
     if call.options.right == 0:
         scores = scores.masked_fill(_later_keys(grid)[:, None], -math.inf)
-    if q.is_cuda and torch.is_autocast_enabled("cuda"):  # where softmax runs in at least float32
-        scores = scores.to(torch.promote_types(q.dtype, torch.float32))
+    scores = autocast_to_float32("softmax.int", scores)
     weights = F.dropout(segment_softmax(scores, grid.lines.offsets), call.options.dropout_p).mT
     return pair_apply(weights.to(v.dtype), v, *offsets, call.queries.total), weights
 

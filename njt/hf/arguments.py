@@ -97,6 +97,16 @@ class PackedCall:
         self.prefill = cache.Prefill(stock_cache, self.rows, layer_count)
         self.arguments[models.cache_name(self.model)] = self.prefill.cache
 
+    def with_padding_unlabelled(self, arguments: Arguments) -> Arguments:
+        """The caller's own arguments, if the stock forward is to take this call after all."""
+        rows = self.output_rows
+        if not isinstance(self.arguments.get("labels"), JaggedTensor) or rows is None:
+            return arguments
+        labels, counts = arguments["labels"], rows.is_real
+        if models.shifts_labels(self.model) and not self.model.config.is_encoder_decoder:
+            counts = counts & counts.roll(1, 1)  # padding predicts no first token
+        return arguments | {"labels": labels.masked_fill(upload(~counts, labels.device), -100)}
+
     def _labels_tokens(self, given: Arguments) -> bool:
         labels = given.get("labels")
         if isinstance(labels, JaggedTensor):

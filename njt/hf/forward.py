@@ -18,6 +18,7 @@ from njt.hf.hidden_states import on_the_path
 from njt.hf.models import Arguments, Model, Output, cache_in, tokens_in
 from njt.hf.planning import Stock, plan_for, with_positions_from_the_mask
 from njt.vectorize import (
+    CannotSplit,
     Options,
     as_tokens_of,
     call_in_a_graph,
@@ -93,17 +94,26 @@ def _for_the_stock_path(model: Model, arguments: Arguments, reason: str | None) 
 def _run(model: Model, plan: PackedCall, arguments: Arguments) -> Output:
     try:
         with waiting(None):
-            if plan.prefill is None:
-                output = plan.finish(_run_unpadded(model, plan))
-            elif (output := unless_refused(lambda: _run_unpadded(model, plan))) is None:
-                raise UnknownResult("njt cannot fill its cache")
-            else:
-                output = plan.finish(output)
-    except UnknownResult as error:
-        return model.njt_stock_forward(**_for_the_stock_path(model, arguments, str(error)))
+            output = plan.finish(_run_unpadded(model, plan))
+    except (UnknownResult, *_REFUSALS) as error:
+        if (reason := _why_the_stock_path_takes_over(model, plan, error)) is None:
+            raise
+        arguments = plan.with_padding_unlabelled(arguments)
+        return model.njt_stock_forward(**_for_the_stock_path(model, arguments, reason))
     if plan.rows is not None and plan.rows.width is not None:
         explanation.note_slots(plan.rows.ragged.count * plan.rows.width, plan.rows.ragged.total)
     return output
+
+
+def _why_the_stock_path_takes_over(model: Model, plan: PackedCall, error: Exception) -> str | None:
+    if isinstance(error, UnknownResult):
+        return str(error)
+    if isinstance(error, torch.OutOfMemoryError) or plan.rows is None or plan.rows.width is None:
+        return None
+    if plan.prefill is not None:
+        return "njt cannot fill its cache"
+    is_a_head = models.backbone_of(model) is not None and plan.rows.sequences is plan.rows.ragged
+    return "its head needs the whole batch" if is_a_head and type(error) is CannotSplit else None
 
 
 def _run_unpadded(model: Model, plan: PackedCall) -> Output:
@@ -196,9 +206,9 @@ def run_jagged(model: Any, **arguments: Any) -> Any:
     accepts_use_cache = hasattr(config, "use_cache") and (
         is_standard or not config.is_encoder_decoder
     )
-    accepts_use_cache = accepts_use_cache and (
-        model.njt_options.takes_any or "use_cache" in model.njt_options.positional
-    )
+    is_left_to_a_backbone = not models.has_stock_class_forward(model) and models.backbone_of(model)
+    passes_it_on = model.njt_options.takes_any and not is_left_to_a_backbone
+    accepts_use_cache &= passes_it_on or "use_cache" in model.njt_options.positional
     if accepts_use_cache and arguments.get("use_cache") is None and cache_in(arguments) is None:
         arguments["use_cache"] = False
     for prefix in "", "decoder_":

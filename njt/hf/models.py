@@ -1,5 +1,6 @@
 """What njt needs to know of a transformers model."""
 
+import contextlib
 import functools
 import inspect
 import re
@@ -19,11 +20,11 @@ Arguments: TypeAlias = dict[str, Any]
 
 _OLDEST = (5, 4)  # before it, some GPT-2 models would get wrong answers
 _CACHES = ("cache", "past_key_values", "cache_params", "state", "mems")
-_LABEL_SEQUENCES = re.compile(r"((Sequence|Entity\w*)Classification|NextSentencePrediction|Choice)$")
-_MASKS_BY_POSITIONS = re.compile(
-    r"create_\w*causal_mask\((?:[^()]|\([^()]*\))*position_ids=(?!None)"
-    r'|"position_ids": \w*position'
+_LABEL_SEQUENCES = re.compile(
+    r"((Sequence|Entity\w*)Classification|NextSentencePrediction|Choice)$"
 )
+_PASSES_POSITIONS = r"\((?:[^()]|\([^()]*\))*position_ids=(?!None)"
+_HAS_THEM_IN_KEYWORDS = r'"position_ids": \w*position'
 
 
 def parts_of(owner: object) -> list[nn.Module]:
@@ -54,9 +55,13 @@ def backbone_of(model: Model) -> Model | None:
     return child or next((x for x in model.modules() if x is not model and is_a_model(x)), None)
 
 
-def has_stock_forward(model: Model) -> bool:
+def has_stock_class_forward(model: Model) -> bool:
     home = getattr(model.njt_options.parent.forward, "__globals__", {}).get("__name__", "")
-    return home.startswith("transformers.") and "njt_stock_forward" not in vars(model)
+    return home.startswith("transformers.")
+
+
+def has_stock_forward(model: Model) -> bool:
+    return has_stock_class_forward(model) and "njt_stock_forward" not in vars(model)
 
 
 def tokens_in(given: Arguments, prefix: str = "") -> Output:
@@ -109,18 +114,22 @@ def finds_documents(model: Model) -> bool:
         model = inner
     if "flash" in (model.config._attn_implementation or ""):
         return True
-    return is_decoder(model.config) and _masks_by_positions(model.__class__)
+    is_causal = getattr(model.config, "is_causal", is_decoder(model.config))
+    return _masks_by_positions(model.__class__, bool(is_causal))
 
 
 @functools.cache
-def _masks_by_positions(kind: type) -> bool:
-    """Its methods must hand the positions to the function that makes the mask."""
-    owners = [base for base in kind.__mro__ if "forward" in vars(base) and base is not nn.Module]
-    sources = (inspect.getsource(base) for base in owners if "njt_options" not in vars(base))
-    try:
-        return any(map(_MASKS_BY_POSITIONS.search, sources))
-    except OSError:  # it was defined in a notebook
-        return any(_masks_by_positions(base) for base in owners[1:] if base is not kind)
+def _masks_by_positions(kind: type, is_causal: bool) -> bool:
+    """Its methods must hand the positions to the function that makes its kind of mask."""
+    maker = r"create_\w*causal_mask" if is_causal else r"create_\w*_mask(?<!causal_mask)"
+    pattern = re.compile(f"{maker}{_PASSES_POSITIONS}|{_HAS_THEM_IN_KEYWORDS}")
+    for base in kind.__mro__[: kind.__mro__.index(nn.Module)]:
+        if "forward" in vars(base) and "njt_options" not in vars(base):
+            # A class from a notebook has no source, and is taken to call its parent.
+            with contextlib.suppress(OSError, TypeError):
+                if pattern.search(inspect.getsource(base)):
+                    return True
+    return False
 
 
 def follows_the_length(module: nn.Module) -> bool:

@@ -8,9 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from njt.attention.backends import Backend
 from njt.attention.call import Call
-from njt.attention.choice import backend_for
+from njt.attention.repeated import Attend, first_of_many, rows_first
 from njt.core.autograd.link import packed_values_as, wrap
 from njt.core.structure.layout import Layout
 from njt.core.structure.ragged import Ragged
@@ -50,7 +49,7 @@ class PackedAttention:
 
     def __init__(self, ragged: Ragged, masks: Sequence[Window | None], own: str) -> None:
         self.ragged, self.masks, self.own = ragged, iter(masks), own
-        self._backends: dict[tuple, tuple[Options, Backend]] = {}
+        self._known: dict[tuple, Attend] = {}
 
     def mask(self, options: Arguments) -> Window | None:
         return next(self.masks)
@@ -69,17 +68,15 @@ class PackedAttention:
                 else _FULL
             )
         scores = get("scaling"), get("softcap") or 0.0, get("dropout", 0.0)
-        trains = q.requires_grad or k.requires_grad or v.requires_grad
-        # Most layers are alike, and choosing a backend takes as long as a small kernel.
-        key = mask.left, mask.right, scores, q.shape, k.shape, v.shape, q.dtype, trains
-        q, k, v = _rows_first(q), _rows_first(k), _rows_first(v)
-        known = self._backends.get(key) if sinks is None else None
-        chosen = self._options(mask, *scores) if known is None else known[0]
-        call = Call(q, k, v, self.ragged, self.ragged, chosen, sinks=sinks)
-        if known is None:
-            known = chosen, backend_for(call)
-            self._backends |= {key: known} if sinks is None else {}
-        return known[1].run(call)[0].unsqueeze(0).contiguous()
+        operands = [(x.shape, x.dtype, x.requires_grad, x.is_cpu, type(x)) for x in (q, k, v)]
+        key = mask.left, mask.right, *scores, *operands, torch.is_grad_enabled()
+        if sinks is None and (attend := self._known.get(key)) is not None:
+            return attend(q, k, v)
+        rows = rows_first(q), rows_first(k), rows_first(v)
+        call = Call(*rows, self.ragged, self.ragged, self._options(mask, *scores), sinks=sinks)
+        result, attend = first_of_many(call)
+        self._known |= {key: attend} if sinks is None else {}
+        return result
 
     def _options(self, mask: Window, scale: float | None, softcap: float, p: float) -> Options:
         longest = self.ragged.max_length  # more kernels can do without a window
@@ -87,10 +84,6 @@ class PackedAttention:
         options = Options(scale, left, right, False, softcap, p)
         options.check()
         return options
-
-
-def _rows_first(x: Tensor) -> Tensor:
-    return x.squeeze(0).transpose(0, 1)
 
 
 def completed(model: Model, arguments: Arguments) -> Arguments:
@@ -172,9 +165,12 @@ def _checkpoint_with_the_server(
     checkpoint: Callable, function: Callable, *args: object, **kwargs: object
 ) -> object:
     server, config = attention.serving.server, attention.serving.config
+    if not isinstance(server, PackedAttention):  # another thread's call
+        return checkpoint(function, *args, **kwargs)
 
     def served(*args: object, **kwargs: object) -> object:
-        with contextlib.nullcontext() if server is None else attention.served_by(server, config):
+        # Both runs must save the same tensors, so neither may build on what another has chosen.
+        with attention.served_by(PackedAttention(server.ragged, (), server.own), config):
             return function(*args, **kwargs)
 
     return checkpoint(served, *args, **kwargs)

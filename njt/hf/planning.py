@@ -120,7 +120,10 @@ def _reads_its_padding(model: Model, given: Arguments, rows: Rows) -> bool:
         return False
     if getattr(config, "pad_token_id", None) is None or models.is_decoder(config):
         return False
-    fills = given["input_ids"].cpu().masked_select(~rows.is_real).unique().tolist()
+    ids = given["input_ids"].cpu()
+    if torch.equal(ids != config.pad_token_id, rows.is_real):
+        return False
+    fills = ids.masked_select(~rows.is_real).unique().tolist()
     special = (getattr(config, f"{name}_token_id", None) for name in ("pad", "eos", "sep"))
     usual = [0, 1, *special]  # a tokenizer's padding may differ from the config's
     return any(fill not in usual for fill in fills)

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import operator
 import sys
 import types
 from collections.abc import Collection, Iterator
@@ -100,14 +101,12 @@ class Snapshot:
 
     def __init__(self, model: nn.Module) -> None:
         self._parts = [part for part in model.modules() if part is not model]
+        self._states = list(map(vars, self._parts))
+        keys = [[key for key in state if key not in BOOKKEEPING] for state in self._states]
+        self._readers = [(operator.itemgetter(*own), x) for own, x in zip(keys, self._states)]
         containers: list[Collection] = [*global_hooks(), model._modules]
-        for state in map(vars, self._parts):
-            containers.append(state)
-            containers += (
-                value
-                for key, value in state.items()
-                if isinstance(value, (dict, list, set)) and key not in BOOKKEEPING
-            )
+        for read, state in self._readers:
+            containers += (x for x in read(state) if isinstance(x, (dict, list, set)))
         self._empty = [each for each in containers if not each]
         containers += (namespace for _, namespace in _namespaces(model))
         self._views = [
@@ -116,14 +115,19 @@ class Snapshot:
         self._seen = self._read(model)
 
     def _read(self, model: nn.Module) -> list[object]:
-        own = [(key, x) for key, x in vars(model).items() if type(x) in _PLAIN]
         config = {**vars(model.config), SETTING: None}
-        copied = {key: x.copy() for key, x in config.items() if isinstance(x, (list, dict))}
-        kinds = [type(model), *map(type, self._parts)]
-        return [kinds, own, config | copied, *itertools.chain.from_iterable(self._views)]
+        config |= {key: x.copy() for key, x in config.items() if isinstance(x, (list, dict))}
+        return [
+            config,
+            [type(model), *map(type, self._parts)],
+            [(key, x) for key, x in vars(model).items() if type(x) in _PLAIN],
+            list(map(len, self._states)),
+            [read(state) for read, state in self._readers],
+            list(itertools.chain.from_iterable(self._views)),
+        ]
 
     def fits(self, model: nn.Module) -> bool:
         try:
             return not any(self._empty) and self._read(model) == self._seen
-        except (RuntimeError, ValueError):  # a tensor or an array was compared with another
+        except (KeyError, RuntimeError, ValueError):  # an attribute is gone, or is another tensor
             return False

@@ -13,6 +13,7 @@ from njt.vectorize.api import call_vectorized, outside_the_scope, vectorize, wai
 from njt.vectorize.compile import call_in_a_graph, register
 from njt.vectorize.containers import leaves_of, zipped
 from njt.vectorize.rules.bands import band_of, read_band
+from njt.vectorize.state import CannotSplit
 from njt.vectorize.subclass import Options, same_name_subclass
 from njt.vectorize.tokenwise import Tokenwise, Unproven
 from njt.vectorize.values.base import constant_in, note_constant
@@ -20,6 +21,7 @@ from njt.vectorize.values.length import Length, length_of
 from njt.vectorize.values.per_sequence import as_tokens_of, for_the_caller, rows
 
 __all__ = [
+    "CannotSplit",
     "Length",
     "Options",
     "Tokenwise",

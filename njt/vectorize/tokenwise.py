@@ -175,7 +175,7 @@ class Tokenwise(Scope):
             self._refuse("it builds a mask of its own")
         elif has_totals:
             self._check_totals(call, own)
-        elif call.name in QUESTIONS and own:
+        elif call.name in QUESTIONS and own and call.name not in _ON_EACH_ELEMENT:
             self._refuse(f"Python reads a tensor by `{call.name}`")
         elif any(self.token_dim(x) is not None for x in (*own, *made)):
             if call.name in REDUCTIONS and len(own) == 1 and not any(map(_has_a_length, made)):

@@ -10,13 +10,15 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import njt
-from njt.attention import facts
+from njt.attention import facts, repeated
+from njt.attention.call import Call
 from njt.core import errors
 from njt.core.autograd.link import wrap
 from njt.core.structure.layout import Layout
 from njt.core.structure.ragged import Ragged
 from njt.kernels.attention import Options, cuda_attention, cuda_launch
 from njt.kernels.attention.cuda_adapters import Launch
+from njt.kernels.attention.options import Options
 from tests.attention import dense, stand_ins
 from tests.attention.dense import Operands
 from tests.attention.test_varlen import OpLog, check_decoding_from_a_cache, check_dropout, packed
@@ -458,3 +460,25 @@ def test_flash_reads_large_pages_in_place(machine, queries, page_size, window):
     dense.assert_matches(got.unbind(), want, dtype=torch.float16)
     if machine.log is not None:
         assert ("flash_forward_from_pages" in machine.log.calls) == (page_size == 256)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_later_layers_repeat_the_first_one_s_call(machine, causal):
+    ragged = njt.nested_tensor(
+        [torch.ones(n) for n in LENGTHS], device=machine.device
+    )._layout.ragged
+    q, k, v = operands = [
+        torch.randn(1, heads, sum(LENGTHS), 8).to(machine.device, torch.float16).requires_grad_()
+        for heads in (4, 2, 2)
+    ]
+    call = Call(*map(repeated.rows_first, operands), ragged, ragged, Options(right=causal - 1))
+    with machine.only("flash"):
+        first, attend = repeated.first_of_many(call)
+        results = [first, attend(q, k, v)]
+    parts = zip(*(x.double().split(LENGTHS, 2) for x in operands))
+    alone = [F.scaled_dot_product_attention(*x, is_causal=causal, enable_gqa=True) for x in parts]
+    expected, upstream = torch.cat(alone, 2).transpose(1, 2).half(), torch.randn_like(first)
+    wanted = expected, *torch.autograd.grad(expected, operands, upstream)
+    for result in results:
+        got = result, *torch.autograd.grad(result, operands, upstream)
+        torch.testing.assert_close(got, wanted, rtol=1e-2, atol=1e-2)

@@ -40,7 +40,8 @@ CONFIGS = {
     "llama": DECODER,
     "qwen3": DECODER,
     "mistral": DECODER | {"sliding_window": 48},
-    "gemma2": DECODER | {"sliding_window": 48},
+    # Stock sdpa leaves out the soft cap.
+    "gemma2": DECODER | {"sliding_window": 48, "attn_implementation": "eager"},
     "mixtral": DECODER | {"intermediate_size": 1024, "num_experts_per_tok": 8},
 }
 

@@ -8,6 +8,7 @@ It prints a line for each, and `--write` turns such lines into docs/models.md.
 import argparse
 import collections
 import copy
+import inspect
 import sys
 import textwrap
 import traceback
@@ -70,6 +71,7 @@ OWN = {
 }
 # As many sequences as heads, on purpose. The windows are 4.
 SHORT, MIXED = (1, 9, 3, 6), (5, 9, 6, 12)
+RECURRENT = ("linear", "mamba", "conv", "hybrid")
 PAGE = Path(__file__).parents[2] / "docs" / "models.md"
 
 
@@ -140,6 +142,17 @@ def in_the_scope(model, sequences):
         return jagged(model, sequences)
 
 
+@torch.no_grad()
+def with_documents(model):
+    """Positions that start again must mean what they mean to the stock model."""
+    if "position_ids" not in inspect.signature(model.forward).parameters:
+        return None
+    if any(word in str(getattr(model.config, "layer_types", "")) for word in RECURRENT):
+        return None  # the stock model keeps documents apart in its attention alone
+    positions = torch.tensor([[0, 1, 2, 3, 0, 1, 2]])
+    return outputs_of(model, torch.arange(5, 12)[None], position_ids=positions, use_cache=False)
+
+
 def vectorized(model, sequences):
     return list(outputs_of(njt.vectorize(model), njt.nested_tensor(sequences)).unbind())
 
@@ -190,7 +203,11 @@ def judge(kind):
         except Exception:  # such as a model that pools pairs of tokens
             short = mixed
         first = verdict(model, [vectorized], *mixed)
+        documents = with_documents(model)
         second = verdict(njt.hf.unpad(model), [jagged, padded, in_the_scope], *short)
+        if second[0] == "right" and documents is not None:
+            error = largest_error([with_documents(model)], [documents])
+            second = second if error < 1e-3 else ("WRONG", f"positions that start again: {error}")
         return first, second, *(routes_of(model, short[0]) if second[0] == "right" else ())
     return None
 

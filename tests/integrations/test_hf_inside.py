@@ -27,10 +27,10 @@ def assert_as_alone(stock, model, ids):
 
 def test_a_seeded_part_of_all_architectures():
     page = architectures.PAGE.read_text()
-    served = page.partition("## Served by `unpad`")[2].partition("##")[0].replace(",", " ").split()
+    served = page.partition("## Served")[2].partition("## Refused")[0].replace(",", " ").split()
     kinds = sorted(set(served) & set(transformers.CONFIG_MAPPING.keys()))
     for kind in ["t5", "mpnet", "deberta-v2", "bloom", *random.Random(0).sample(kinds, 8)]:
-        vectorized, unpadded = architectures.judge(kind)
+        vectorized, unpadded, *_ = architectures.judge(kind)
         assert unpadded[0] == "right" and vectorized[0] != "WRONG", (kind, vectorized, unpadded)
 
 
@@ -120,9 +120,6 @@ def test_packed_documents_are_sequences_of_their_own(name, with_offsets):
     collator = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=with_offsets)
     inputs = collator([{"input_ids": sequence.tolist()} for sequence in ids])
     expected = torch.cat([stock(sequence[None]).logits for sequence in ids], 1)
-    if name == "BertForMaskedLM":  # its positions alone mark no boundary
-        expected = expected if with_offsets else stock(**inputs).logits
-        return assert_close(model(**inputs).logits, expected, **CLOSE)
     assert_close(model(**inputs).logits, expected, **CLOSE)
     rows = [
         njt.nested_tensor(list(inputs[key][0].split([6, 12])))

@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils.flop_counter import FlopCounterMode
 
-from njt._torch import attention, autograd, dispatch, dynamo, functorch, symbolic, tensors
+from njt._torch import attention, autograd, dispatch, dynamo, functorch, modules, symbolic, tensors
 
 
 def observed_in(transform, probe):
@@ -315,3 +315,15 @@ def test_has_backward_hooks():
     assert autograd.has_backward_hooks(x)
     handle.remove()
     assert not autograd.has_backward_hooks(x)
+
+
+def test_hooks_of_modules():
+    layer = torch.nn.Linear(1, 1)
+    with torch.nn.modules.module.register_module_forward_hook(print):
+        assert [hook for table in modules.global_hooks() for hook in table.values()] == [print]
+    assert not any(modules.global_hooks())
+    layer.register_forward_pre_hook(print)
+    layer.register_forward_hook(print)
+    layer.register_full_backward_pre_hook(print)
+    layer.register_full_backward_hook(print)
+    assert [list(vars(layer)[name].values()) for name in modules.HOOKS] == [[print]] * 4

@@ -19,8 +19,6 @@ from tests.waits.support import batch
 
 autocast.install()
 
-ASKS_FOR_CUDA = {"nn.MultiheadAttention"}  # to choose the dtype of its weights
-
 
 @pytest.fixture(autouse=True)
 def without_fused_layers():
@@ -56,7 +54,7 @@ def vectorized(trial):
 def test_the_op_database(family):
     reports, count = [], 0
     for op in OPS:
-        if op.family != family or "autocast" not in modes_of(op) or op.name in ASKS_FOR_CUDA:
+        if op.family != family or "autocast" not in modes_of(op):
             continue
         outcomes = list(run_op(op, "autocast", DEVICE))
         trials = filter(None, (vectorized(outcome.trial) for outcome in outcomes[::3]))

@@ -1,11 +1,13 @@
 """Calls to the C++ attention kernels."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from njt.kernels.attention.inputs import Incoming, Inputs
+from njt.kernels.attention.options import Options
 from njt.kernels.common import native
 from njt.kernels.common.native import array
 
@@ -34,6 +36,32 @@ def forward(
     options = inputs.options
     statistics = lse if options.want_lse else None, max_scores if options.want_max_scores else None
     _run(native.C.attention_forward, inputs, *pattern, out, *statistics)
+
+
+def heads_first(
+    like: Tensor, offsets: Tensor, options: Options, size: int
+) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+    """Self-attention without gradients or dropout, on `(1, H, T, size)` operands that are checked.
+
+    Its results are as `like`, which is `(1, T, H, Dv)`.
+    """
+    offsets, shape, dtype = offsets.contiguous(), like.shape, like.dtype
+    _, code, out_shape, out_strides = array(like[0])  # type: ignore[misc]
+    scores = options.scale_for(size), options.left, options.right, False, options.softcap, 0.0
+    middle: tuple = None, None, None, None, 0, 0, *scores, *_NO_PATTERN
+
+    def rows_first(x: Tensor) -> tuple:
+        (_, heads, rows, size), (_, head, row, feature) = x.shape, x.stride()
+        return x.data_ptr(), code, (rows, heads, size), (row, head, feature)
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        out, sequences = native.empty(shape, dtype), array(offsets)
+        operands = rows_first(q), rows_first(k), rows_first(v), sequences, sequences
+        results = (out.data_ptr(), code, out_shape, out_strides), None, None
+        native.C.attention_forward(*operands, *middle, *results, torch.get_num_threads())
+        return out
+
+    return attend
 
 
 def backward(

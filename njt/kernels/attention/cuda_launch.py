@@ -43,7 +43,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, launch: Launch) -> Triple:
     ready, want_lse = _prepared(q, k, launch), launch.options.want_lse
     size, v_size = padded_head_sizes(ready.kernel, q.dtype, q.shape[2], v.shape[2])
     out, lse, state = ADAPTERS[ready.kernel].forward(
-        _aligned(q, size), _aligned(k, size), _aligned(v, v_size), ready
+        aligned(q, size), aligned(k, size), aligned(v, v_size), ready
     )
     lse = lse.contiguous().detach() if want_lse else lse.new_empty((q.shape[1], 0))
     if launch.unpaired and ready.kernel != "flash":  # only flash says what it writes for such rows
@@ -60,8 +60,8 @@ def backward(
 ) -> Triple:
     ready = _prepared(q, k, launch)
     size, v_size = padded_head_sizes(ready.kernel, q.dtype, q.shape[2], v.shape[2])
-    operands = _aligned(q, size), _aligned(k, size), _aligned(v, v_size)
-    grad, out = (_aligned(t.contiguous(), v_size) for t in (incoming.grad_out, incoming.out))
+    operands = aligned(q, size), aligned(k, size), aligned(v, v_size)
+    grad, out = (aligned(t.contiguous(), v_size) for t in (incoming.grad_out, incoming.out))
     lse, run = incoming.lse.contiguous(), ADAPTERS[ready.kernel].backward
     dq, dk, dv = run(grad, *operands, out, lse, state, ready)
     if incoming.grad_lse is not None:
@@ -137,7 +137,7 @@ def _longest(offsets: Tensor, bound: int, rows: int, most_slots: int) -> int:
     return bound
 
 
-def _aligned(tensor: Tensor, size: int) -> Tensor:
+def aligned(tensor: Tensor, size: int) -> Tensor:
     """`tensor` with `size` features, which are adjacent and start on a 16-byte boundary."""
     if tensor.shape[2] != size:
         return F.pad(tensor, (0, size - tensor.shape[2])).contiguous()

@@ -75,16 +75,17 @@ class Inputs(NamedTuple):
             )
 
         require(q.ndim == k.ndim == v.ndim == 3, message)
-        (_, heads, size), (rows, kv_heads, key_size) = q.shape, k.shape
+        (_, heads, size), (rows, kv_heads, key_size), value_shape = q.shape, k.shape, v.shape
         require(size == key_size, message)
-        require(rows == v.shape[0], message)
-        require(kv_heads == v.shape[1], message)
+        require(rows == value_shape[0], message)
+        require(kv_heads == value_shape[1], message)
         require(heads == 0 if kv_heads == 0 else heads % kv_heads == 0, message)
 
     def _check_sequences(self) -> None:
         count = sequence_count("attention", self.q_offsets)
-        keys = sequence_count("attention", self.k_offsets)
-        require(count == keys, lambda: f"attention: got {count} sequences of q and {keys} of k")
+        if self.k_offsets is not self.q_offsets:
+            keys = sequence_count("attention", self.k_offsets)
+            require(count == keys, lambda: f"attention: got {count} sequences of q and {keys} of k")
         if (lengths := self.k_lengths) is not None:
 
             def message() -> str:
