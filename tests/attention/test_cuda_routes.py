@@ -18,7 +18,6 @@ from njt.core.structure.layout import Layout
 from njt.core.structure.ragged import Ragged
 from njt.kernels.attention import Options, cuda_attention, cuda_launch
 from njt.kernels.attention.cuda_adapters import Launch
-from njt.kernels.attention.options import Options
 from tests.attention import dense, stand_ins
 from tests.attention.dense import Operands
 from tests.attention.test_varlen import OpLog, check_decoding_from_a_cache, check_dropout, packed
