@@ -41,9 +41,10 @@ test-triton-all:
 gpu-report:
 	$(PYTHON) -m tests.gpu.report $(ARGS)
 
-# Every sample of the op database on a simulated device. `make test` runs a few of each op.
+# The op database and the text architectures on a simulated device. `make test` runs a few of each.
 test-waits: $(VENV)/test-$(TORCH).stamp
 	OMP_NUM_THREADS=1 $(BIN)/python -m opinfo.waits $(ARGS)
+	$(if $(ARGS),,OMP_NUM_THREADS=1 $(BIN)/python -m tests.waits.sweep)
 
 MINUTES ?= 20
 test-properties: $(VENV)/test-$(TORCH).stamp

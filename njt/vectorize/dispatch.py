@@ -47,6 +47,7 @@ from njt.vectorize.values.per_sequence import (
 _SCOPED = frozenset([PerSequence, LazyMask, LazyScores, BatchTotal, Length, *COUNTS])
 _NOT_SHARED = _SCOPED | {JaggedTensor, SequenceFirst}
 _NEW = FACTORIES | {"tensor", "zeros_like", "ones_like", "empty_like", "full_like", "clone"}
+_MOVES = frozenset(["to", "cuda"])
 _TAKE_A_SHAPE: dict[str, Op] = {
     "view_as": Tensor.view,
     "reshape_as": Tensor.reshape,
@@ -73,7 +74,9 @@ def _on_shared_tensors(scope: ScopeState, call: Call) -> Argument:
     if targets:
         return _changing(scope, targets, lambda _: call.op(*call.args, **call.kwargs), call)
     result = call.op(*call.args, **call.kwargs)
-    if call.name in _NEW and isinstance(result, Tensor):
+    if call.name in _MOVES and isinstance(result, Tensor) and result is not call.args[0]:
+        scope.new_tensors[id(result)] = result  # such as `torch.tensor(0).to(device)`
+    elif call.name in _NEW and isinstance(result, Tensor):
         scope.new_tensors[id(result)] = result
         is_filled = call.name.endswith(("zeros", "ones"))
         number: Argument = call.name.endswith("ones") if is_filled else call.args and call.args[-1]

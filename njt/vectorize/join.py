@@ -10,6 +10,7 @@ from torch import Tensor
 from njt._torch.autograd import any_requires_grad
 from njt._torch.dispatch import without_any_torch_function
 from njt.core.tensor import JaggedTensor
+from njt.kernels.common.streams import upload
 from njt.ops.common.fallback import batch_results
 from njt.vectorize.call import Argument, Call, run
 from njt.vectorize.containers import Unlike, is_an_array, leaves, parts_of, with_parts, zipped
@@ -140,7 +141,7 @@ class ScopedResults(_Results):
             not any(isinstance(x, JaggedTensor) for x in stacks)
             and len({x.shape[1:] for x in stacks}) == 1
         ):
-            return from_stack(torch.cat(stacks)[self.order], axis)
+            return from_stack(torch.cat(stacks)[upload(self.order, stacks[0].device)], axis)
         return from_stack(
             batch_results(self._in_order([y for x in stacks for y in x.unbind()]), []), axis
         )

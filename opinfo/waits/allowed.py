@@ -65,6 +65,52 @@ ALWAYS = [
     ),
 ]
 
+# What `njt.vectorize` adds. tests/waits/sweep.py holds programs to these, so they name no entries.
+IN_A_SCOPE = [
+    Allowed(
+        "`table[:T, :T]` of a tensor on the device, as in GPT-Neo",
+        "Twice at each slice, to learn whether it is a causal mask or a window",
+        "",
+        r"at masks\._slice_of_a_table",
+    ),
+    Allowed(
+        "A bool mask of keys that is expanded to all pairs, or applied to scores",
+        "If it hides nothing, a fused kernel can do without it",
+        "",
+        r"at masks\.found_constant",
+    ),
+    Allowed(
+        "A bias for each key that is added to written-out scores, as in BLOOM and MPT",
+        "A fused kernel can take it only if it hides no key",
+        "",
+        r"at scores\._biased",
+    ),
+    Allowed(
+        "`x[rows, ...]`, where `rows` is on the device and does not come from `torch.arange(B)`",
+        "To check that each sequence takes its own row",
+        "",
+        r"at indexing\._own_rows",
+    ),
+    Allowed(
+        "Tokens that are picked for experts by an index, and written back",
+        "To check that each token returns to its sequence",
+        "",
+        r"at routing\._holds",
+    ),
+    Allowed(
+        "A question about device data, such as `if mask.any()`, or a size that is read from it",
+        "As in dense PyTorch",
+        "",
+        r"questions\._as_python|length\.read_numbers",
+    ),
+    Allowed(
+        "The code's own waits, after a split",
+        "They come once for each group of sequences",
+        "",
+        r"at (dispatch\._on_shared_tensors|whole_batch\.on_the_whole_batch) .*split\._in_scopes",
+    ),
+]
+
 # The first read of a batch's own offsets, which the host then keeps.
 _ONCE = r"ragged\.host_offsets.*"
 

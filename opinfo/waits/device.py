@@ -131,24 +131,26 @@ def _on_device(result: Any, given: dict[int, tuple[Tensor, Tensor]]) -> Any:
     return on_device(result)
 
 
+def _on_host(name: str, given: dict[int, tuple[Tensor, Tensor]], arg: Any) -> Any:
+    if isinstance(arg, Tensor):
+        if not arg.is_cpu:
+            for known, view in given.values():
+                if known is arg:  # a kernel tells an op in place by that
+                    return view
+            view = host_view(arg)
+            given[id(view)] = arg, view
+            return view
+        if arg.ndim and name != "copy_":
+            raise RuntimeError(f"{name}: expected all tensors to be on the same device")
+    elif isinstance(arg, (tuple, list)):
+        return [_on_host(name, given, item) for item in arg]
+    return torch.device("cpu") if isinstance(arg, torch.device) else arg
+
+
 def _run(op: Any, name: str, *args: Any, **kwargs: Any) -> Any:
     given: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def on_host(arg: Any) -> Any:
-        if isinstance(arg, Tensor):
-            if not arg.is_cpu:
-                for known, view in given.values():
-                    if known is arg:  # a kernel tells an op in place by that
-                        return view
-                view = host_view(arg)
-                given[id(view)] = arg, view
-                return view
-            if arg.ndim and name != "copy_":
-                raise RuntimeError(f"{name}: expected all tensors to be on the same device")
-        elif isinstance(arg, (tuple, list)):
-            return [on_host(item) for item in arg]
-        return torch.device("cpu") if isinstance(arg, torch.device) else arg
-
+    on_host = partial(_on_host, name, given)
     if name in _READ_BACK or (name == "repeat_interleave" and kwargs.get("output_size") is None):
         _wait(name)
     elif name in _INDEXING:
@@ -196,6 +198,8 @@ def _assert(condition: Tensor, message: str = "") -> None:
 def _kernel(op: Any, name: str) -> Callable[..., Any]:
     if name in _VIEWS:
         return partial(op._op_dk, DispatchKey.CPU)
+    if name == "histc":  # CUDA's takes integers too
+        return lambda x, *rest: _run(op, name, x.double(), *rest).to(x.dtype)
     return _assert if name == "_assert_async" else partial(_run, op, name)
 
 

@@ -34,8 +34,8 @@ NAMES = globals() | {"arange": torch.arange, "ones": torch.ones}
 NAMES |= {"math": math, "checkpoint": checkpoint}
 
 
-def function_of(line):
-    return eval(f"lambda x: (lambda B, T, _: {line})(*x.shape)", NAMES)
+def function_of(line, names=NAMES):
+    return eval(f"lambda x: (lambda B, T, _: {line})(*x.shape)", names)
 
 
 SERVED = """

@@ -35,10 +35,12 @@ def launches_of_a_layer(name, trains, prepare):
     for layers in 2, 3:
         config = kind.config_class(**MODELS[name][1], vocab_size=9, num_hidden_layers=layers)
         model = prepare(kind(config).to(DEVICE).train(trains))
-        with fused_attention(), counting() as launches, torch.set_grad_enabled(trains):
-            states = model(ids, attention_mask=mask)[0]
-            if trains:
-                states.sum().backward()
+        for _ in range(2):  # `unpad` checks a model at its first call
+            model.zero_grad()
+            with fused_attention(), counting() as launches, torch.set_grad_enabled(trains):
+                states = model(ids, attention_mask=mask)[0]
+                if trains:
+                    states.sum().backward()
         counts.append(len(launches))
     return counts[1] - counts[0]
 
@@ -87,8 +89,11 @@ def test_a_kept_plan_serves_later_calls_and_nothing_waits(name, lengths):
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_plans_go_with_their_batch(name):
     x = batch([torch.randn(n, 2, 4) for n in (5, 9)]).transpose(1, 2)
-    PROGRAMS[name](x)
     plans = weakref.ref(attached_to(x._layout.ragged.offsets))
-    del x
-    gc.collect()  # the simulated device's own ops make cycles
-    assert plans() is None
+    gc.disable()  # a cycle would hold the device's memory until a collection
+    try:
+        PROGRAMS[name](x)
+        del x
+        assert plans() is None
+    finally:
+        gc.enable()

@@ -1,11 +1,13 @@
 """Batches on the simulated device. Importing this installs it for the whole process."""
 
 import contextlib
+import re
 
 import torch
 from torch.testing import assert_close
 
 import njt
+from opinfo.waits.allowed import IN_A_SCOPE
 from opinfo.waits.device import DEVICE, install, watching
 from tests.support import offsets_of
 
@@ -36,6 +38,11 @@ def waits(count):
     with watching() as found:
         yield
     assert len(found) == count, found
+
+
+def unlisted(found):
+    """The waits that docs/waits.md does not list for `vectorize`."""
+    return [wait for wait in found if not any(re.search(row.place, wait) for row in IN_A_SCOPE)]
 
 
 def assert_holds(got, expected):

@@ -8,7 +8,7 @@ import pytest
 from torch.utils import backend_registration
 
 from opinfo import FAMILIES, OPS
-from opinfo.waits.allowed import ALWAYS, WITH_MAX_SEQLEN
+from opinfo.waits.allowed import ALWAYS, IN_A_SCOPE, WITH_MAX_SEQLEN
 
 ROOT = Path(__file__).parents[2]
 
@@ -39,7 +39,8 @@ def test_programs_streams_and_capture():
 def test_the_page_lists_the_allowed_waits():
     page = (ROOT / "docs" / "waits.md").read_text()
     tables = [block.splitlines()[2:] for block in page.split("\n\n") if block.startswith("| Call")]
-    assert tables == [[allowed.row for allowed in table] for table in (ALWAYS, WITH_MAX_SEQLEN)]
+    listed = ALWAYS, WITH_MAX_SEQLEN, IN_A_SCOPE
+    assert tables == [[allowed.row for allowed in table] for table in listed]
 
 
 def test_the_allowed_waits_name_entries():

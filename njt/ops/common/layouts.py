@@ -53,7 +53,9 @@ def _grid_layout(dims: list[int], raggeds: list[Ragged], grids: list[Grid | None
     for major, grid in enumerate(grids):
         if grid is not None and grid.major is raggeds[major] and grid.minor is raggeds[1 - major]:
             return Layout.of_grid(grid, dims[major], dims[1 - major])
-    return Layout.of_grid(Grid.of(raggeds[0], raggeds[1]), dims[0], dims[1])
+    # A size that was worked out on the host joins the other on its device.
+    device = raggeds[raggeds[0].device.type == "cpu"].device
+    return Layout.of_grid(Grid.of(raggeds[0].to(device), raggeds[1].to(device)), dims[0], dims[1])
 
 
 # A buffer and its layout: a jagged tensor that has not been wrapped yet.

@@ -45,7 +45,8 @@ def band_of(
         require_within_reach(mask)
     if band is None or listed is None:
         return band
-    return band._replace(alibi_slopes=upload(torch.tensor(listed, dtype=torch.float32), mask.home))
+    slopes = torch.tensor(listed, dtype=torch.float32, device="cpu")
+    return band._replace(alibi_slopes=upload(slopes, mask.home))
 
 
 def hidden_below(dtype: torch.dtype) -> float:

@@ -10,6 +10,7 @@ from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import Size, guard_or_false
 from njt.core.tensor import JaggedTensor
 from njt.core.views.mutation import view_of
+from njt.kernels.common.streams import upload
 from njt.ops.common.indexing import keys
 from njt.ops.common.indexing.keys import is_mask
 from njt.ops.common.indexing.slices import window
@@ -67,7 +68,10 @@ def _as_item(item: Argument, device: torch.device) -> Argument:
     if type(item) is slice:
         return item if is_all(item) else mapped(as_number, item)
     if type(item) in (list, tuple, range) or hasattr(item, "__array_interface__"):
-        return run(torch.tensor, item, device=device, **{} if len(item) else {"dtype": torch.long})
+        options: Argument = {} if len(item) else {"dtype": torch.long}
+        if device.type != "cpu" and all(type(x) in (int, bool) for x in item):
+            return upload(torch.tensor(item, device="cpu", **options), device)
+        return run(torch.tensor, item, device=device, **options)
     return item
 
 
@@ -173,7 +177,11 @@ class _Target:
                 index[(ALL, *[None] * before, ..., *[None] * after)] if before or after else index
             )
 
-        key = [column(torch.arange(len_of(self.view), device=self.device))]
+        # Where ragged dims remain, the host must know the sequences to tell the new lengths.
+        layout = self.view._layout if isinstance(self.view, JaggedTensor) else None
+        keeps_a_length = layout is not None and any(dim - 1 not in dims for dim in layout.dims)
+        where = layout.ragged.checked_on if layout and keeps_a_length else self.device
+        key = [column(torch.arange(len_of(self.view), device=where))]
         for index in self.indices.values():
             if isinstance(index, Tensor):
                 key.append(column(beside(operands.stack(index), self.device)))

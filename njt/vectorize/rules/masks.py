@@ -9,7 +9,7 @@ from torch import Tensor
 from njt._torch.functorch import functorch_is_active
 from njt._torch.symbolic import is_traced
 from njt.core.structure.sizes import guard_or_false
-from njt.kernels.common.streams import is_capturing
+from njt.kernels.common.streams import is_capturing, upload
 from njt.vectorize.call import CONVERSIONS, Argument, Call, Declined, is_all
 from njt.vectorize.containers import mapped
 from njt.vectorize.copies import before_a_change
@@ -335,7 +335,7 @@ def _all_or_any(call: Call, x: LazyMask) -> Argument:
         raise Declined
     rows, columns = (length.values for length in x.lengths)
     found = (before[x.reach + columns] > before[x.reach + 1 - rows]) & (rows * columns > 0)
-    result = per_sequence((found != is_all_of).to(x.home))
+    result = per_sequence(upload(found != is_all_of, x.home))
     result.truth = (not is_all_of) if found.all() else None
     return result
 

@@ -433,8 +433,11 @@ class Operands:
         places = stack_of_rows(
             torch.arange(own, device=value.device), self.count, size, self.axis.at(0)
         )
-        each = torch.arange(self.count, device=value.device)[:, None]
-        return value.unwrap().movedim(dim + 1, 1)[each, places].movedim(1, dim + 1)
+        stack, where = value.unwrap(), value.device
+        if isinstance(stack, JaggedTensor) and not isinstance(places, JaggedTensor):
+            where = stack._layout.ragged.checked_on  # the host must know the sequences
+        each = torch.arange(self.count, device=where)[:, None]
+        return stack.movedim(dim + 1, 1)[each, places].movedim(1, dim + 1)
 
     def finish(self, results: Argument) -> Argument:
         return from_stacks(results, self.axis)
