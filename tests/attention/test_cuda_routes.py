@@ -10,6 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import njt
+from njt._torch.versions import TORCH_VERSION
 from njt.attention import facts, repeated
 from njt.attention.call import Call
 from njt.core import errors
@@ -442,6 +443,8 @@ def test_torch_func_takes_the_last_resort(machine):
 @pytest.mark.parametrize("page_size", [48, 256])
 @pytest.mark.parametrize("window", [None, (300, 0)], ids=str)
 def test_flash_reads_large_pages_in_place(machine, queries, page_size, window):
+    if machine.log is not None and TORCH_VERSION < (2, 13):
+        pytest.skip("a stand-in cannot take a block table that this torch's op lacks")
     table, lengths = (
         [[4, 1, 6, -1], [4, 1, 0, 2], [5, 99, 99, 99]],
         [2 * page_size + 1, 4 * page_size, 1],
