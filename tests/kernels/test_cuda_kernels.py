@@ -68,7 +68,7 @@ def test_classes_are_few_and_follow_the_real_elements(seed):
     for heights, widths in usual[[0, 0]], usual, one_long, crossed:
         groups = list(launch_classes.launch_classes(heights, widths, footprint))
         padded = sum(len(g) * footprint.of(heights[g].max(), widths[g].max()) for g in groups)
-        assert len(groups) <= 8 and padded <= 4 * footprint.of(heights, widths).sum()
+        assert len(groups) <= 8 and padded <= 5 * footprint.of(heights, widths).sum()
         assert torch.equal(torch.cat(groups).sort().values, (heights * widths).nonzero()[:, 0])
 
 

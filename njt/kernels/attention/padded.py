@@ -194,9 +194,9 @@ def _differentiate(grad: Tensor, *args: Any) -> tuple[Tensor, ...]:
                     total = part.to(inputs.accumulator) if total is None else total + part
                 elif total is None and slots.is_everything:
                     total = part
-                else:  # blocks of one sequence share keys
-                    total = grad.new_zeros(shapes[at]) if total is None else total
-                    total = total.to(inputs.accumulator)
+                else:
+                    total = part.new_zeros(shapes[at]) if total is None else total
+                    total = total.to(inputs.accumulator) if block.shares_keys else total
                     total.index_add_(dim, slots.targets, part.to(total.dtype))
                 totals[at] = total
     return tuple(grad.new_zeros(shape) if x is None else x for x, shape in zip(totals, shapes))

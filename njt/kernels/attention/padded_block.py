@@ -52,6 +52,7 @@ class PaddedBlock:
             CellSlots(*lengths, members, self.rows, self.columns) if has_pair_bias else None
         )
         self.is_plainly_causal = is_plainly_causal
+        self.shares_keys = len(rows) < int(lengths[0][members].max())  # with another block
 
     def operands(self, inputs: Inputs) -> Operands:
         bias = None if inputs.key_bias is None else self.columns.take(inputs.key_bias)

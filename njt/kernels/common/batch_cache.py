@@ -14,7 +14,7 @@ _T = TypeVar("_T")
 
 # A kept index has at most this many elements. A larger one takes the device longer to use than it
 # takes the host to make again.
-MOST_KEPT = 1 << 22
+MOST_KEPT = 1 << 23
 _MOST_PLANS = 16
 
 

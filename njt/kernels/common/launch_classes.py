@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-# A launch takes the host 10 microseconds, in which an H100 moves 30 MB. A group takes about six
-# launches, and moves each padded byte about four times.
-_BYTES_WORTH_A_GROUP = 6 * 30_000_000 // 4
+# A launch takes the host 10 microseconds, in which an H100 moves 30 MB. With its views and its
+# Python, a group costs as much as 24 launches. It moves each padded byte about four times.
+_BYTES_WORTH_A_GROUP = 24 * 30_000_000 // 4
 # However small the batch, a split that saves this multiple of its real bytes is made.
 _MOST_WASTE = 2
 
