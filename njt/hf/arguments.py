@@ -76,8 +76,6 @@ class PackedCall:
                 self.output_rows = Rows(tokens, given.get(name), name)
         for name, value in given.items():
             self._pack(name, value, given)
-        if "position_ids" in given and "attention_mask" in options.positional:
-            self.arguments["attention_mask"] = True  # the documents have been found by now
 
         size = given.get("logits_to_keep", 0)
         if not isinstance(size, int) or size < 0 or (size and rows.sequences is not rows.ragged):

@@ -132,6 +132,9 @@ def empty_stock_cache(model: Model, given: Output) -> Output:
         or models.cache_name(model) not in model.njt_options.positional
     ):
         return None
+    backbone = models.innermost(model)
+    if not hasattr(backbone, "njt_options") or not models.counts_columns(backbone):
+        return None  # njt could not give later steps their positions
     stock_cache = DynamicCache(config=config) if given is None else given
     return stock_cache if can_fill(stock_cache) else None
 

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from njt._torch import dynamo
 from njt.core.scope import thread
 from njt.core.tensor import JaggedTensor
-from njt.hf import attention, explanation, models, packed, routes
+from njt.hf import attention, cache, explanation, models, packed, positions, routes
 from njt.hf.arguments import LABELS, OF_EACH_SEQUENCE, PackedCall, UnknownResult
 from njt.hf.hidden_states import on_the_path
 from njt.hf.models import Arguments, Model, Output, cache_in, tokens_in
-from njt.hf.planning import Stock, plan_for, with_positions_from_the_mask
+from njt.hf.planning import Stock, heads, plan_for
 from njt.vectorize import (
     CannotSplit,
     Options,
@@ -24,6 +24,7 @@ from njt.vectorize import (
     call_in_a_graph,
     call_vectorized,
     constant_in,
+    leaves_of,
     note_constant,
     outside_the_scope,
     register,
@@ -58,7 +59,7 @@ def forward(model: Model, args: tuple, kwargs: Arguments) -> Output:
 
     plan = _plan(model, arguments)
     if isinstance(plan, Stock):
-        return model.njt_stock_forward(**_for_the_stock_path(model, arguments, plan.reason))
+        return _run_stock(model, arguments, plan.reason)
     if not isinstance(plan, PackedCall):
         return plan[0]
     is_simple = not (plan.keeps_hidden_states or plan.prefill) and models.has_stock_forward(model)
@@ -84,10 +85,31 @@ def _plan(model: Model, arguments: Arguments) -> PackedCall | Stock | tuple[Outp
         return plan_for(model, arguments)
 
 
+def _run_stock(model: Model, arguments: Arguments, reason: str | None) -> Output:
+    arguments, mask, outer = _enter_the_stock_path(model, arguments, reason)
+    if mask is None and outer is None:
+        return model.njt_stock_forward(**arguments)
+    try:
+        output = model.njt_stock_forward(**arguments)
+    finally:
+        heads.see_padding = heads.see_padding if outer is None else outer
+    for held in leaves_of([output, arguments.get(cache_in(arguments) or "")]):
+        if mask is not None and held is not None and cache.grows(held):
+            positions.mark(held, mask)
+    return output
+
+
 @torch.compiler.disable
-def _for_the_stock_path(model: Model, arguments: Arguments, reason: str | None) -> Arguments:
+def _enter_the_stock_path(
+    model: Model, arguments: Arguments, reason: str | None
+) -> tuple[Arguments, Tensor | None, bool | None]:
+    """The arguments, the mask for a new cache, and what a head must put back afterwards."""
     explanation.note_the_stock_path(model, arguments, reason)
-    return with_positions_from_the_mask(model, arguments)
+    arguments, mask = positions.for_the_stock_path(model, arguments)
+    if reason is None or models.backbone_of(model) is None:
+        return arguments, mask, None
+    outer, heads.see_padding = heads.see_padding, True
+    return arguments, mask, outer
 
 
 @torch.compiler.disable
@@ -99,7 +121,9 @@ def _run(model: Model, plan: PackedCall, arguments: Arguments) -> Output:
         if (reason := _why_the_stock_path_takes_over(model, plan, error)) is None:
             raise
         arguments = plan.with_padding_unlabelled(arguments)
-        return model.njt_stock_forward(**_for_the_stock_path(model, arguments, reason))
+        return _run_stock(model, arguments, reason)
+    if plan.prefill is not None and arguments.get("position_ids") is None:
+        positions.mark(plan.prefill.stock_cache, plan.prefill.rows.is_real)
     if plan.rows is not None and plan.rows.width is not None:
         explanation.note_slots(plan.rows.ragged.count * plan.rows.width, plan.rows.ragged.total)
     return output
@@ -118,10 +142,9 @@ def _why_the_stock_path_takes_over(model: Model, plan: PackedCall, error: Except
 
 def _run_unpadded(model: Model, plan: PackedCall) -> Output:
     with on_the_path(model, plan) if plan.keeps_hidden_states else contextlib.nullcontext():
-        given = routes.packed_arguments(model, plan.arguments)
-        if isinstance(outcome := routes.recipe_for(model, given), packed.Recipe):
+        if isinstance(outcome := routes.recipe_for(model, plan.arguments), packed.Recipe):
             explanation.note(model, "packed")
-            output = packed.run(model, given, outcome)
+            output = packed.run(model, routes.packed_arguments(model, plan.arguments), outcome)
             return _as_asked(model, plan.arguments, output)
         explanation.note(model, "vectorized", outcome)
         return run_in_a_scope(model, plan.arguments, may_split=plan.prefill is None)
@@ -180,15 +203,13 @@ def _from_a_scope(model: Model, arguments: Arguments) -> Output:
 
 def _recipe_in_a_scope(model: Model, arguments: Arguments) -> packed.Recipe | str:
     scope, mask = thread.scope, arguments.get("attention_mask")
-    if mask is None and arguments.get("position_ids") is not None:
-        return "it may look for documents in its positions"
     if mask is not None and (not isinstance(mask, Tensor) or constant_in(mask) != 1):
         return "its mask is not known to be all ones"
     if scope.leak or scope.totals_in or scope.is_reordered:
         return "its inputs were not made token by token"
     if any(arguments.get(name) is not None for name in LABELS):
         return "the caller's scope must follow its loss"
-    return routes.recipe_for(model, routes.packed_arguments(model, arguments))
+    return routes.recipe_for(model, arguments)
 
 
 @torch.compiler.disable

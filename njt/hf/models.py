@@ -19,6 +19,7 @@ Output: TypeAlias = Any
 Arguments: TypeAlias = dict[str, Any]
 
 _OLDEST = (5, 4)  # before it, some GPT-2 models would get wrong answers
+_KEEP_MEANINGS = ("accelerate.", "transformers.", "njt.")
 _CACHES = ("cache", "past_key_values", "cache_params", "state", "mems")
 _LABEL_SEQUENCES = re.compile(
     r"((Sequence|Entity\w*)Classification|NextSentencePrediction|Choice)$"
@@ -61,7 +62,19 @@ def has_stock_class_forward(model: Model) -> bool:
 
 
 def has_stock_forward(model: Model) -> bool:
-    return has_stock_class_forward(model) and "njt_stock_forward" not in vars(model)
+    """Accelerate's wrappers may lie around it, since they only move and convert tensors."""
+    state = vars(model)
+    if "njt_stock_forward" not in state:
+        return has_stock_class_forward(model)
+    wrapped = [state[name] for name in ("_old_forward", "_original_forward") if name in state]
+    homes = map(_home_of, (state["njt_stock_forward"], *wrapped))
+    return has_stock_class_forward(model) and all(home.startswith(_KEEP_MEANINGS) for home in homes)
+
+
+def _home_of(call: object) -> str:
+    while hasattr(call, "__func__") or isinstance(call, functools.partial):
+        call = call.func if isinstance(call, functools.partial) else call.__func__  # type: ignore[attr-defined]
+    return getattr(call, "__globals__", {}).get("__name__") or type(call).__module__
 
 
 def tokens_in(given: Arguments, prefix: str = "") -> Output:
@@ -90,16 +103,21 @@ def position_of_padding(model: Model) -> int | None:
 
 
 def counts_columns(model: Model) -> bool:
-    """Whether it is a decoder of text whose positions, unless given, are the numbers of columns."""
-    config = model.config
-    is_of_text = not config.is_encoder_decoder and not config.sub_configs
-    takes_them = "position_ids" in model.njt_options.positional and has_stock_forward(model)
-    return is_of_text and takes_them and position_of_padding(model) is None
+    """Whether it is a decoder's backbone, whose positions are the columns' numbers unless given."""
+    if model.config.is_encoder_decoder or "position_ids" not in model.njt_options.positional:
+        return False
+    return backbone_of(model) is None and position_of_padding(model) is None and is_decoder(model)
+
+
+def innermost(model: Model) -> Model:
+    while (inner := backbone_of(model)) is not None:
+        model = inner
+    return model
 
 
 def shifts_labels(model: Model) -> bool:
     """Whether it may be a causal language model. A proof shows if it takes `shift_labels`."""
-    return getattr(model, "loss_type", None) in (None, "ForCausalLM") and is_decoder(model.config)
+    return getattr(model, "loss_type", None) in (None, "ForCausalLM") and is_decoder(model)
 
 
 def pooled(model: Model, first_tokens: Tensor) -> Tensor:
@@ -110,18 +128,18 @@ def pooled(model: Model, first_tokens: Tensor) -> Tensor:
 
 def finds_documents(model: Model) -> bool:
     """Whether the stock model, given no mask, keeps apart the runs of its `position_ids`."""
-    while (inner := backbone_of(model)) is not None:
-        model = inner
+    model = innermost(model)
     if "flash" in (model.config._attn_implementation or ""):
         return True
-    is_causal = getattr(model.config, "is_causal", is_decoder(model.config))
+    is_causal = getattr(model.config, "is_causal", is_decoder(model))
     return _masks_by_positions(model.__class__, bool(is_causal))
 
 
 @functools.cache
 def _masks_by_positions(kind: type, is_causal: bool) -> bool:
     """Its methods must hand the positions to the function that makes its kind of mask."""
-    maker = r"create_\w*causal_mask" if is_causal else r"create_\w*_mask(?<!causal_mask)"
+    maker = r"\b(?!\w*bidirectional)\w*mask\w*" if is_causal else r"\b(?!\w*causal)\w*mask\w*"
+    maker = rf"(?<![.\w]){maker}"  # a method of its own may or may not hand them on
     pattern = re.compile(f"{maker}{_PASSES_POSITIONS}|{_HAS_THEM_IN_KEYWORDS}")
     for base in kind.__mro__[: kind.__mro__.index(nn.Module)]:
         if "forward" in vars(base) and "njt_options" not in vars(base):
@@ -149,8 +167,13 @@ def has_alora(model: Any) -> bool:
     )
 
 
-def is_decoder(config: Any) -> bool:
-    return bool(getattr(config, "is_decoder", hasattr(config, "use_cache")))
+def is_decoder(model: Model) -> bool:
+    config = model.config.get_text_config() if model.config.sub_configs else model.config
+    if not hasattr(config, "use_cache") or getattr(config, "is_decoder", True):
+        return bool(getattr(config, "is_decoder", hasattr(config, "use_cache")))
+    # GPT-NeoX and others have that flag too, and leave it False.
+    kinds = (vars(part)["is_causal"] for part in model.modules() if "is_causal" in vars(part))
+    return next(kinds, False) is True
 
 
 def has_standard_attention(model: Any) -> bool:

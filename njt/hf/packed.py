@@ -127,11 +127,16 @@ def run(model: Model, arguments: Arguments, recipe: Recipe) -> Output:
     with attention.served_by(server, model.config), _also_when_run_again(recipe.checkpointed):
         output = model.njt_stock_forward(**plain)
 
+    # The results hold the model's own tensors, so that gradients with respect to them are whole.
+    wrappers = {id(plain[name]): x for name, x in arguments.items() if type(x) is JaggedTensor}
+
     def jagged(x: Tensor | None) -> Tensor | None:
-        return None if x is None else wrap(x.view_as(x), layout)
+        if x is not None and id(x) not in wrappers:
+            wrappers[id(x)] = wrap(x, layout)
+        return wrappers.get(id(x))
 
     def flat(x: Tensor | None) -> Tensor | None:
-        return None if x is None else flat_tokens(x.view_as(x), lambda: ragged, ragged.count)
+        return None if x is None else flat_tokens(x, lambda: ragged, ragged.count)
 
     if "pooler_output" in output:
         first = output["last_hidden_state"].squeeze(0).index_select(0, ragged.starts)

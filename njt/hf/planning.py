@@ -1,6 +1,7 @@
 """Decides whether a call can do without its padding."""
 
 import re
+import threading
 from typing import NamedTuple
 
 import torch
@@ -26,6 +27,13 @@ class Stock(NamedTuple):
     reason: str | None = None
 
 
+class _Heads(threading.local):
+    see_padding = False  # a head further out has taken the stock path
+
+
+heads = _Heads()
+
+
 def plan_for(model: Model, arguments: Arguments) -> PackedCall | Stock:
     given = {name: value for name, value in arguments.items() if value is not None}
     tokens, mask = tokens_in(given), given.get("attention_mask")
@@ -48,7 +56,7 @@ def plan_for(model: Model, arguments: Arguments) -> PackedCall | Stock:
         raise models.refusal(model, f"tokens of shape {list(tokens.shape)}")
 
     rows = Rows(tokens, mask)
-    _find_documents(model, given, rows)
+    knows_documents = _find_documents(model, given, rows)
     if wants_cache and rows.sequences is not rows.ragged:
         raise models.refusal(model, "a cache with packed documents")
     if rows.width is not None and rows.sequences is rows.ragged:
@@ -57,18 +65,26 @@ def plan_for(model: Model, arguments: Arguments) -> PackedCall | Stock:
             return Stock()
         if _reads_its_padding(model, given, rows):
             return Stock("its masked tokens are words, whose outputs may be used")
+        if rows.starts is not None and heads.see_padding and not models.is_decoder(model):
+            return Stock("its head may pool the first column, which is padding")
     if rows.ragged.total == 0:
         raise ValueError(f"an unpadded {type(model).__name__} needs at least one token")
-    if stock_cache is None:
-        return PackedCall(model, arguments, rows)
     plan = PackedCall(model, {k: x for k, x in arguments.items() if k != cache_in(given)}, rows)
-    plan.keep_keys_in(stock_cache)
+    if (
+        "position_ids" in given
+        and knows_documents
+        and "attention_mask" in model.njt_options.positional
+    ):
+        plan.arguments["attention_mask"] = True  # or it would look for them again
+    if stock_cache is not None:
+        plan.keep_keys_in(stock_cache)
     return plan
 
 
 def _wants_a_cache(model: Model, given: Arguments) -> bool:
-    has_one = models.is_decoder(model.config) or model.config.is_encoder_decoder
-    return bool(cache_in(given) or (given.get("use_cache") and has_one))
+    if cache_in(given) or not given.get("use_cache"):
+        return bool(cache_in(given))
+    return model.config.is_encoder_decoder or models.is_decoder(model)
 
 
 def _may_have_padding(given: Arguments, wants_cache: bool) -> bool:
@@ -97,20 +113,28 @@ def _why_it_needs_its_padding(model: Model, given: Arguments) -> str | None:
     return "activated LoRA counts from the end of the batch" if models.has_alora(model) else None
 
 
-def _find_documents(model: Model, given: Arguments, rows: Rows) -> None:
-    """A row holds several where the stock model, without a cache, would keep them apart."""
+def _find_documents(model: Model, given: Arguments, rows: Rows) -> bool:
+    """Cuts the rows where the stock model would. False if that is left to the model's own code."""
     if "cu_seq_lens_q" in given:
         rows.cut_at(given["cu_seq_lens_q"].cpu().long())
-    elif "position_ids" in given and "attention_mask" not in given:
-        if not models.finds_documents(model):
-            return
-        positions = rows.pack("position_ids", given["position_ids"]).packed()[0].cpu()
-        steps = positions.diff(prepend=positions[:1])
-        steps[rows.ragged.host_offsets[:-1][rows.ragged.host_lengths > 0]] = 1
-        # By default the stock model makes a cache, and then takes no jump for a boundary.
-        has_a_cache = given.get("use_cache", getattr(model.config, "use_cache", False))
-        if not has_a_cache or (steps < 0).any():
-            rows.cut_at((steps != 1).nonzero().flatten())
+    if "position_ids" not in given or "attention_mask" in given or "cu_seq_lens_q" in given:
+        return True
+    positions = rows.pack("position_ids", given["position_ids"]).packed()[0].cpu()
+    steps = positions.diff(prepend=positions[:1])
+    steps[rows.ragged.host_offsets[:-1][rows.ragged.host_lengths > 0]] = 1
+    jumps = (steps != 1).nonzero().flatten()
+    # With a cache the stock model takes no jump for a boundary. Flattened batches need that cut.
+    if not len(jumps) or (_makes_a_cache_by_default(model, given) and (steps >= 0).all()):
+        return True
+    if finds_them := models.finds_documents(model):
+        rows.cut_at(jumps)
+    return finds_them
+
+
+def _makes_a_cache_by_default(model: Model, given: Arguments) -> bool:
+    is_on = given.get("use_cache", getattr(model.config, "use_cache", False))
+    is_recomputed = model.training and torch.is_grad_enabled() and model.is_gradient_checkpointing
+    return is_on and models.is_decoder(model) and not is_recomputed
 
 
 def _reads_its_padding(model: Model, given: Arguments, rows: Rows) -> bool:
@@ -118,7 +142,7 @@ def _reads_its_padding(model: Model, given: Arguments, rows: Rows) -> bool:
     config = model.config
     if "labels" in given or "input_ids" not in given or rows.starts is not None:
         return False
-    if getattr(config, "pad_token_id", None) is None or models.is_decoder(config):
+    if getattr(config, "pad_token_id", None) is None or models.is_decoder(model):
         return False
     ids = given["input_ids"].cpu()
     if torch.equal(ids != config.pad_token_id, rows.is_real):
@@ -127,20 +151,3 @@ def _reads_its_padding(model: Model, given: Arguments, rows: Rows) -> bool:
     special = (getattr(config, f"{name}_token_id", None) for name in ("pad", "eos", "sep"))
     usual = [0, 1, *special]  # a tokenizer's padding may differ from the config's
     return any(fill not in usual for fill in fills)
-
-
-def with_positions_from_the_mask(model: Model, arguments: Arguments) -> Arguments:
-    """For the stock forward, which would count the padding. A cache must agree with its prompt."""
-    tokens, mask = tokens_in(arguments), arguments.get("attention_mask")
-    if arguments.get("position_ids") is not None or not isinstance(mask, Tensor) or tokens is None:
-        return arguments
-    if mask.ndim != 2 or tokens.ndim < 2 or not _wants_a_cache(model, arguments):
-        return arguments
-    if not cache.grows(arguments.get(cache_in(arguments) or "")) or not models.counts_columns(
-        model
-    ):
-        return arguments
-    if mask.shape[1] < tokens.shape[1]:
-        return arguments
-    positions = (mask != 0).cumsum(1)[:, mask.shape[1] - tokens.shape[1] :] - 1
-    return arguments | {"position_ids": torch.clamp(positions, min=0)}

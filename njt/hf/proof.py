@@ -2,8 +2,9 @@
 
 import contextlib
 import itertools
+import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,7 @@ from njt.core.structure.layout import Layout
 from njt.core.structure.ragged import Ragged
 from njt.core.tensor import JaggedTensor
 from njt.hf import attention, models, packed
+from njt.hf.arguments import LABELS
 from njt.hf.attention import Window
 from njt.hf.models import Arguments, Model, Output
 from njt.hf.packed import PackedAttention, Recipe
@@ -63,8 +65,16 @@ def prove(model: Model, arguments: Arguments) -> Recipe | str:
             except _CANNOT_RUN as error:
                 return f"it does not run so: {error}"
 
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(in_the_caller_s_modes).result()
+    outcome = Future[Recipe | str]()
+
+    def work() -> None:
+        try:
+            outcome.set_result(in_the_caller_s_modes())
+        except BaseException as error:  # the caller's thread raises it
+            outcome.set_exception(error)
+
+    threading.Thread(target=work).start()  # a pool would refuse once the main thread has ended
+    return outcome.result()
 
 
 def _few_tokens(model: Model, arguments: Arguments) -> Arguments:
@@ -77,7 +87,7 @@ def _few_tokens(model: Model, arguments: Arguments) -> Arguments:
         values = values.index_select(1, layout.ragged.row_numbers % values.shape[1])
         if name == "input_ids" and (padding := models.position_of_padding(model)) is not None:
             values[0, 1] = padding  # such a model may skip it when it counts
-        return wrap(values, layout)
+        return wrap(values.clamp(min=0) if name in LABELS else values, layout)  # a loss needs some
 
     return {name: few(name, x) if type(x) is JaggedTensor else x for name, x in arguments.items()}
 

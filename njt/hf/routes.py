@@ -49,6 +49,9 @@ def packed_arguments(model: Model, arguments: Arguments) -> Arguments:
 
 def recipe_for(model: Model, arguments: Arguments) -> Recipe | str:
     """How this call runs on plain packed tensors, or why it does not."""
+    if arguments.get("attention_mask") is None and arguments.get("position_ids") is not None:
+        return "it may look for documents in its positions"
+    arguments = packed_arguments(model, arguments)
     if reason := _unfit_call(model, arguments):
         return reason
     tokens = models.tokens_in(arguments)
@@ -105,6 +108,9 @@ def _proven(model: Model, arguments: Arguments, device: torch.device) -> Recipe 
         if known.form == form and known.snapshot.fits(model):
             proofs[: at + 1], proofs.misses = [known, *proofs[:at]], 0  # type: ignore[index, union-attr]
             return known.outcome
+    if proofs:  # they must not keep the weights of layers that are gone
+        parts = set(model.modules())
+        proofs[:] = [known for known in proofs if known.snapshot.holds_only(parts)]
     # This is not kept: a hook may refer to the model, which would then never be freed.
     if reason := stock.foreign_part(model):
         return reason

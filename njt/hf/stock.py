@@ -14,8 +14,10 @@ from njt.hf.attention import SETTING
 from njt.hf.models import follows_the_length, is_a_model
 
 _LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes", "njt")
+_HELPERS = ("accelerate", "huggingface_hub", "kernels", "torch", "typing_extensions")
 # Their wrappers expect to see each call as it is.
 _NOT_PLAIN = ("torch._dynamo", "torch.distributed", "torch.nn.parallel", "torch.jit")
+_AROUND_THE_FORWARD = ("forward", "generate", "for_generation", "_compiled_call_impl")
 _PLAIN = (bool, int, float, str, type(None))
 
 
@@ -51,6 +53,13 @@ def foreign_part(model: nn.Module) -> str | None:
         if not _is_stock(kind):
             return f"`{name or kind.__name__}` is of a class that is not stock"
         if module is model:  # its own hooks and wrappers have been passed by now
+            replaced = (
+                key
+                for key, value in _own_state(model)
+                if not _is_stock(value) or isinstance(value, types.MethodType)
+            )
+            if key := next(replaced, None):
+                return f"`{key}` was replaced"
             continue
         if follows_the_length(module) or (is_a_model(module) and module.config is not model.config):
             return f"`{name}` needs to know the sequences"
@@ -61,6 +70,15 @@ def foreign_part(model: nn.Module) -> str | None:
             if callable(value) and (key.endswith("forward") or not _is_stock(value)):
                 return f"`{name}.{key}` was replaced"
     return None
+
+
+def _own_state(model: nn.Module) -> list[tuple[str, object]]:
+    """The model's numbers and functions, but for those that lie around its forward."""
+    return [
+        (key, x)
+        for key, x in vars(model).items()
+        if type(x) in _PLAIN or (callable(x) and not key.endswith(_AROUND_THE_FORWARD))
+    ]
 
 
 def _namespaces(model: nn.Module) -> Iterator[tuple[str, types.MappingProxyType | dict]]:
@@ -78,19 +96,14 @@ def patched_code(model: nn.Module) -> str | None:
     for owner, namespace in _namespaces(model):
         for name, value in namespace.items():
             is_code = isinstance(value, (types.FunctionType, functools.partial))
-            if is_code and not _is_stock(value) and not _is_of_the_hub(value):
+            if is_code and not _is_stock(value) and not _is_of_a_helper(value):
                 return f"`{owner}.{name}` was replaced"
     return None
 
 
-def _is_of_the_hub(value: object) -> bool:
-    """Transformers takes some decorators and methods from its own helper packages."""
-    return _home(value).partition(".")[0] in (
-        "accelerate",
-        "huggingface_hub",
-        "kernels",
-        "typing_extensions",
-    )
+def _is_of_a_helper(value: object) -> bool:
+    """Transformers imports some functions from these, and Dynamo patches `nn.Module.__init__`."""
+    return _home(value).partition(".")[0] in _HELPERS
 
 
 class Snapshot:
@@ -120,11 +133,14 @@ class Snapshot:
         return [
             config,
             [type(model), *map(type, self._parts)],
-            [(key, x) for key, x in vars(model).items() if type(x) in _PLAIN],
+            _own_state(model),
             list(map(len, self._states)),
             [read(state) for read, state in self._readers],
             list(itertools.chain.from_iterable(self._views)),
         ]
+
+    def holds_only(self, parts: set[nn.Module]) -> bool:
+        return parts.issuperset(self._parts)
 
     def fits(self, model: nn.Module) -> bool:
         try:

@@ -87,7 +87,9 @@ def follow(call: Call, dense: Call, results: list[Argument]) -> None:
 
 def _after(call: Call, dense: Call, result: Tensor) -> Origins | list[Origins] | None:
     name, x, own = call.name, call.tensors[0], origins_of(call.tensors[0])
-    is_along_rows = name in DIM_ARGUMENTS and works_along(dense, 0, x.ndim + (name == "stack"))
+    is_along_rows = name in DIM_ARGUMENTS and works_along(
+        dense, 0, x.ndim + (name in ("stack", "unsqueeze"))
+    )
     if name in _WRITE_ROWS and is_along_rows:
         return after_a_write(call, dense)
     if name in ("cat", "concat", "concatenate") and is_along_rows:
