@@ -73,7 +73,7 @@ def has_stock_forward(model: Model) -> bool:
 
 def _home_of(call: object) -> str:
     while hasattr(call, "__func__") or isinstance(call, functools.partial):
-        call = call.func if isinstance(call, functools.partial) else call.__func__  # type: ignore[attr-defined]
+        call = call.func if isinstance(call, functools.partial) else call.__func__
     return getattr(call, "__globals__", {}).get("__name__") or type(call).__module__
 
 

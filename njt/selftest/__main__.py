@@ -37,13 +37,14 @@ def _check(
     """For each group, how many checks passed; and for those that failed, why."""
     counts, failures = dict.fromkeys((job.group for job in todo), 0), {}
     with ThreadPoolExecutor(workers) as pool:
-        running = {pool.submit(jobs.in_own_process, job, device): job.group for job in todo}
+        running = {pool.submit(jobs.in_own_process, [job], device): job.group for job in todo}
         try:
             for future in as_completed(running):
                 try:
-                    counts[running[future]] += future.result()
+                    counts[running[future]] += future.result()[0]
                 except RuntimeError as error:
                     failures[running[future]] = str(error)
+                    print(f"{running[future]} FAILED: {error}", file=sys.stderr, flush=True)
                 progress.advance()
         finally:
             pool.shutdown(cancel_futures=True)  # so that Ctrl-C starts no more
@@ -66,26 +67,31 @@ def _time(device: torch.device, passed: set[str], progress: _Progress) -> tuple[
     """The outcome, and the rows of a table. A family loses if it is slower on the whole."""
     ratios: dict[str, float] = {}
     tiles, rows = [], []
-    for at, workload in enumerate(timing.WORKLOADS):
-        if group_name(workload.family, workload.dtype) in passed:
-            variants = tuple(_proven_variants(workload, device, passed))
-            job = Job("", workload.family, "float32", variants=variants, workload=at)
-            try:
-                default, *times = jobs.in_own_process(job, device)
-            except RuntimeError as error:
-                ratios[workload.name] = 0
-                rows.append(f"| {workload.label} | | | | not timed: {error} |")
-            else:
-                best, variant = min(zip(times, variants))
-                ratios[workload.name] = ratios.get(workload.name, 1) * default / best
-                each = "; ".join(f"{name} {1e6 * t:.0f}" for name, t in zip(variants, times))
-                cells = f"{1e6 * default:.0f} | {1e6 * best:.0f} | {default / best:.2f}x"
-                rows.append(f"| {workload.label} | {cells} | {each * workload.has_variants} |")
-                if workload.has_variants:
-                    tiles.append((jobs.tile_key(workload), variant))
-        elif workload.family != "attention":
-            ratios[workload.name] = 0  # its other dtypes may have passed, but are not timed
-        progress.advance()
+    todo = {
+        workload: Job("", workload.family, "float32", variants=variants, workload=at)
+        for at, workload in enumerate(timing.WORKLOADS)
+        if group_name(workload.family, workload.dtype) in passed
+        and (variants := tuple(_proven_variants(workload, device, passed)))
+    }
+    try:  # One process serves all: starting it takes longer than the timing does.
+        results = dict(zip(todo, jobs.in_own_process(list(todo.values()), device))) if todo else {}
+    except RuntimeError as error:
+        results = {}
+        rows.append(f"| | | | | not timed: {error} |")
+    progress.advance()
+    for workload in timing.WORKLOADS:
+        if workload not in results:
+            if workload in todo or workload.family != "attention":
+                ratios[workload.name] = 0  # its other dtypes may have passed, but are not timed
+            continue
+        (default, *times), variants = results[workload], todo[workload].variants
+        best, variant = min(zip(times, variants))
+        ratios[workload.name] = ratios.get(workload.name, 1) * default / best
+        each = "; ".join(f"{name} {1e6 * t:.0f}" for name, t in zip(variants, times))
+        cells = f"{1e6 * default:.0f} | {1e6 * best:.0f} | {default / best:.2f}x"
+        rows.append(f"| {workload.label} | {cells} | {each * workload.has_variants} |")
+        if workload.has_variants:
+            tiles.append((jobs.tile_key(workload), variant))
     lost = frozenset(name for name, ratio in ratios.items() if ratio < 1)
     return Outcome(frozenset(passed), lost, tuple(tiles)), rows
 
@@ -123,7 +129,7 @@ def main() -> int:
     todo = [job for job in jobs.checking_jobs(device) if re.search(arguments.only, job.group)]
     if not todo:
         sys.exit(f"No group of checks matches {arguments.only!r}.")
-    progress = _Progress(len(todo) + len(timing.WORKLOADS))
+    progress = _Progress(len(todo) + 1)
     counts, failures = _check(todo, device, max(arguments.jobs, 1), progress)
     outcome, rows = _time(device, set(counts) - set(failures), progress)
     path = triton_switch.store_outcome(device, outcome)

@@ -64,9 +64,9 @@ def checking_jobs(device: torch.device) -> Iterator[Job]:
             yield Job(group_name(family, dtype), family, _name(dtype))
 
 
-def in_own_process(job: Job, device: torch.device) -> Any:
-    """What `perform` gives. A failure is a RuntimeError with the last words of the process."""
-    command = [sys.executable, "-m", "njt.selftest.jobs", str(device), json.dumps(job)]
+def in_own_process(todo: list[Job], device: torch.device) -> Any:
+    """What `perform` gives for each. A failure is a RuntimeError with the last words of the process."""
+    command = [sys.executable, "-m", "njt.selftest.jobs", str(device), json.dumps(todo)]
     environment = {**os.environ, triton_switch.FLAG: "0", "OMP_NUM_THREADS": "2"}
     try:
         done = subprocess.run(
@@ -120,4 +120,4 @@ def perform(job: Job, device: torch.device) -> Any:
 if __name__ == "__main__":
     _device = torch.device(sys.argv[1])
     with torch.cuda.device(_device if _device.type == "cuda" else -1):
-        print(json.dumps(perform(Job(*json.loads(sys.argv[2])), _device)))
+        print(json.dumps([perform(Job(*job), _device) for job in json.loads(sys.argv[2])]))

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).parents[2]
 JOBS = min(14, os.cpu_count() or 1)
-PYTEST = "-m pytest -q --tb=short --disable-warnings --dist worksteal"
+PYTEST = "-m pytest -q --tb=short --disable-warnings --dist worksteal -p no:benchmark"
 ABOUT = """
 import torch
 print("torch", torch.__version__, "on", torch.cuda.get_device_name(), end=", ")
@@ -35,21 +35,23 @@ PARTS = [
     Part("The machine", 20, ["-c", ABOUT]),
     Part(
         "The default route",
-        135,
+        140,
         shlex.split(
             f"{PYTEST} -n {JOBS} tests/attention tests/gpu/test_uploads.py "
             "tests/ops/database/test_entries.py "
-            "-k '(gpu or cuda) and not (stand-ins or test_double_backward or test_dispatch "
+            # PyTorch compiles each special function on first use, which takes many seconds.
+            "-k '(gpu or cuda) and not (stand-ins or special_ or gamma "
+            "or test_double_backward or test_dispatch "
             "or (test_surroundings and not autocast))'"
         ),
     ),
     Part(
         "vectorize and unpad against stock",
-        60,
+        75,
         shlex.split(f"{PYTEST} -n {min(JOBS, 6)} tests/gpu/test_real_sizes.py"),
     ),
-    Part("Their speed", 75, shlex.split("-m benchmarks.gpu_models --device cuda")),
-    Part("The Triton self-test", 185, shlex.split(f"-m njt.selftest --jobs {JOBS}")),
+    Part("Their speed", 60, shlex.split("-m benchmarks.gpu_models --device cuda")),
+    Part("The Triton self-test", 180, shlex.split(f"-m njt.selftest --jobs {JOBS}")),
 ]
 
 
