@@ -17,9 +17,12 @@ from torch import nn
 
 import njt
 
-LONGEST, BATCH_SIZE = 512, 32
+LONGEST = 512
 IGNORED = -100  # the label of padding
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+# A GPU would wait for Python on the small model.
+SIZES = {"width": 512, "heads": 8, "layers": 6} if DEVICE.type == "cuda" else {}
+BATCH_SIZE, LEARNING_RATE = (64, 1e-3) if SIZES else (32, 3e-3)
 
 
 def paragraphs():
@@ -52,7 +55,7 @@ def check_agreement(runs, texts):
 
 def train(name, model, make_batch, batches, seconds):
     """Gives each step's loss and time. Stops early if the steps take more than `seconds`."""
-    optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
+    optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE)
     losses, times = [], []
     for texts in batches:
         start = time.perf_counter()
@@ -82,7 +85,7 @@ def main():
     batches = [sampler.sample(texts, BATCH_SIZE) for _ in range(options.steps)]
     lengths = sorted(len(text) - 1 for text in texts)
     print(f"{len(texts):,} paragraphs of {lengths[0]} to {lengths[-1]} bytes, on {DEVICE}.")
-    padded_model = GPT(longest=LONGEST).to(DEVICE)
+    padded_model = GPT(longest=LONGEST, **SIZES).to(DEVICE)
     jagged_model = njt.vectorize(copy.deepcopy(padded_model))
     if options.compile:
         print("Compiling...", flush=True)

@@ -65,7 +65,7 @@ def checking_jobs(device: torch.device) -> Iterator[Job]:
 
 
 def in_own_process(todo: list[Job], device: torch.device) -> Any:
-    """What `perform` gives for each. A failure is a RuntimeError with the last words of the process."""
+    """What `perform` gives for each. A failure is a RuntimeError with the process's last words."""
     command = [sys.executable, "-m", "njt.selftest.jobs", str(device), json.dumps(todo)]
     environment = {**os.environ, triton_switch.FLAG: "0", "OMP_NUM_THREADS": "2"}
     try:

@@ -38,6 +38,7 @@ PARTS = [
         140,
         shlex.split(
             f"{PYTEST} -n {JOBS} tests/attention tests/gpu/test_uploads.py "
+            "tests/kernels/test_grouped_products.py "
             "tests/ops/database/test_entries.py "
             # PyTorch compiles each special function on first use, which takes many seconds.
             "-k '(gpu or cuda) and not (stand-ins or special_ or gamma "
