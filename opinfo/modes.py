@@ -101,6 +101,12 @@ def _without_tf32() -> Iterator[None]:
         torch.backends.cudnn.allow_tf32 = allowed
 
 
+def _precise_reference(trial: Trial) -> contextlib.AbstractContextManager:
+    """For one sequence cuDNN picks a recurrent kernel whose float32 gradients are off by 6e-5."""
+    is_off = (trial.op.family, trial.device, trial.mode) == ("nn.rnn", "cuda", "backward")
+    return torch.backends.cudnn.flags(enabled=False) if is_off else contextlib.nullcontext()
+
+
 def attempt(trial: Trial, required: bool = False, dense_only: bool = False) -> Outcome | None:
     """Run a trial. None if dense PyTorch refuses it, unless it is `required` to take it."""
     marks = [mark for mark in trial.op.marks if mark.applies(trial.mode, trial.label)]
@@ -111,7 +117,8 @@ def attempt(trial: Trial, required: bool = False, dense_only: bool = False) -> O
     with warnings.catch_warnings(), _without_tf32():
         warnings.simplefilter("ignore")  # deprecated aliases, statistics of nothing
         try:
-            check = surroundings.MODES.get(trial.mode, type(trial).prepare)(trial)
+            with _precise_reference(trial):
+                check = surroundings.MODES.get(trial.mode, type(trial).prepare)(trial)
         except NotApplicable:
             return None
         except Exception as error:

@@ -308,7 +308,9 @@ class Pairs(Operand):
     order: tuple[int, ...] | None = None
 
     @classmethod
-    def of(cls, left: Ragged, widths: tuple[int, ...], order: tuple[int, ...] | None = None) -> Pairs:
+    def of(
+        cls, left: Ragged, widths: tuple[int, ...], order: tuple[int, ...] | None = None
+    ) -> Pairs:
         """In the dtype of `left`. CUDA has matrix products for floating dtypes alone."""
         dtype = left.rows.dtype
         if not dtype.is_floating_point:

@@ -48,7 +48,9 @@ def _attend(
     **options: object,
 ) -> Tensor:
     masks = () if attn_mask is None else (attn_mask,)
-    return _Fused.apply({"dropout_p": dropout_p, "is_causal": is_causal, **options}, q, k, v, *masks)
+    return _Fused.apply(
+        {"dropout_p": dropout_p, "is_causal": is_causal, **options}, q, k, v, *masks
+    )
 
 
 @contextlib.contextmanager

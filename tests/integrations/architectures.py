@@ -71,7 +71,6 @@ OWN = {
 }
 # As many sequences as heads, on purpose. The windows are 4.
 SHORT, MIXED = (1, 9, 3, 6), (5, 9, 6, 12)
-RECURRENT = ("linear", "mamba", "conv", "hybrid")
 PAGE = Path(__file__).parents[2] / "docs" / "models.md"
 
 
@@ -143,14 +142,20 @@ def in_the_scope(model, sequences):
 
 
 @torch.no_grad()
-def with_documents(model):
-    """Positions that start again must mean what they mean to the stock model."""
+def with_documents(model, part=slice(None), **options):
+    ids, positions = torch.arange(5, 12)[None, part], torch.tensor([[0, 1, 2, 3, 0, 1, 2]])[:, part]
+    return outputs_of(model, ids, position_ids=positions, use_cache=False, **options)
+
+
+def meanings_of_documents(model):
+    """What an unpadded model may give for positions that start again."""
     if "position_ids" not in inspect.signature(model.forward).parameters:
-        return None
-    if any(word in str(getattr(model.config, "layer_types", "")) for word in RECURRENT):
-        return None  # the stock model keeps documents apart in its attention alone
-    positions = torch.tensor([[0, 1, 2, 3, 0, 1, 2]])
-    return outputs_of(model, torch.arange(5, 12)[None], position_ids=positions, use_cache=False)
+        return []
+    stock, as_one = with_documents(model), with_documents(model, attention_mask=torch.ones(1, 7))
+    if largest_error([stock], [as_one]) < 1e-4:
+        return [stock]
+    # The stock attention keeps them apart, although its other layers may not.
+    return [torch.cat([with_documents(model, part) for part in (slice(4), slice(4, 7))], 1), stock]
 
 
 def vectorized(model, sequences):
@@ -203,10 +208,10 @@ def judge(kind):
         except Exception:  # such as a model that pools pairs of tokens
             short = mixed
         first = verdict(model, [vectorized], *mixed)
-        documents = with_documents(model)
+        meanings = meanings_of_documents(model)
         second = verdict(njt.hf.unpad(model), [jagged, padded, in_the_scope], *short)
-        if second[0] == "right" and documents is not None:
-            error = largest_error([with_documents(model)], [documents])
+        if second[0] == "right" and meanings:
+            error = min(largest_error([with_documents(model)], [each]) for each in meanings)
             second = second if error < 1e-3 else ("WRONG", f"positions that start again: {error}")
         return first, second, *(routes_of(model, short[0]) if second[0] == "right" else ())
     return None
