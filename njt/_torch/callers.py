@@ -39,6 +39,18 @@ def accelerate_is_sharding() -> bool:
     )
 
 
+def accelerate_is_gathering() -> bool:
+    """Whether accelerate's `gather` calls this collective. Nothing else holds its buffers."""
+    return _nearest_module_outside() == "accelerate.utils.operations"
+
+
+def _nearest_module_outside() -> str:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and not is_outside_torch_and_njt(frame):
+        frame = frame.f_back
+    return "" if frame is None else frame.f_globals["__name__"]
+
+
 def is_outside_torch_and_njt(frame: FrameType) -> bool:
     """Generated code, which has no module, is PyTorch's."""
     return frame.f_globals.get("__name__", "torch").partition(".")[0] not in ("torch", "njt")
@@ -83,10 +95,7 @@ def _outside_njt() -> Iterator[tuple[FrameType, int]]:
 
 def einops_is_asking() -> bool:
     """Whether the nearest caller outside PyTorch and njt is einops."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and not is_outside_torch_and_njt(frame):
-        frame = frame.f_back
-    return frame is not None and frame.f_globals["__name__"].partition(".")[0] == "einops"
+    return _nearest_module_outside().partition(".")[0] == "einops"
 
 
 def users_line() -> str:

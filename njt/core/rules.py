@@ -17,6 +17,7 @@ Rule = Callable[..., Any]
 _R = TypeVar("_R", bound=Rule)
 
 _NAMESPACES: dict[str, Any] = {"torch": torch, "Tensor": Tensor, "F": F}
+_MODULES = _NAMESPACES | {"dist": torch.distributed}
 _OWN_CLASSES = ("JaggedTensor.", "TwoLevelTensor.")
 _SUBMODULES = {"special": torch.special, "linalg": torch.linalg, "fft": torch.fft}
 _KEYWORD_ALIASES = {"axis": "dim", "keepdims": "keepdim"}
@@ -76,7 +77,7 @@ def _plain(name: str) -> str:
 def _python_forms(name: str) -> list[tuple[str, Op]]:
     prefix, _, rest = name.partition(".")
     if rest:
-        return [(name, attrgetter(rest)(_NAMESPACES[prefix]))] if prefix in _NAMESPACES else []
+        return [(name, attrgetter(rest)(_MODULES[prefix]))] if prefix in _MODULES else []
     prefix, _, rest = name.partition("_")
     if prefix in _SUBMODULES and hasattr(_SUBMODULES[prefix], rest):
         return [(f"torch.{prefix}.{rest}", getattr(_SUBMODULES[prefix], rest))]

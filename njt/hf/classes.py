@@ -9,7 +9,17 @@ from typing import Any
 
 from torch import nn
 
-from njt.hf import attention, forward, generation, models, quantized, rope, routes, trainer
+from njt.hf import (
+    attention,
+    forward,
+    generation,
+    models,
+    parallel,
+    quantized,
+    rope,
+    routes,
+    trainer,
+)
 from njt.vectorize import Options, register, same_name_subclass, waiting
 
 _METHODS = ("forward", "generate")
@@ -23,6 +33,8 @@ def is_unpadded(module: nn.Module) -> bool:
 def _server_by_class(module: nn.Module) -> Callable[..., Any] | None:
     if models.is_a_model(module):
         return forward.forward
+    if parallel.is_sharded(module):
+        return parallel.forward
     return quantized.forward if quantized.is_quantized(module) else None
 
 

@@ -12,6 +12,7 @@ from torch import nn
 from njt._torch.modules import BOOKKEEPING, HOOKS, global_hooks
 from njt.hf.attention import SETTING
 from njt.hf.models import follows_the_length, is_a_model
+from njt.hf.parallel import is_sharded
 
 _LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes", "njt")
 _HELPERS = ("accelerate", "huggingface_hub", "kernels", "torch", "typing_extensions")
@@ -63,6 +64,8 @@ def foreign_part(model: nn.Module) -> str | None:
             continue
         if follows_the_length(module) or (is_a_model(module) and module.config is not model.config):
             return f"`{name}` needs to know the sequences"
+        if is_sharded(module):  # a rank that made a proof alone would be out of step
+            return f"`{name}` is sharded over several ranks"
         hooks = [hook for table in HOOKS for hook in state[table].values()]
         if not all(_home(hook).startswith("transformers.") for hook in hooks):
             return f"`{name}` has a hook"

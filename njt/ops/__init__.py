@@ -5,6 +5,7 @@ from njt.core.compile import flatten  # noqa: F401
 from njt.ops import (  # noqa: F401
     autograd,
     calculus,
+    collectives,
     conversions,
     factories,
     fft,

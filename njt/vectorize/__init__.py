@@ -13,6 +13,7 @@ from njt.vectorize.api import call_vectorized, outside_the_scope, vectorize, wai
 from njt.vectorize.compile import call_in_a_graph, register
 from njt.vectorize.containers import leaves_of, zipped
 from njt.vectorize.rules.bands import band_of, read_band
+from njt.vectorize.rules.distributed import on_each_token
 from njt.vectorize.state import CannotSplit
 from njt.vectorize.subclass import Options, same_name_subclass
 from njt.vectorize.tokenwise import Tokenwise, Unproven
@@ -35,6 +36,7 @@ __all__ = [
     "leaves_of",
     "length_of",
     "note_constant",
+    "on_each_token",
     "outside_the_scope",
     "read_band",
     "register",

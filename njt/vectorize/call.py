@@ -6,6 +6,7 @@ import collections
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
+import torch.distributed as dist
 from torch import Tensor
 
 from njt.core import rules as jagged_rules
@@ -116,7 +117,7 @@ class Call:
         if name.endswith("__"):
             return name == "__setitem__" or jagged_rules.RULES.get(self.op, (None,))[0] is in_place
         is_named_so = name.endswith("_") and name not in _CHANGE_NO_ELEMENT
-        return is_named_so or bool(self.kwargs.get("inplace"))
+        return is_named_so or self.op in _IN_PLACE_COLLECTIVES or bool(self.kwargs.get("inplace"))
 
     def argument(self, at: int, keyword: str, default: Argument = None) -> Argument:
         return self.args[at] if at < len(self.args) else self.kwargs.get(keyword, default)
@@ -134,3 +135,4 @@ class Call:
 
 
 _CHANGE_NO_ELEMENT = ("requires_grad_", "detach_", "share_memory_")
+_IN_PLACE_COLLECTIVES = {dist.all_reduce, dist.broadcast} if dist.is_available() else set()

@@ -19,6 +19,7 @@ from njt._torch.autograd import (
     saved_tensors_hooks,
 )
 from njt._torch.callers import context_of_the_running_forward
+from njt._torch.distributed import is_dtensor_node
 from njt._torch.dynamo import run_eagerly
 from njt.core.scope import thread
 from njt.core.tensor import JaggedTensor
@@ -74,7 +75,11 @@ def keep_scope(scope: ScopeState) -> None:
 def adopt(scope: ScopeState, node: Argument) -> None:
     """If `node` is that of a user's Function in this call, its backward will run in the scope."""
     is_new = isinstance(node, BackwardCFunction) and "apply" not in vars(node)
-    if is_new and not is_njt_s(node) and node_number(node) >= scope.first_node:
+    if (
+        is_new
+        and not (is_njt_s(node) or is_dtensor_node(node))
+        and node_number(node) >= scope.first_node
+    ):
         replace_backward(node, _InScope(scope, _backward))
         for earlier, _ in node.next_functions:  # one Function may feed the next
             adopt(scope, earlier)

@@ -23,7 +23,7 @@ from njt.vectorize.call import (
 )
 from njt.vectorize.containers import leaves, mapped
 from njt.vectorize.copies import after_a_change, before_a_change
-from njt.vectorize.rules import constants, masks, scores, whole_batch
+from njt.vectorize.rules import constants, distributed, masks, scores, whole_batch
 from njt.vectorize.rules.fallback import without_a_rule
 from njt.vectorize.rules.questions import QUESTIONS
 from njt.vectorize.state import ANOTHER_CALL, ScopeState, current
@@ -58,6 +58,8 @@ _TAKE_A_SHAPE: dict[str, Op] = {
 def dispatch(scope: ScopeState, op: Op, args: tuple, kwargs: dict[str, Argument]) -> Argument:
     call = Call(op, args, kwargs)
     kinds = set(map(type, call.found))
+    if any(map(distributed.is_a_dtensor, kinds)) and distributed.holds_a_batch(call):
+        return distributed.on_a_sharded_batch(call)
     if kinds.isdisjoint(_NOT_SHARED) and not scope.totals_in:
         return _on_shared_tensors(scope, call)
     try:
@@ -204,6 +206,8 @@ def _by_the_rules(call: Call) -> Argument:
     has_totals = BatchTotal in map(type, call.found) or any(
         name not in TAKE_SIZES or count.value_for_one is None for count in counts
     )
+    if distributed.is_a_collective(call) and (call.is_in_place or any(map(differs, call.found))):
+        return distributed.collective(call)
     if has_totals:
         rules = RULES_WITH_TOTALS.get(name, [])
     else:

@@ -26,6 +26,7 @@ from njt.vectorize.call import Argument, Call, Op
 from njt.vectorize.containers import mapped
 from njt.vectorize.dispatch import dispatch
 from njt.vectorize.fast_path import QUESTIONS, SHARED, fast_path
+from njt.vectorize.rules import distributed
 from njt.vectorize.rules.fallback import as_tokens
 from njt.vectorize.rules.questions import size_of
 from njt.vectorize.rules.whole_batch import as_a_total_if_it_holds_one, as_totals
@@ -109,6 +110,8 @@ class Scope(ScopeState, TorchFunctionMode):
         thread.active, kwargs = None, kwargs or {}
         try:
             checkpoint.keep_scope(self)
+            if distributed.is_inside_dtensor():
+                return distributed.for_dtensor(Call(op, args, kwargs))
             is_usual = args and not (self.leak or self.totals_in or self.is_reordered)
             is_usual = is_usual and id(args[0]) not in self.constants
             result = fast_path(op, args, kwargs) if is_usual else None
@@ -124,6 +127,9 @@ class Scope(ScopeState, TorchFunctionMode):
 
     def size_of(self, x: JaggedTensor, dim: int | None) -> Argument:
         checkpoint.keep_scope(self)
+        if distributed.is_inside_dtensor():
+            with self.reopened():
+                return x.size(dim)
         return size_of(x, dim)
 
     def run_after_the_call(self, op: Op, args: tuple, kwargs: dict) -> Argument:

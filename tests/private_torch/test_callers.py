@@ -118,3 +118,10 @@ def test_the_backward_of_a_running_forward_can_be_replaced():
     assert list(autograd.expected_shape(y.grad_fn, 0)) == [3]
     assert torch.autograd.grad(y.sum(), x)[0].tolist() == [3, 3, 3]
     assert callers.context_of_the_running_forward() is None
+
+
+def test_accelerate_is_seen_gathering():
+    operations = pytest.importorskip("accelerate.utils.operations")
+    assert operations.gather.__module__ == operations.__name__
+    assert eval("ask()", {"__name__": operations.__name__, "ask": callers.accelerate_is_gathering})
+    assert not callers.accelerate_is_gathering()

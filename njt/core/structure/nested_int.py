@@ -18,6 +18,7 @@ from torch import SymInt, Tensor
 
 from njt._torch import dynamo
 from njt._torch.callers import is_outside_torch_and_njt
+from njt._torch.distributed import dtensor_is_calling
 from njt._torch.symbolic import constant_bool_node, constant_int_node
 from njt.core import rules
 from njt.core.bases import JaggedBase
@@ -31,6 +32,11 @@ _NOT_A_NUMBER = (
     "is the size of a ragged dim, not a number: each sequence has its own length. "
     "Run code that needs one through njt.vectorize(model). Or use x.lengths(), x.max_length(), or "
     "table[x.positions()] to look up by position"
+)
+ONLY_FEATURES = (
+    "A DTensor cannot shard the batch dim or a ragged dim of a jagged tensor, as SequenceParallel "
+    "does, nor take a ragged size as its shape. Use ColwiseParallel and RowwiseParallel with their "
+    "default layouts or Replicate(), and njt.hf.unpad for the tp_plan of transformers"
 )
 EXPORT_RECIPE = (
     "torch.export cannot take or return a jagged tensor. Export a module that takes the two "
@@ -61,6 +67,8 @@ def eager_parts(size: Any) -> tuple[Ragged, int] | None:
 def not_a_number(size: object, *_: object) -> NoReturn:
     if dynamo.is_making_a_size_static():
         dynamo.refuse_input(_STATIC_SHAPE if dynamo.is_building_a_graph() else EXPORT_RECIPE)
+    if dtensor_is_calling():
+        raise NotImplementedError(ONLY_FEATURES)
     raise TypeError(f"{size} {_NOT_A_NUMBER}")
 
 

@@ -49,3 +49,12 @@ def _embedding_bag(
         per_sample_weights = packed_values_as(per_sample_weights, layout).squeeze(0)
     options.update(per_sample_weights=per_sample_weights, include_last_offset=True)
     return op(data.squeeze(0), weight, layout.ragged.offsets.to(data.dtype), **options)
+
+
+@rule("aten.embedding_dense_backward")
+def _gradient_of_a_table(op: Op, gradient: JaggedTensor, ids: JaggedTensor, *args: int) -> Tensor:
+    """DTensor calls this itself, on its local tensors."""
+    if not isinstance(gradient, JaggedTensor) or not isinstance(ids, JaggedTensor):
+        raise RuntimeError("the ids and the gradient must both be jagged")
+    data, layout = to_packed(ids)
+    return op(packed_values_as(gradient, layout), data, *args)

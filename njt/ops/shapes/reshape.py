@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from njt._torch.dispatch import OpOverloadPacket
 from njt._torch.symbolic import is_known_contiguous
 from njt.core.autograd.link import as_view, buffer_of, to_packed, wrap
 from njt.core.rules import Op, name_of, rule
@@ -25,6 +26,7 @@ from njt.core.views.copied_views import copied_dense_view, copied_view
 from njt.core.views.flat_tokens import also_grouped, flat_tokens
 from njt.core.views.mutation import view_of
 from njt.kernels.common.indexing import copy_to_rows_
+from njt.ops.common.dtensor import as_rows, require_whole_sequences
 from njt.ops.common.indexing.indices import as_int
 from njt.ops.common.layouts import structure_of
 from njt.ops.common.regrouping import merge_with_ragged_dim, merges_as_view, split_ragged_dim
@@ -52,6 +54,9 @@ def _view_or_reshape(op: Op, x: JaggedTensor, *args: Any, **kwargs: Any) -> Tens
     sizes = [as_int(size) if type(size) is Tensor else size for size in as_sizes(args)]
     if op is _ATEN_VIEW and isinstance(x, JaggedTensor) and _are_the_sizes_in_cpp(x, sizes):
         return torch.ops.aten.alias(x)  # autograd's `x.view_as(x)`
+    is_aten = isinstance(op, OpOverloadPacket)
+    if is_aten and type(x) is JaggedTensor and (rows := as_rows(x, sizes)) is not None:
+        return rows
     return _reshape(x, sizes, may_copy=name_of(op) == "reshape")
 
 
@@ -78,6 +83,8 @@ def _with_new_features(op: Op, x: JaggedTensor, sizes: tuple) -> Tensor | None:
 
 @rule("view_as reshape_as")
 def _like_another(op: Op, x: Tensor, other: Tensor) -> Tensor:
+    if other is x and isinstance(x, JaggedTensor):
+        require_whole_sequences(x)  # `DTensor.from_local` makes this call
     return _reshape(x, list(other.shape), may_copy=name_of(op) == "reshape_as")
 
 

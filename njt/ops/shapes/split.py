@@ -15,6 +15,7 @@ from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import Size, guard_or_false, require, wrap_dim
 from njt.core.tensor import JaggedTensor
 from njt.core.views.mutation import view_of
+from njt.ops.common.dtensor import require_whole_sequences
 from njt.ops.common.indexing.indices import as_int
 from njt.ops.common.indexing.slices import sequences_in, slice_view, sliced, window
 from njt.ops.common.sequences import sequences
@@ -84,6 +85,8 @@ def _mean_in_units_of(ragged: Ragged, unit: Size) -> Size:
 @rule("chunk unsafe_chunk")
 def _chunk(op: Op, x: JaggedTensor, chunks: int, dim: int = 0) -> Pieces:
     require(chunks > 0, lambda: f"chunks must be positive, got {chunks}")
+    if wrap_dim(dim, x.ndim) in (0, *x._layout.dims):
+        require_whole_sequences(x)
 
     def count_of(lengths: Tensor) -> Tensor:
         counts = _ceil_div(lengths, _ceil_div(lengths, chunks).clamp_min(1))

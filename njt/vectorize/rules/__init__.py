@@ -3,6 +3,7 @@
 from njt.vectorize.rules import (  # noqa: F401
     bands,
     decompositions,
+    distributed,
     factories,
     fallback,
     indexing,

@@ -26,11 +26,15 @@ PROTOCOLS = """__dir__ _cdata _has_compatible_shallow_copy_type _is_zerotensor _
 NEED_AN_ACCELERATOR = "cuda xpu pin_memory _pin_memory record_stream"
 ON_LISTS = r"_foreach_|_fused_(?!rms)|_amp_"  # tests/ops/test_foreach.py has these
 NOT_OPS = set(f"{AUTOGRAD_STATE} {MEMORY} {PROTOCOLS} {NEED_AN_ACCELERATOR} enter_graph".split())
+# tests/integrations/test_tensor_parallel.py has these.
+NEED_RANKS = r"all_gather|all_reduce|broadcast$|reduce_scatter|wait_tensor|_wrap_t|embedding_dense"
 
 
 def test_every_rule_has_an_entry():
     assert rule_names() >= NOT_OPS
-    wanted = {name for name in rule_names() - NOT_OPS if not re.match(ON_LISTS, name)}
+    wanted = {
+        name for name in rule_names() - NOT_OPS if not re.match(f"{ON_LISTS}|{NEED_RANKS}", name)
+    }
     for op in OPS:
         if any(variant.name in wanted for variant in op.variants):
             wanted -= covered_names(op)

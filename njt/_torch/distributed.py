@@ -1,0 +1,70 @@
+"""What DTensor does with a local tensor. It calls no torch function, so only its frames tell."""
+
+import sys
+from collections.abc import Iterator
+from types import FrameType
+
+import torch
+from torch import Tensor
+
+_DTENSOR = "torch.distributed.tensor"
+
+
+def _library_frames() -> Iterator[FrameType]:
+    """Those between this call and the nearest code outside PyTorch and njt."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None:
+        if not frame.f_globals.get("__name__", "torch.").startswith(("torch.", "njt.")):
+            return
+        yield frame
+        frame = frame.f_back
+
+
+def _is_in_dtensor(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").startswith(_DTENSOR)
+
+
+def dtensor_is_calling() -> bool:
+    """Whether DTensor's own code makes this call, as it does to move or wrap a local tensor."""
+    return _DTENSOR in sys.modules and any(map(_is_in_dtensor, _library_frames()))
+
+
+def is_below_autograd() -> bool:
+    """Whether the call comes from C++, or from DTensor's dispatch. Both have the sizes of C++."""
+    return any(
+        frame.f_code.co_name == "__torch_dispatch__" or _is_in_dtensor(frame)
+        for frame in _library_frames()
+    )
+
+
+def dims_to_be_sharded() -> list[int] | None:
+    """Those of the `from_local` or the redistribution that is running. None if there is none."""
+    for frame in filter(_is_in_dtensor, _library_frames()) if _DTENSOR in sys.modules else ():
+        if frame.f_code.co_name == "from_local":
+            placements = frame.f_locals["placements"]
+        elif frame.f_code.co_name == "redistribute_local_tensor":
+            placements = frame.f_locals["target_spec"].placements
+        else:
+            continue
+        return [each.dim for each in placements if hasattr(each, "dim")]
+    return None
+
+
+def is_dtensor_node(node: object) -> bool:
+    """Whether `node` is the `grad_fn` of one of DTensor's own Functions."""
+    return getattr(node, "_forward_cls", type).__module__.startswith(_DTENSOR)
+
+
+def local_tensor_of(x: Tensor) -> Tensor:
+    """That of a DTensor, with no link to autograd. Any other tensor is its own."""
+    return getattr(x, "_local_tensor", x)
+
+
+def wait(x: Tensor) -> Tensor:
+    """Waits for the functional collective that gave `x`."""
+    return torch.ops._c10d_functional.wait_tensor(x)
+
+
+def largest_of_all_ranks(x: Tensor, group: object) -> Tensor:
+    """`group` is as a functional collective gets it: a process group, or the name of one."""
+    return wait(torch.ops._c10d_functional.all_reduce(x, "max", group))
