@@ -243,6 +243,8 @@ def all_gather_fills_only_buffers_that_fit():
     assert [each.tolist() for each in buffers] == [each.tolist() for each in ranks]
     with pytest.raises(RuntimeError, match="lengths of its rank"):
         dist.all_gather([torch.empty_like(x), torch.empty_like(x)], x)
+    with pytest.raises(NotImplementedError, match="no rule"):
+        dist.reduce(x, 0)
 
 
 def sharded_and_alone(name, **options):
@@ -351,6 +353,8 @@ def accelerate_gathers_any_lengths():
             gathered = gather(mine)
         assert gathered["ids"].tolist() == ranks[0] + ranks[1]
         assert gathered["rank"].tolist() == [0, 1]
+    with pytest.raises((TypeError, RuntimeError), match="ragged dim"):
+        accelerator().pad_across_processes(mine["ids"], dim=1)
 
 
 SAMPLES = [{"ids": list(range(at, at + n)), "at": at} for at, n in enumerate((3, 1, 4, 0, 5, 2, 6))]
@@ -363,8 +367,11 @@ class Stream(IterableDataset):
 
 @check
 def accelerate_deals_out_batches_and_gathers_each_sample_once():
-    for data in Stream(), SAMPLES:
-        loader = accelerator().prepare(DataLoader(data, 2, collate_fn=njt.data.collate))
+    from accelerate.data_loader import prepare_data_loader
+
+    for data, dispatch in (Stream(), True), (SAMPLES, True), (SAMPLES, False):
+        loader = DataLoader(data, 2, collate_fn=njt.data.collate)
+        loader = prepare_data_loader(loader, put_on_device=True, dispatch_batches=dispatch)
         seen = []
         for batch in loader:
             assert batch["ids"].tolist() == [SAMPLES[at]["ids"] for at in batch["at"]]
