@@ -59,7 +59,7 @@ Six eager modes put an op into the surroundings of a real program:
 
 | Mode | What it checks against dense |
 |---|---|
-| `autocast` | dtypes and values under autocast: the device's own, and CUDA's on a simulated device |
+| `autocast` | dtypes and values under the device's autocast, and CUDA's on a simulated device |
 | `hook` | a hook on the result, followed by a change in place |
 | `write` | that a write to a result that is a view reaches the input, or raises |
 | `forward_mode` | tangents under `no_grad` |
