@@ -77,6 +77,22 @@ def _same_gaps(k: Tensor, v: Tensor, k_layout: Layout, v_layout: Layout) -> Tens
     return k_gaps.offsets if comparable and torch.equal(k_gaps.offsets, v_gaps.offsets) else None
 
 
+def _needs_a_copy(k: Tensor, v: Tensor) -> bool:
+    """Whether the buffers are to be cast, or their heads repeated or merged, gaps and all."""
+    if any(
+        is_autocast(x) and x.dtype is not torch.get_autocast_dtype(x.device.type) for x in (k, v)
+    ):
+        return True
+    return k.ndim > 4 or k.shape[-3] != v.shape[-3]
+
+
+def _real_rows(buffer: Tensor, layout: Layout) -> Tensor:
+    if layout.gaps is None or layout.dim != 1:
+        return layout.pack(buffer)
+    # Along dim 1, the CPU's index_select first makes the whole buffer contiguous.
+    return buffer.squeeze(0).index_select(0, layout.gaps.rows).unsqueeze(0)
+
+
 def _from_dense(name: str, x: Tensor, count: Size, ndim: int) -> tuple[Tensor, Ragged]:
     """A dense batch, packed as a jagged one is."""
     x = x[(None,) * (ndim - x.ndim)]
@@ -146,8 +162,8 @@ def pack_operands(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> O
         keys.require_same(v_layout.ragged)
         k, v = buffer_of(key), buffer_of(value)  # type: ignore[arg-type]
         key_starts = _same_gaps(k, v, k_layout, v_layout)
-        if key_starts is None:
-            k, v = k_layout.pack(k), v_layout.pack(v)
+        if key_starts is None or _needs_a_copy(k, v):
+            k, v, key_starts = _real_rows(k, k_layout), _real_rows(v, v_layout), None
     if queries is not keys:
         require(
             queries.count == keys.count,

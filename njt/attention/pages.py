@@ -5,19 +5,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from njt._torch.functorch import forward_ad_is_active, functorch_is_active
+from njt._torch.symbolic import is_traced
 from njt.attention.operands import Operands, pack_operands
 from njt.core.structure import validation
 from njt.core.structure.checks import require_all
 from njt.core.structure.ragged import Ragged
-from njt.core.structure.sizes import require
+from njt.core.structure.sizes import guard_or_false, require
 from njt.core.tensor import JaggedTensor
+from njt.kernels.attention.ops import needs_grad
 from njt.kernels.common.streams import upload
 
 
 def pack_paged_operands(
     q: Tensor, k: Tensor, v: Tensor, page_table: Tensor | None, key_lengths: Any
-) -> tuple[Operands, Tensor]:
-    """Operands whose keys are the whole pool, and the flat table that `key_starts` counts along."""
+) -> tuple[Operands, Tensor | None]:
+    """Operands whose keys view the pool, and the flat table that `key_starts` counts along.
+
+    Pools that need a cast, or have no such view, give a copy of their real keys and no table.
+    """
     if page_table is None or key_lengths is None:
         raise ValueError("page_table and key_lengths must be given together")
     if any(isinstance(x, JaggedTensor) for x in (k, v, page_table)):
@@ -50,9 +56,48 @@ def pack_paged_operands(
     # With no keys at all, the pools are checked and cast as any dense keys are.
     no_keys, no_values = (x.new_empty(1, x.shape[2], 0, x.shape[3]) for x in (k, v))
     operands = pack_operands(q, no_keys, no_values, grouped=True)
-    k, v = (x.flatten(0, 1).to(operands.q.dtype) for x in (k, v))
-    keys = Ragged.from_lengths(lengths).to(q.device)
+    keys, table = Ragged.from_lengths(lengths).to(q.device), upload(table, q.device)
+    dtype, step = operands.q.dtype, _page_step(k, v)
+    if step is None or not k.dtype is v.dtype is dtype:
+        positions = keys.positions
+        places = table[keys.ids, positions // page_size], positions % page_size
+        return operands._replace(k=k[places].to(dtype), v=v[places].to(dtype), keys=keys), None
     starts = torch.arange(count + 1, device=q.device) * room
-    return operands._replace(k=k, v=v, keys=keys, key_starts=starts), upload(
-        table.flatten(), q.device
+    operands = operands._replace(k=_rows(k, step), v=_rows(v, step), keys=keys, key_starts=starts)
+    return operands, table.flatten() if step == 1 else table.flatten() * step
+
+
+def _page_step(k: Tensor, v: Tensor) -> int | None:
+    """How many pages' worth of rows lie between the starts of two pages, if a view can tell.
+
+    That is more than 1 if other heads, the values or other layers lie between them.
+    """
+    if _is_flat(k) and _is_flat(v):
+        return 1
+    # The rows between two pages overlap other data, which no derivative or graph could follow.
+    if is_traced(k) or is_traced(v) or needs_grad(k, v):
+        return None
+    if functorch_is_active() or forward_ad_is_active():
+        return None
+    k_span, v_span = (x.stride(1) * x.shape[1] for x in (k, v))
+    step = k.stride(0) // k_span if k_span else 0
+    fits = step > 0 and (k.stride(0), v.stride(0)) == (step * k_span, step * v_span)
+    return step if fits and k.numel() and v.numel() else None
+
+
+def _is_flat(pool: Tensor) -> bool:
+    """Whether its pages and their rows merge into one dim without a copy."""
+    pages, page_size = pool.shape[:2]
+    return (
+        guard_or_false(pool.stride(0) == pool.stride(1) * page_size)
+        or guard_or_false(pages <= 1)
+        or guard_or_false(page_size == 1)
     )
+
+
+def _rows(pool: Tensor, step: int) -> Tensor:
+    """A (rows, heads, size) view of the pool, in which its page `p` is page `p * step`."""
+    if step == 1:
+        return pool.flatten(0, 1)
+    pages, page_size, *rest = pool.shape
+    return pool.as_strided([((pages - 1) * step + 1) * page_size, *rest], pool.stride()[1:])

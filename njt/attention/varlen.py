@@ -159,7 +159,9 @@ def _call(
         return operands, masked_call(operands, options, attn_mask)
     operands, table = pack_paged_operands(q, k, v, page_table, key_lengths)
     call = masked_call(operands, options, attn_mask)
-    return operands, call._replace(page_table=table, page_size=k.shape[1])
+    if table is not None:
+        call = call._replace(page_table=table, page_size=k.shape[1])
+    return operands, call
 
 
 def _with_biases(call: Call, slopes: Tensor | None, sinks: Tensor | None) -> Call:

@@ -8,7 +8,7 @@ from njt.attention.call import Call
 from njt.attention.facts import CallFacts, Environment, trains
 from njt.kernels.attention import cuda_attention
 from njt.kernels.attention.cuda_adapters import Launch
-from njt.kernels.attention.cuda_launch import padded_head_sizes
+from njt.kernels.attention.cuda_launch import has_aligned_layout, padded_head_sizes
 from njt.kernels.attention.ops import Results
 
 HALF = (torch.float16, torch.bfloat16)
@@ -35,11 +35,13 @@ def head_size(kernel: str, facts: CallFacts) -> int:
 
 
 def reads_gaps(kernel: str, call: Call) -> bool:
-    """Backward cannot skip gaps, and padding the heads would copy the gaps too."""
+    """Backward cannot skip gaps, and padding or aligning the heads would copy the gaps too."""
     sizes = call.k.shape[2], call.v.shape[2]
     if call.page_table is not None and kernel != "flash":
         return False
-    return not trains(call) and padded_head_sizes(kernel, call.k.dtype, *sizes) == sizes
+    if trains(call) or padded_head_sizes(kernel, call.k.dtype, *sizes) != sizes:
+        return False
+    return has_aligned_layout(call.k) and has_aligned_layout(call.v)
 
 
 def run(kernel: str, call: Call) -> Results:

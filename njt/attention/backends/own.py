@@ -11,7 +11,7 @@ from typing import Any
 from njt.attention.call import Call
 from njt.attention.facts import CallFacts, Environment, trains
 from njt.kernels.attention import attention, attention_qkvpacked
-from njt.kernels.attention.ops import Results
+from njt.kernels.attention.ops import Results, needs_grad
 from njt.kernels.attention.regimes import MOST_HEAD_SIZE
 from njt.kernels.common import triton_switch
 
@@ -19,6 +19,7 @@ from njt.kernels.common import triton_switch
 @dataclass
 class _OwnBackend:
     kernel_reasons: Callable[[CallFacts, Environment], Iterable[str]]
+    needs_adjacent_features: bool = False  # or it copies the operand, gaps and all
 
     def unsupported_reasons(self, facts: CallFacts, environment: Environment) -> Iterator[str]:
         yield from self.kernel_reasons(facts, environment)
@@ -28,8 +29,11 @@ class _OwnBackend:
             yield "it gives no gradient for alibi_slopes"
 
     def reads_gaps(self, call: Call) -> bool:
-        if call.page_table is not None:
-            return not trains(call)
+        if self.needs_adjacent_features and (call.k.stride(2) != 1 or call.v.stride(2) != 1):
+            return False
+        # Backward has no pages, and makes gradients of the buffers' size even if none is wanted.
+        if trains(call) and (call.page_table is not None or not needs_grad(call.k, call.v)):
+            return False
         return call.key_bias is None  # which has a row for each real key
 
     def run(self, call: Call) -> Results:
@@ -65,5 +69,5 @@ def _triton_reasons(facts: CallFacts, environment: Environment) -> Iterator[str]
 
 
 native = _OwnBackend(_native_reasons)
-triton = _OwnBackend(_triton_reasons)
+triton = _OwnBackend(_triton_reasons, needs_adjacent_features=True)
 tiled = _OwnBackend(lambda facts, environment: ())

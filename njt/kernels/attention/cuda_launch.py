@@ -137,6 +137,15 @@ def _longest(offsets: Tensor, bound: int, rows: int, most_slots: int) -> int:
     return bound
 
 
+def has_aligned_layout(tensor: Tensor) -> bool:
+    """Whether `aligned` leaves it in place, if its storage is aligned. A graph can ask this."""
+    row, head, feature = tensor.stride()
+    step = _ALIGNMENT // tensor.element_size()
+    if feature != 1 or row == 0 or head == 0:
+        return False
+    return all(place % step == 0 for place in (row, head, tensor.storage_offset()))
+
+
 def aligned(tensor: Tensor, size: int) -> Tensor:
     """`tensor` with `size` features, which are adjacent and start on a 16-byte boundary."""
     if tensor.shape[2] != size:
