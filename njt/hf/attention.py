@@ -171,7 +171,7 @@ def _attend(
     own, scope = own_setting(getattr(module, "config", None) or _AnySetting), thread.active
     stock_arguments = module, query, key, value, attention_mask, *args
     if scope is None or args:
-        return _stock_attention(module, own)(*stock_arguments, **options)
+        return stock_attention(module, own)(*stock_arguments, **options)
     bias, softcap = options.get("position_bias"), options.get("softcap")
     sinks = sinks_in(options)
     dropout, scale = options.get("dropout", 0.0), options.get("scaling")
@@ -204,7 +204,7 @@ def _attend(
         )
         return out.transpose(1, 2).contiguous(), None
     if softcap is not None or sinks is not None or (own == "eager" and bias is None):
-        return _stock_attention(module, "eager")(*stock_arguments, **options)
+        return stock_attention(module, "eager")(*stock_arguments, **options)
     hides_the_future = mask is None and band is not None and band.right == 0
     if bias is not None:
         if hides_the_future:
@@ -238,7 +238,7 @@ def _with_bias(mask: Tensor, bias: Tensor) -> Tensor:
     return bias + mask
 
 
-def _stock_attention(module: nn.Module, name: str) -> Any:
+def stock_attention(module: nn.Module, name: str) -> Any:
     if name != "eager":
         return _tables()[0][name]
     return sys.modules[type(module).forward.__module__].eager_attention_forward

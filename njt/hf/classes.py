@@ -11,6 +11,7 @@ from torch import nn
 
 from njt.hf import (
     attention,
+    continuous,
     forward,
     generation,
     models,
@@ -79,6 +80,8 @@ def _unpadded_class(stock: Any, serve: Callable[..., Any]) -> type:
     def unpadded_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if hasattr(self, "njt_is_restored") or not hasattr(self, "njt_stock_forward"):
             return _stock_method(self, stock, "forward")(*args, **kwargs)
+        if serve is forward.forward and continuous.is_a_step(kwargs):
+            return continuous.forward(self, args, kwargs)
         return serve(self, args, kwargs)
 
     def train(self: Any, mode: bool = True) -> Any:
