@@ -1,3 +1,4 @@
+import abc
 import collections
 import contextlib
 import contextvars
@@ -341,6 +342,23 @@ def test_equal_values_and_unread_attributes_keep_the_graph():
     model = Scaled(lambda m: m.held[0], held=[1.5], steps_done=0)
     equal = {"held": [float("1.5")], "steps_done": 1, "best_loss": torch.ones(())}
     assert count_compiles_around(lambda: vars(model).update(equal), model) == 1
+
+
+def test_a_subclass_hook_of_another_package_is_not_followed():
+    asked = []
+
+    class Interface(abc.ABC):  # noqa: B024
+        pass
+
+    class Other(Interface):  # the check reaches it, but no attribute does
+        @classmethod
+        def __subclasshook__(cls, subclass):
+            asked.append(subclass)
+            return NotImplemented
+
+    model = Scaled(lambda m: 2 if isinstance(m, Interface) else 3)
+    assert_compiled_as_alone(compiled_whole(model)[0], model, some_sequences())
+    assert asked
 
 
 def test_a_graph_follows_a_hook_on_all_modules():

@@ -1,5 +1,6 @@
 """Watches the functions that a trace runs, and stops a call that a graph would not repeat."""
 
+import abc
 import enum
 import functools
 import operator
@@ -53,6 +54,8 @@ _PURE_BUILTINS = frozenset(
 )
 # The collector runs a finalizer anywhere. The others are transformers', and act only once.
 _UNWATCHED = ("__del__", "warning_once", "info_once")
+# It runs subclass hooks, which any package may add, only until it has cached their answer.
+_ABC_CHECK = abc.ABCMeta.__subclasscheck__.__code__
 # Transformers' own, which prepare a model once and keep no tensor. What they change may stay.
 _SET_UPS = ("_can_set_attn_implementation", "install_all_output_capturing_hooks")
 _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9  # of `type.__flags__`
@@ -155,9 +158,10 @@ def watching(
                 while after_muted:
                     after_muted.pop()()
         elif event == "call":
-            if role_in(frame) is Role.TRACER or frame.f_code.co_name in _UNWATCHED:
+            code = frame.f_code
+            if role_in(frame) is Role.TRACER or code.co_name in _UNWATCHED or code is _ABC_CHECK:
                 muted = frame
-            elif frame.f_code.co_name in _SET_UPS:
+            elif code.co_name in _SET_UPS:
                 muted = frame
                 after_muted.append(on_set_up())
             else:
