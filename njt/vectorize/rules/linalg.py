@@ -47,16 +47,17 @@ def _cdist(call: Call) -> Argument:
     return _of_two_matrices(call, call.tensors[0], call.tensors[1], (-1, -1))
 
 
-@rule("linalg_solve_triangular")
-def _solve(call: Call) -> Argument:
+@rule("linalg_solve_triangular _sparse_mm")
+def _on_each_column(call: Call) -> Argument:
+    """A shared matrix acts on a second one, whose columns are tokens."""
     if differs(call.args[0]) or not call.kwargs.get("left", True) or not is_tokens(call.args[1]):
         raise Declined
     x = call.args[1]
     if x.axis.dim != x.ndim - 1 or call.args[0].ndim > x.ndim:
         raise Declined
-    solved = call.op(call.args[0], in_any_order(x), **call.kwargs)  # each column alone
+    columns = call.op(call.args[0], in_any_order(x), *call.args[2:], **call.kwargs)
     return from_stack(
-        stack_of_rows(solved, x.count, x.sizes_for_one()[-1], Axis(x.ndim - 1)), x.axis
+        stack_of_rows(columns, x.count, x.sizes_for_one()[-1], Axis(x.ndim - 1)), x.axis
     )
 
 
