@@ -104,6 +104,7 @@ def call_vectorized(
         )
 
     if is_nested:
+        checkpoint.keep_scope(thread.active)  # the scopes of the groups leave a checkpoint to it
         return run()
     scope, result = Scope(), None
     try:

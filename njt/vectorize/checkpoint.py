@@ -19,13 +19,14 @@ from njt._torch.autograd import (
     saved_tensors_hooks,
 )
 from njt._torch.callers import context_of_the_running_forward
+from njt._torch.dispatch import without_mode
 from njt._torch.distributed import is_dtensor_node
 from njt._torch.dynamo import run_eagerly
 from njt.core.scope import thread
 from njt.core.tensor import JaggedTensor
 from njt.vectorize.call import Argument
 from njt.vectorize.containers import leaves
-from njt.vectorize.state import ScopeState, current
+from njt.vectorize.state import Current, ScopeState, current
 from njt.vectorize.values.base import ScopedTensor
 from njt.vectorize.values.batch_total import BatchTotal
 from njt.vectorize.values.per_sequence import (
@@ -60,12 +61,36 @@ class _InScope:
             return self.function(*args)
 
 
+class _OutOfScope:
+    """A hook of a checkpoint around the whole call, which saves the inputs of checkpoints inside.
+
+    Its second run has another scope, so a value of this scope is kept as it is.
+    """
+
+    def __init__(self, hook: Callable[[Argument], Argument]) -> None:
+        self.hook = hook
+
+    def __call__(self, saved: Argument) -> Argument:
+        if type(saved) in (PerSequence, BatchTotal):
+            with saved.scope.reopened():
+                return saved.holding(saved.held)  # a node must not hold its own result
+        if isinstance(saved, ScopedTensor):
+            return saved
+        scope = thread.active
+        with Current(None), contextlib.nullcontext() if scope is None else without_mode(scope):
+            return self.hook(saved)
+
+
 def keep_scope(scope: ScopeState) -> None:
     """Call this before each op."""
-    # The usual kind of checkpoint runs again when a saved tensor is first unpacked.
+    # The usual kind of checkpoint runs again when a saved tensor is first unpacked. One that lies
+    # around the whole call makes that call again, and so opens a scope of its own.
     hooks = saved_tensors_hooks()
-    if hooks is not None and type(hooks[1]) is not _InScope:
-        replace_saved_tensors_hooks(hooks[0], _InScope(scope, hooks[1]))
+    if hooks is not None and type(hooks[1]) not in (_InScope, _OutOfScope):
+        if hooks == scope.outer_hooks:
+            replace_saved_tensors_hooks(*map(_OutOfScope, hooks))
+        else:
+            replace_saved_tensors_hooks(hooks[0], _InScope(scope, hooks[1]))
     if not forward_grad_is_enabled() and not torch.is_inference_mode_enabled():
         ctx = context_of_the_running_forward()
         if ctx is not None and any(ctx.needs_input_grad):

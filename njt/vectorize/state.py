@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from njt._torch.autograd import next_node_number
+from njt._torch.autograd import next_node_number, saved_tensors_hooks
 from njt.core.scope import thread
 from njt.core.structure.sizes import Size
 
@@ -59,6 +59,7 @@ class ScopeState:
         self.serial, self.is_group, self.depth = next(_serials), is_group, 0
         self.device = torch.device("cpu")  # of a length that is returned
         self.is_needed_in_backward, self.first_node = False, next_node_number()
+        self.outer_hooks = saved_tensors_hooks()  # such as those of a checkpoint around the call
         self.contexts: list[Callable[[], contextlib.AbstractContextManager]] = []  # for backward
         self.lengths: dict[tuple[int, int, int], Length] = {}
         self.wrappers: weakref.WeakValueDictionary[int, ScopedTensor]

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import njt
 from njt.core.structure.grid import Grid
 from tests.support import dense_models
-from tests.support.alone import LENGTH_SETS, alone, assert_as_alone, together
+from tests.support.alone import LENGTH_SETS, alone, assert_as_alone, gradients_of, together
 
 LENGTHS = LENGTH_SETS[0]
 
@@ -97,7 +97,71 @@ def test_third_party_models(name):
         assert_as_alone(model, random_ids(lengths), list(model.parameters()))
 
 
+def test_a_sparse_matrix_multiplies_flattened_tokens():
+    values = torch.randn(3, requires_grad=True)
+
+    def forward(x):
+        matrix = torch.sparse_coo_tensor(
+            [[0, 1, 4], [3, 0, 2]], values, (5, 4), check_invariants=True
+        )
+        return torch.sparse.mm(matrix, x.reshape(-1, 4).t()).t().reshape(*x.shape[:2], 5)
+
+    sequences = [torch.randn(n, 4, requires_grad=True) for n in LENGTHS]
+    assert_as_alone(forward, sequences, [values, *sequences])
+
+
+def unsqueezed(rows, is_dropped):
+    return (rows * rows.sum(-1).unsqueeze(-1)).unsqueeze(-1).squeeze(-1)
+
+
+def filled_in_place(rows, is_dropped):
+    rows.masked_fill_(is_dropped.unsqueeze(-1), 0.0)
+    return rows
+
+
+@pytest.mark.parametrize("expert", [unsqueezed, filled_in_place])
+def test_routed_rows_keep_their_origins(expert):
+    def forward(x, way_back=torch.argsort):
+        tokens = x.flatten(0, 1)
+        choice, order = (tokens[:, 0] > 0).long().sort(stable=True)
+        return expert(tokens[order], choice == 0)[way_back(order)].view(x.shape)
+
+    torch.manual_seed(0)
+    sequences = [torch.randn(n, 4, requires_grad=True) for n in LENGTHS]
+    assert_as_alone(forward, sequences, sequences)
+    with pytest.raises(RuntimeError):
+        together(lambda x: forward(x, way_back=lambda order: order), sequences)
+
+
 # Training
+
+
+@pytest.mark.parametrize("split", [False, True])
+@pytest.mark.parametrize("has_one_inside", [False, True])
+def test_a_checkpoint_may_lie_around_the_call(has_one_inside, split):
+    layer, table = nn.Linear(4, 4), torch.randn(12, 4, requires_grad=True)
+
+    def block(x, scale, places):
+        return layer(x * scale * places).sin() * (2 if split and x.shape[1] > 4 else 1)
+
+    def forward(x, scale):
+        given = x / x.shape[1], scale[:, None].cos(), table[: x.shape[1]].cos()
+        return checkpoint(block, *given, use_reentrant=False) if has_one_inside else block(*given)
+
+    def whole(x):
+        y = njt.vectorize(forward, split=split, batched="scale")(x.cos(), x.sum(1))
+        return y * x.amax(1, keepdim=True)
+
+    sequences = [torch.randn(n, 4, requires_grad=True) for n in LENGTHS]
+    leaves = [*sequences, table, *layer.parameters()]
+    outputs = checkpoint(whole, njt.as_nested_tensor(sequences), use_reentrant=False).unbind()
+    assert_close([*outputs, *gradients_of(outputs, leaves)], alone(whole, sequences, leaves))
+
+
+def test_a_checkpoint_may_lie_around_an_inner_call_that_splits():
+    inner = njt.vectorize(lambda x: x.sin() * (2 if x.shape[1] > 4 else 1), split=True)
+    sequences = [torch.randn(n, 4, requires_grad=True) for n in LENGTHS]
+    assert_as_alone(lambda x: checkpoint(inner, x, use_reentrant=False), sequences, sequences)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
