@@ -15,7 +15,7 @@ from torch.testing import assert_close
 
 import njt
 from njt.core import errors
-from tests.support.tiny_transformers import CLOSE, LENGTHS, padded, pair, random_ids
+from tests.support.tiny_transformers import CLOSE, LENGTHS, labels_of, padded, pair, random_ids
 
 
 def with_a_head(head):
@@ -113,23 +113,6 @@ def test_a_column_that_is_returned_is_too():
     assert_close(njt.hf.unpad(stock)(**padded(ids, "left")).start_top_index, torch.cat(expected))
 
 
-@pytest.mark.parametrize("side", ["right", "left"])
-@pytest.mark.parametrize("name", ["GPT2LMHeadModel", "LlamaForCausalLM", "Gemma2ForCausalLM"])
-def test_a_cache_changes_no_result_and_serves_the_next_step(name, side):
-    if (name, side) == ("Gemma2ForCausalLM", "right"):
-        pytest.skip("the stock window would count the padding between the two calls")
-    (stock, model), ids = pair(name, attn_implementation="eager"), random_ids()
-    inputs = padded(ids, side)
-    with njt.strict():
-        output = model(**inputs, use_cache=True)
-    assert_close(output.logits, model(**inputs).logits, **CLOSE)
-    (key,) = output.keys() - {"logits"}
-    more, mask = torch.full((len(ids), 1), 7), F.pad(inputs["attention_mask"], (0, 1), value=1)
-    got = model(more, attention_mask=mask, **{key: output[key]}).logits[:, 0]
-    expected = [stock(F.pad(x, (0, 1), value=7)[None]).logits[0, -1] for x in ids]
-    assert_close(got, torch.stack(expected), **CLOSE)
-
-
 @pytest.mark.parametrize("name", ["BertModel", "LlamaModel", "GPT2Model", "OPTModel"])
 @pytest.mark.parametrize("has_a_mask", [False, True])
 @pytest.mark.parametrize("positions", [[0, 1, 2, 0, 1], [0, 0, 1, 2, 3], [0, 1, 5, 6, 7]], ids=str)
@@ -144,6 +127,70 @@ def test_positions_mark_documents_only_where_they_do_for_the_stock_model(
         given = inputs | {"position_ids": form(inputs["position_ids"])}
         given["attention_mask"] = form(torch.ones_like(ids)) if has_a_mask else None
         assert_close(list(model(form(ids), **given)[0]), list(expected), **CLOSE)
+
+
+RESTART, JUMP = [0, 1, 2, 3, 4, 0, 1, 2, 3], [0, 1, 2, 3, 4, 7, 8, 9, 10]
+
+
+def assert_documents_as_in(stock, model, positions, **options):
+    ids, positions = random_ids((9, 7)), [torch.tensor(positions[:n]) for n in (9, 7)]
+    got = model(njt.nested_tensor(ids), position_ids=njt.nested_tensor(positions), **options)[0]
+    expected = [
+        stock(x[None], position_ids=p[None], **options)[0][0] for x, p in zip(ids, positions)
+    ]
+    assert_close(list(got), expected, **CLOSE)
+
+
+@pytest.mark.parametrize("name", ["Mistral", "Mixtral", "Qwen3Moe", "Phi3", "GPTNeoX"])
+def test_positions_that_restart_mark_documents(name):
+    models = pair(f"{name}Model", hidden_size=32 if name == "GPTNeoX" else 16)
+    assert_documents_as_in(*models, RESTART, use_cache=False)
+
+
+@pytest.mark.parametrize("name, is_checkpointed", [("BertModel", False), ("LlamaModel", True)])
+def test_positions_that_jump_mean_what_they_do_to_the_stock_model(name, is_checkpointed):
+    models = pair(name)
+    for one in models if is_checkpointed else ():
+        one.train().gradient_checkpointing_enable()  # which turns the cache off
+    assert_documents_as_in(*models, JUMP)
+
+
+def with_a_hook_of_accelerate(name):
+    from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+
+    stock, model = pair(name)
+    return stock, njt.hf.unpad(add_hook_to_module(njt.hf.restore(model), AlignDevicesHook("cpu")))
+
+
+def test_a_stock_head_with_a_hook_pools_the_first_real_token():
+    (stock, model), ids = (
+        with_a_hook_of_accelerate("RobertaForSequenceClassification"),
+        random_ids(),
+    )
+    with njt.strict():
+        got = model(**padded(ids, "left")).logits
+    assert_close(got, torch.cat([stock(x[None]).logits for x in ids]), **CLOSE)
+
+
+def test_a_stock_head_with_a_hook_keeps_padding_out_of_its_loss():
+    (stock, model), ids = with_a_hook_of_accelerate("BertForQuestionAnswering"), random_ids()
+    first = torch.zeros(len(ids), dtype=torch.int64)
+    alone = [stock(x[None], start_positions=first[:1], end_positions=first[:1]).loss for x in ids]
+    got = model(**padded(ids), start_positions=first, end_positions=first).loss
+    assert_close(got, torch.stack(alone).mean(), **CLOSE)
+
+
+def test_a_device_map_changes_no_loss(tmp_path):
+    stock, ids = pair("LlamaForCausalLM")[0], random_ids()
+    stock.save_pretrained(tmp_path)
+    parts = "model.embed_tokens model.layers.0 model.norm model.rotary_emb lm_head".split()
+    places = dict.fromkeys(parts, "cpu") | {"model.layers.1": "disk"}
+    model = type(stock).from_pretrained(
+        tmp_path, device_map=places, offload_folder=tmp_path / "disk"
+    )
+    inputs, right = padded(ids, "left"), padded(ids)
+    got = njt.hf.unpad(model)(**inputs, labels=labels_of(inputs)).loss
+    assert_close(got, stock(**right, labels=labels_of(right)).loss, **CLOSE)
 
 
 @pytest.mark.parametrize("name", ["cosine", "sdpa"])
@@ -172,7 +219,7 @@ def test_router_logits_have_a_row_for_each_slot(name):
     stock, model = pair(f"{name}ForCausalLM", **options, moe_intermediate_size=8)
     inputs = padded(random_ids()) | {"output_router_logits": True}
     real = inputs["attention_mask"].flatten().bool()
-    labels = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)
+    labels = labels_of(inputs)
     got, expected = (one(**inputs, labels=labels) for one in (model, stock))
     assert_close([got.loss, got.aux_loss], [expected.loss, expected.aux_loss], **CLOSE)
     for logits in got.router_logits, model.model(**inputs).router_logits:

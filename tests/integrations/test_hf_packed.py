@@ -2,6 +2,8 @@
 
 import copy
 import gc
+import subprocess
+import sys
 import threading
 import weakref
 
@@ -16,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 import njt
 from njt.hf import proof
 from tests.support.alone import gradients_of
-from tests.support.tiny_transformers import CLOSE, padded, pair, random_ids
+from tests.support.tiny_transformers import CLOSE, labels_of, padded, pair, random_ids
 
 
 def route_of(model, **inputs):
@@ -103,6 +105,29 @@ def test_patched_code_is_followed(monkeypatch, owner):
     assert_as_alone(stock, model)
 
 
+def test_a_loss_function_on_the_model_is_followed():
+    def smoothed(logits, labels, vocab_size, **_):
+        scores, targets = logits[:, :-1].reshape(-1, vocab_size), labels[:, 1:].reshape(-1)
+        return F.cross_entropy(scores, targets, label_smoothing=0.1)
+
+    (stock, model), inputs = pair("LlamaForCausalLM"), padded(random_ids())
+    inputs["labels"] = labels_of(inputs)
+    assert route_of(model, **inputs) == "packed"
+    stock.loss_function = model.loss_function = smoothed
+    assert_close(model(**inputs).loss, stock(**inputs).loss, **CLOSE)
+
+
+def test_a_method_on_the_model_is_followed():
+    def causal(embedding_output, **_):
+        length = embedding_output.shape[1]
+        return torch.full((length, length), -1e9).triu(1)[None, None], None
+
+    stock, model = pair("BertModel")
+    assert route_of(model) == "packed"
+    stock._create_attention_masks = model._create_attention_masks = causal
+    assert_as_alone(stock, model)
+
+
 def test_a_hook_for_all_modules_is_followed():
     def mix(module, _, output):
         return running_mean(output) if isinstance(module, nn.Embedding) else None
@@ -135,6 +160,14 @@ def test_adapters_are_followed():
         assert_close(model(**padded(ids)).logits[2], stock(ids[2][None]).logits[0], **CLOSE)
 
 
+def test_an_adapter_with_a_sparse_matrix_is_served():
+    import peft
+
+    config = peft.FrodConfig(target_modules=["q_proj", "up_proj"])
+    stock = peft.get_peft_model(pair("LlamaForCausalLM")[0], config).eval()
+    assert_as_alone(stock, njt.hf.unpad(copy.deepcopy(stock)))
+
+
 def test_train_is_followed_and_draws_what_the_scope_draws():
     model, inputs = pair("BertModel")[1], padded(random_ids())
     evaluated, results = model(**inputs)[0], []
@@ -156,13 +189,16 @@ def test_checkpointing_is_followed(reentrant):
     assert route_of(model) == "packed"
     batches = [padded(random_ids(lengths)) for lengths in ((5, 1, 9), (7, 8))]
     for one in stock, model:
-        labels = [x["input_ids"].masked_fill(x["attention_mask"] == 0, -100) for x in batches]
+        labels = map(labels_of, batches)
         sum(one(**x, labels=y).loss for x, y in zip(batches, labels)).backward()
     assert_close(*([p.grad for p in one.parameters()] for one in (model, stock)), **CLOSE)
 
 
-def test_the_first_call_may_lie_in_the_user_s_checkpoint():
+@pytest.mark.parametrize("route", ["packed", "vectorized"])
+def test_the_first_call_may_lie_in_the_user_s_checkpoint(route):
     (stock, model), inputs = pair("LlamaModel"), padded(random_ids())
+    if route == "vectorized":
+        model.norm.register_forward_hook(lambda *_: None)
     for one in stock, model:
         states = checkpoint(lambda one=one: one(**inputs)[0], use_reentrant=False)
         states[inputs["attention_mask"].bool()].sin().sum().backward()
@@ -198,6 +234,91 @@ def test_a_proof_keeps_no_model_alive():
         assert weight() is None
     finally:
         gc.enable()
+
+
+def test_a_proof_keeps_no_removed_layer_alive():
+    model, inputs = pair("LlamaForCausalLM")[1], padded(random_ids())
+    model(**inputs)
+    weight = weakref.ref(model.model.layers[1].mlp.up_proj.weight)
+    del model.model.layers[1]
+    model(**inputs)
+    gc.collect()
+    assert weight() is None
+
+
+def test_a_masked_prompt_does_not_spoil_the_proof():
+    model, inputs = pair("LlamaForCausalLM")[1], padded(random_ids((20, 15)))
+    model(**inputs, labels=labels_of(inputs).index_fill(1, torch.arange(12), -100))
+    assert njt.hf.explain(model, **inputs, labels=labels_of(inputs)).steps[0][1] == "packed"
+
+
+def test_compiling_something_else_keeps_the_route():
+    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(2))
+    assert route_of(pair("LlamaModel")[1]) == "packed"
+
+
+def test_a_thread_that_outlives_the_main_one_gets_its_proof(request):
+    code = """
+import threading, njt
+from tests.support.tiny_transformers import padded, pair, random_ids
+
+def work(model):
+    threading.main_thread().join()
+    print(njt.hf.explain(model, **padded(random_ids())).route)
+
+threading.Thread(target=work, args=pair("BertModel")[1:]).start()
+"""
+    options = {"cwd": request.config.rootpath, "capture_output": True, "text": True}
+    done = subprocess.run([sys.executable, "-c", code], check=True, **options)
+    assert done.stdout.strip() == "packed", done.stderr
+
+
+def sines(x):
+    return sum(row.sin().sum() for row in x.unbind())
+
+
+# The model, its options, and from its output a loss and a tensor on the way there.
+ON_THE_WAY = {
+    "hidden states": (
+        "BertModel",
+        lambda ids: {"output_hidden_states": True},
+        lambda out: (sines(out[0]) + sines(out.hidden_states[1]), out.hidden_states[1]),
+    ),
+    "hidden states under a head": (
+        "BertForSequenceClassification",
+        lambda ids: {"output_hidden_states": True},
+        lambda out: (sines(out.logits), out.hidden_states[1]),
+    ),
+    "logits": (
+        "LlamaForCausalLM",
+        lambda ids: {"labels": ids, "num_items_in_batch": 7},
+        lambda out: (out.loss, out.logits),
+    ),
+    "pooled states": ("BertModel", lambda ids: {}, lambda out: (sines(out.pooler_output), out[0])),
+    "router logits": (
+        "MixtralModel",
+        lambda ids: {"output_router_logits": True},
+        lambda out: (sines(out[0]), out.router_logits[0]),
+    ),
+}
+
+
+@pytest.mark.parametrize("is_retained", [False, True])
+@pytest.mark.parametrize("case", ON_THE_WAY)
+def test_an_output_gets_the_gradient_of_those_that_follow_from_it(case, is_retained):
+    name, options_for, parts_of = ON_THE_WAY[case]
+
+    def gradient(model, ids):
+        loss, tensor = parts_of(model(ids, **options_for(ids)))
+        if is_retained:
+            tensor.retain_grad()
+            loss.backward()
+        found = tensor.grad if is_retained else torch.autograd.grad(loss, tensor)[0]
+        return torch.cat(found.unbind()) if found.ndim == 3 else found
+
+    (stock, model), ids = pair(name), random_ids()
+    expected = torch.cat([gradient(stock, sequence[None]) for sequence in ids])
+    assert_close(gradient(model, njt.nested_tensor(ids)), expected, rtol=1e-3, atol=1e-3)
 
 
 def test_threads_share_a_model():

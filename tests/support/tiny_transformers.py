@@ -18,6 +18,8 @@ _OWN = {
     "Gemma2": _GROUPED | {"sliding_window": 3, "attn_logit_softcapping": 0.5},
     "GptOss": _GROUPED | {"sliding_window": 3, "num_local_experts": 4},
     "Mixtral": _GROUPED | {"num_local_experts": 4},
+    "Mistral": _GROUPED,
+    "Qwen3Moe": _GROUPED | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8},
     "ModernBert": {"local_attention": 4, "cls_token_id": 1, "sep_token_id": 2, "eos_token_id": 2},
     "T5": {"d_ff": 16, "d_kv": 4, "num_decoder_layers": 2, "decoder_start_token_id": 0},
     "Bart": {"decoder_layers": 1, "decoder_attention_heads": 4, "forced_eos_token_id": None},
@@ -42,3 +44,7 @@ def random_ids(lengths=LENGTHS):
 def padded(ids, side="right"):
     rows = pad_sequence(ids, True, 0, padding_side=side)
     return {"input_ids": rows, "attention_mask": (rows != 0).long()}
+
+
+def labels_of(inputs):
+    return inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)
