@@ -146,6 +146,16 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def will_run(node: torch.autograd.graph.Node) -> bool:
+    """Whether the running backward runs this node, or takes its gradient."""
+    return torch._C._will_engine_execute_node(node)
+
+
+def retains_the_graph() -> bool:
+    """The `retain_graph` of the running backward."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
 def replace_backward(ctx: Any, around: Callable[..., object]) -> None:
     """The engine will call `around(ctx, backward, *gradients)`, for this one node."""
     node = weakref.ref(ctx)  # a cycle would keep the saved tensors until the next collection

@@ -11,6 +11,7 @@ from torch.autograd.graph import GradientEdge
 
 from njt._torch.autograd import any_requires_grad, base_of, is_registering_a_multi_grad_hook
 from njt._torch.dispatch import without_torch_function
+from njt.core.autograd.bypasses import bypasses_of, gradients_with_bypasses
 from njt.core.autograd.hooks import Hook, hook_data, is_a_hidden_view
 from njt.core.autograd.link import (
     LINK_NODES,
@@ -182,6 +183,10 @@ def _backward(
 ) -> None:
     if inputs is not None:
         inputs = _as_tuple(inputs)
+        if any(map(bypasses_of, inputs)):
+            raise NotImplementedError(
+                "a fused kernel or a Function went around an input. Use torch.autograd.grad"
+            )
         for tensor in inputs:
             if isinstance(tensor, JaggedTensor) and not tensor.is_leaf:
                 tensor.retain_grad()
@@ -202,7 +207,11 @@ def _grad(
         raise NotImplementedError("is_grads_batched needs dense outputs and inputs: use packed()")
     roots, gradients = _dense_roots(outputs, grad_outputs)
     targets = [gradient_target(tensor) for tensor in inputs]
-    found = list(op(roots, targets, gradients, **options))
+    if any(bypasses := [bypasses_of(tensor) for tensor in inputs]):
+        flags = {name: bool(options.get(name)) for name in ("create_graph", "allow_unused")}
+        found = gradients_with_bypasses(roots, targets, gradients, bypasses, **flags)
+    else:
+        found = list(op(roots, targets, gradients, **options))
     with torch.set_grad_enabled(options.get("create_graph", False)):
         for at, (tensor, target, gradient) in enumerate(zip(inputs, targets, found)):
             if gradient is None and materialize_grads:

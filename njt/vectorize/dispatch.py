@@ -5,6 +5,7 @@ import dataclasses
 import torch
 from torch import Tensor
 
+from njt._torch.autograd import forward_grad_is_enabled
 from njt.core.errors import explain
 from njt.core.tensor import JaggedTensor, SequenceFirst
 from njt.core.two_level.tensor import TwoLevelTensor
@@ -34,14 +35,17 @@ from njt.vectorize.values.lazy_mask import LazyMask
 from njt.vectorize.values.lazy_scores import LazyScores
 from njt.vectorize.values.length import Length
 from njt.vectorize.values.per_sequence import (
+    FIRST,
     PerSequence,
     count_among,
     differs,
     for_the_caller,
     from_sequence_first,
     is_regular,
+    per_sequence,
     require_count,
     shape_of,
+    stack_of,
 )
 
 _SCOPED = frozenset([PerSequence, LazyMask, LazyScores, BatchTotal, Length, *COUNTS])
@@ -117,6 +121,8 @@ def _serve(scope: ScopeState, call: Call, kinds: set[type]) -> Argument:
     )
     if is_foreign or SequenceFirst in kinds:
         return call.run_again(lambda x: _of_this_call(x, scope))
+    if call.name == "view_as" and _is_a_function_s_own_input(call):
+        return _alias_of(call.args[0])
     if LazyScores in kinds and not scores.needs_no_elements(call):
         simpler = _without_stand_ins(call)
         if simpler is None:
@@ -144,6 +150,19 @@ def _serve(scope: ScopeState, call: Call, kinds: set[type]) -> Argument:
     if call.name in constants.FILLS or (call.args and id(call.args[0]) in scope.constants):
         constants.note_if_constant(call, result)
     return mapped(lambda x: _after_a_leak(x, scope), result) if scope.leak else result
+
+
+def _is_a_function_s_own_input(call: Call) -> bool:
+    """Autograd calls `x.view_as(x)` on an input that a custom Function returns."""
+    x = call.args[0]
+    is_own = type(x) in (PerSequence, LazyScores) and x is call.argument(1, "other")
+    return is_own and not forward_grad_is_enabled() and x.axis == FIRST
+
+
+def _alias_of(x: PerSequence) -> Tensor:
+    """Never a `JaggedTensor`, because autograd expects a gradient with the sizes of `x`."""
+    stack = stack_of(x.value() if type(x) is LazyScores else x)
+    return per_sequence(stack.view_as(stack), FIRST)
 
 
 def _of_this_call(value: Argument, scope: ScopeState) -> Argument:

@@ -263,6 +263,17 @@ def test_the_hooks_on_saved_tensors_can_be_read_and_replaced():
     assert seen == [True] and autograd.saved_tensors_hooks() is None
 
 
+@pytest.mark.parametrize("retain", [False, True])
+def test_a_backward_tells_its_nodes_and_whether_it_retains_them(retain):
+    x, seen = torch.ones(2, requires_grad=True), []
+    used, unused = x.sin(), x.cos()
+    loss = used.sum()
+    loss.register_hook(lambda _: seen.extend(autograd.will_run(y.grad_fn) for y in (used, unused)))
+    loss.register_hook(lambda _: seen.append(autograd.retains_the_graph()))
+    loss.backward(retain_graph=retain)
+    assert seen == [True, False, retain]
+
+
 def test_dispatch_modes_are_counted():
     assert dispatch.dispatch_mode_count() == 0
     with torch.utils.flop_counter.FlopCounterMode(display=False):

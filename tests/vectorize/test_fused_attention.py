@@ -1,12 +1,15 @@
 """Attention reaches a fused kernel where it can, and is right wherever it cannot."""
 
 import copy
+import gc
 import pickle
+import weakref
 from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -104,6 +107,11 @@ OTHERS = {
     ),
     "soft mask": lambda s, x: s.masked_fill(~causal(x), -2.0),
     "scaled mask": lambda s, x: s.masked_fill(~causal(x), -1e9) * 1e-9,
+    "cancelled mask": lambda s, x: s.masked_fill(~causal(x), -1e9) + ~causal(x) * 1e9,
+    "cancelled bias": lambda s, x: s - ~causal(x) * 1e9 + ~causal(x) * 1e9,
+    "cancelled floor": lambda s, x: (
+        s.masked_fill(~causal(x), -torch.inf).maximum(torch.tensor(-1e9)) + ~causal(x) * 1e9
+    ),
     "negated": lambda s, x: s * -1,
     "reciprocal": lambda s, x: 1 / (s * s + 1),
     "learned": lambda s, x: s + x[:, None, None, :, 0],
@@ -225,6 +233,11 @@ def through_a_function(x):
     return Doubled.apply(scores).softmax(-1) @ v
 
 
+def through_a_function_and_beside_it(x):
+    scores, v = scores_of(x)
+    return (Doubled.apply(scores) + scores.sin()) @ v
+
+
 def through_a_function_after_a_change(x):
     scores, v = scores_of(x)
     scores += x[:, None, None, :, 0]
@@ -235,6 +248,14 @@ def with_a_hook(x):
     scores, v = scores_of(x)
     scores.register_hook(lambda gradient: gradient * 2)
     return scores.softmax(-1) @ v
+
+
+def through_modules_with_backward_hooks(x):
+    scores, v = scores_of(x)
+    modules = nn.Sequential(nn.Identity(), nn.Softmax(-1))
+    for module in modules, *modules:
+        module.register_full_backward_hook(lambda _, inputs, outputs: (inputs[0] * 3,))
+    return modules(scores) @ v
 
 
 def into_a_checkpoint(x):
@@ -252,8 +273,10 @@ def out_of_a_checkpoint(x):
         weights_used_afterwards,
         first_read_without_gradients,
         through_a_function,
+        through_a_function_and_beside_it,
         through_a_function_after_a_change,
         with_a_hook,
+        through_modules_with_backward_hooks,
         into_a_checkpoint,
         out_of_a_checkpoint,
     ],
@@ -316,17 +339,180 @@ def test_returned_weights_are_those_that_the_kernel_s_dropout_kept():
     assert 0.5 < is_kept.sum() / (whole > 0).sum() < 0.7
 
 
-def test_the_gradient_of_weights_that_a_kernel_went_around_is_refused():
-    def gradient():
-        out, weights, _ = njt.vectorize(with_weights)(njt.as_nested_tensor(batch()))
-        weights.retain_grad()
-        out.values().sum().backward()
-        return weights.grad
+def with_scores(x):
+    scores, v = scores_of(x)
+    weights = scores.masked_fill(~causal(x), -1e9).softmax(-1)
+    return weights @ v, weights, scores
 
-    with pytest.raises(RuntimeError, match="its weights get no gradient"):
-        gradient()
-    with sdpa_kernel(SDPBackend.MATH):
-        assert gradient() is not None
+
+def two_layers(x):
+    out, weights, scores = with_scores(x)
+    return with_scores(x + merged(out).repeat(1, 1, 3))[0], weights, scores
+
+
+def in_a_checkpoint(x):
+    return checkpoint(two_layers, x, use_reentrant=False)
+
+
+def sines(*tensors):
+    return sum(part.sin().sum() for x in tensors for part in x.unbind())
+
+
+def assert_gradients_as_alone(gradients, function):
+    """`gradients(x, *function(x))` gives tensors that have a row for each sequence."""
+    x = njt.as_nested_tensor(batch())
+    got = gradients(x, *njt.vectorize(function)(x))
+    alone = [gradients(x, *function(x)) for x in (each[None] for each in batch())]
+    expected = [[each[0] for each in parts] for parts in zip(*alone)]
+    assert_close([list(each.unbind()) for each in got], expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("function", [with_scores, two_layers, in_a_checkpoint])
+@pytest.mark.parametrize("used", [1, 2, 3])
+def test_autograd_grad_reaches_weights_that_a_kernel_went_around(used, function):
+    def gradients(x, *results):
+        return torch.autograd.grad(sines(*results[:used]), [x, *results[1:]])
+
+    assert_gradients_as_alone(gradients, function)
+
+
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_autograd_grad_reaches_weights_that_a_function_took(is_fused):
+    def function(x):
+        scores, v = scores_of(x)
+        weights = scores.softmax(-1)
+        out = weights @ v if is_fused else v
+        return out + Doubled.apply(weights).square().sum(-1, keepdim=True), weights, scores
+
+    assert_gradients_as_alone(lambda x, *ys: torch.autograd.grad(sines(*ys), ys[1:]), function)
+
+
+def test_such_a_gradient_has_a_derivative():
+    def gradients(x, out, weights, _):
+        first = torch.autograd.grad(sines(out, weights), [x, weights], create_graph=True)
+        return *first, *torch.autograd.grad(sines(*first), x)
+
+    assert_gradients_as_alone(gradients, two_layers)
+
+
+def test_autograd_grad_reaches_them_inside_the_call():
+    def attribution(x):
+        out, weights, scores = with_scores(x)
+        found = torch.autograd.grad(out, [weights, scores], out.cos(), create_graph=True)
+        return found[0] * weights + found[1]
+
+    sequences = batch()
+    assert_as_alone(attribution, sequences, sequences)
+
+
+@pytest.mark.parametrize("function", [with_scores, two_layers, in_a_checkpoint])
+def test_hooks_and_retain_grad_reach_them(function):
+    def gradients(x, out, weights, scores):
+        weights.register_hook(torch.tanh)
+        for each in x, weights, scores:
+            each.retain_grad()
+        sines(out).backward(retain_graph=True)
+        sines(out, out).backward()
+        return x.grad, weights.grad, scores.grad
+
+    assert_gradients_as_alone(gradients, function)
+
+
+def hooked_and_used(x, out, weights):
+    weights.register_hook(torch.tanh)
+    return torch.autograd.grad(sines(out, weights), x)
+
+
+def hooked_and_asked(x, out, weights):
+    weights.register_hook(torch.tanh)
+    return torch.autograd.grad(sines(out), weights)
+
+
+def hooked_in_a_graph(x, out, weights):
+    weights.register_hook(torch.tanh)
+    return torch.autograd.grad(sines(out), x, create_graph=True)
+
+
+def asked_of_a_penalty(x, out, weights):
+    penalty = sines(*torch.autograd.grad(sines(out), x, create_graph=True))
+    return torch.autograd.grad(penalty, weights)
+
+
+def named_in_backward(x, out, weights):
+    sines(out, weights).backward(inputs=[weights])
+    return [weights.grad]
+
+
+@pytest.mark.parametrize(
+    "gradients",
+    [hooked_and_used, hooked_and_asked, hooked_in_a_graph, asked_of_a_penalty, named_in_backward],
+)
+def test_a_gradient_that_would_miss_a_part_is_refused(gradients):
+    def function(x):
+        return with_scores(x)[:2]
+
+    with pytest.raises(RuntimeError, match="fused kernel"):
+        assert_gradients_as_alone(gradients, function)
+    if gradients is not asked_of_a_penalty:  # that depends on what softmax saves for backward
+        with sdpa_kernel(SDPBackend.MATH):
+            assert_gradients_as_alone(gradients, function)
+
+
+def of_a_penalty(x, out, *_):
+    (first,) = torch.autograd.grad(sines(out), x, create_graph=True)
+    return first, *torch.autograd.grad(sines(first, out), x)
+
+
+def attending_twice(x):
+    scores, v = scores_of(x)
+    weights = scores.softmax(-1)
+    return (weights @ (weights @ v),)
+
+
+def with_folded_heads(x):
+    q, k, v = (each.flatten(0, 1) for each in heads(x))
+    return (((q @ k.mT).softmax(-1) @ v).view(x.shape[0], 2, -1, 4),)
+
+
+def with_constant_scores(x):
+    return (scores_of(x.detach())[0].softmax(-1) @ heads(x)[2],)
+
+
+@pytest.mark.parametrize("name", BANDS)
+def test_attention_by_hand_has_a_second_derivative(name):
+    assert_gradients_as_alone(of_a_penalty, lambda x: [attention_with(BANDS[name])(x)])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [two_layers, in_a_checkpoint, attending_twice, with_folded_heads, with_constant_scores],
+)
+def test_other_forms_have_one_too(function):
+    assert_gradients_as_alone(of_a_penalty, function)
+
+
+def test_a_second_derivative_drops_the_weights_that_the_kernel_did():
+    x = njt.as_nested_tensor(batch())
+    out, weights, v = njt.vectorize(with_weights)(x, 0.4)
+    got, expected = ([y.unbind() for y in of_a_penalty(x, y)] for y in (out, weights @ v))
+    assert_close(got, expected, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("p", [0.0, 0.4])
+@pytest.mark.parametrize("runs_backward", [False, True])
+def test_the_graph_lets_go_of_the_weights(runs_backward, p):
+    out, weights, _ = njt.vectorize(with_weights)(njt.as_nested_tensor(batch()), p)
+    kept = weakref.ref(weights)
+    gc.disable()
+    try:
+        if runs_backward:
+            sines(out).backward()
+        else:
+            del out
+        del weights
+        assert kept() is None
+    finally:
+        gc.enable()
 
 
 def test_autocast_gives_the_dtypes_of_dense_code():

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from njt._torch.autograd import forward_grad_is_enabled, has_backward_hooks, in_backward
+from njt._torch.autograd import forward_grad_is_enabled, in_backward
 from njt._torch.functorch import forward_ad_is_active, functorch_is_active
 from njt._torch.symbolic import is_traced
 from njt.attention.facts import current_environment
@@ -23,6 +23,7 @@ from njt.ops.common.equations import parse_equation
 from njt.vectorize.call import RULES, Argument, Call, Declined, run
 from njt.vectorize.containers import leaves
 from njt.vectorize.rules.bands import hidden_below, read_band
+from njt.vectorize.rules.fused_backward import differentiable
 from njt.vectorize.rules.linalg import matmul
 from njt.vectorize.rules.masks import found_constant
 from njt.vectorize.rules.nn import attend
@@ -43,7 +44,6 @@ from njt.vectorize.values.per_sequence import (
 )
 
 _PRODUCTS = "matmul linalg_matmul __matmul__ bmm"
-_NO_GRADIENT = f"attention ran on a fused kernel, so its weights get no gradient. {USE_MATH}"
 _ScoresRule = Callable[[Call, LazyScores], Argument]
 _PUT_OFF: dict[str, _ScoresRule] = {}
 
@@ -73,18 +73,11 @@ def with_scores(call: Call) -> Argument:
     if rule is not None and is_open and not others:
         with contextlib.suppress(Declined):
             return rule(call, x)
-    if call.op is torch.autograd.grad or call.name == "backward":
-        _require_in_the_graph(leaves([call.argument(1, "inputs")]))
     result = call.run_again(lambda each: each.value() if type(each) is LazyScores else each)
     for target in leaves([call.args[0] if call.is_in_place else call.kwargs.get("out")]):
         if type(target) is LazyScores:
             target.note_change()
     return next((each for each in lazy if each.slot.value is result), result)
-
-
-def _require_in_the_graph(inputs: list[Argument]) -> None:
-    if any(type(x) is LazyScores and x.chain.is_fused for x in inputs):
-        raise RuntimeError(_NO_GRADIENT)
 
 
 def _is_usual(call: Call) -> bool:
@@ -230,6 +223,13 @@ def _line_of(mask: Tensor, x: LazyScores) -> Tensor | None:
     return line.expand(*heads, -1).flatten(0, -2).clone()
 
 
+def _sum_of(first: Tensor, second: Tensor, x: LazyScores) -> Tensor:
+    """Lines must not cancel: the first may have replaced the scores, or rounded them away."""
+    total = first + second
+    _require(((first.sign() * second.sign() >= 0) | (total <= hidden_below(x.dtype))).all())
+    return total
+
+
 @_puts_off("mul rmul imul multiply div truediv itruediv divide true_divide")
 def _scaled(call: Call, x: LazyScores) -> LazyScores:
     factor, divides = _number(_other(call, x)), "div" in call.name
@@ -246,7 +246,7 @@ def _biased(call: Call, x: LazyScores) -> LazyScores:
     if type(bias) is LazyMask or constant_in(bias) == 0:
         if (line := _line_of(bias, x)) is not None:
             line = line.to(torch.promote_types(line.dtype, x.dtype)) * sign
-            form = form._replace(line=line if form.line is None else form.line + line)
+            form = form._replace(line=line if form.line is None else _sum_of(form.line, line, x))
         return _later(call, x, form)
     # Such as ALiBi as one row of slopes times positions, which differs by a constant in each row.
     sizes = sizes_for_one(bias)
@@ -281,8 +281,9 @@ def _masked(call: Call, x: LazyScores) -> LazyScores:
 @_puts_off("max maximum")
 def _kept_finite(call: Call, x: LazyScores) -> LazyScores:
     floor = _other(call, x)
-    _require(isinstance(floor, Tensor) and _number(floor) <= hidden_below(x.dtype))
-    return _later(call, x, x.form)
+    _require(isinstance(floor, Tensor) and (least := _number(floor)) <= hidden_below(x.dtype))
+    line = None if x.form.line is None else x.form.line.clamp(min=least)
+    return _later(call, x, x.form._replace(line=line))
 
 
 # From scores to weights
@@ -348,6 +349,7 @@ def _attended(call: Call, x: LazyScores) -> Tensor:
     form, chain, dropout = x.form, x.chain, x.form.dropout
     _require(form.has_softmax and len(call.args) == 2 and call.args[0] is x)
     _require(dropout is None or dropout.kept is None)
+    _require(not functorch_is_active() and not forward_ad_is_active())
     *heads, keys, size = _matrices(value := call.args[1], x.count)
     _require(heads == x.sizes[:-2] and _is(keys, x.sizes[-1]) and type(size) is int and size > 0)
     band, dtype = _band_of(form, x), _dtype_after(call)
@@ -356,18 +358,16 @@ def _attended(call: Call, x: LazyScores) -> Tensor:
     def operand(each: Tensor) -> Tensor:
         return run(Tensor.to, _with_heads(each, x), common)
 
-    key, bias = run(Tensor.transpose, chain.keys, -1, -2), form.key_bias
-    operands = [operand(chain.query), operand(key), operand(value)]
-    if bias is not None:
-        operands.append(operand(bias))
-    kernel = functools.partial(_kernel, band, form.scale, 0.0 if dropout is None else dropout.p)
-    if dropout is not None:
-        dropout.kept = _Redraw(kernel, operands)
-    out = kernel(*operands)
-    chain.is_fused = True
-    if data_of(out).requires_grad:
-        data_of(out).register_hook(functools.partial(_require_no_gradients, chain.late))
-    return run(Tensor.contiguous, run(Tensor.to, out, dtype))
+    def fused(query: Tensor, keys: Tensor, value: Tensor) -> Tensor:
+        operands = [operand(query), operand(run(Tensor.transpose, keys, -1, -2)), operand(value)]
+        if form.key_bias is not None:
+            operands.append(operand(form.key_bias))
+        kernel = functools.partial(_kernel, band, form.scale, 0.0 if dropout is None else dropout.p)
+        if dropout is not None:
+            dropout.kept = _Redraw(kernel, operands)
+        return run(Tensor.contiguous, run(Tensor.to, kernel(*operands), dtype))
+
+    return differentiable(fused, x, value)
 
 
 _PUT_OFF["einsum"] = lambda call, x: _attended(_as_a_product(call), x)
@@ -402,16 +402,13 @@ def _kernel(band: BandMask, scale: float, p: float, *operands: Tensor) -> Tensor
     return attend(Call(F.scaled_dot_product_attention, operands, options))
 
 
-def _require_no_gradients(late: list[Tensor], gradient: Tensor) -> None:
-    if any(data_of(x).retains_grad or has_backward_hooks(data_of(x)) for x in late):
-        raise RuntimeError(_NO_GRADIENT)
-
-
 class _Redraw:
     """Finds the weights that a kernel's dropout kept, by running it again on one-hot values."""
 
     def __init__(self, kernel: Callable[..., Tensor], operands: list[Tensor]) -> None:
-        self.kernel, self.operands, self.device = kernel, operands, operands[0].device
+        self.kernel, self.device = kernel, operands[0].device
+        self.operands = [run(Tensor.detach, x) for x in operands]  # their graph holds this object
+        self.need_gradients = [data_of(x).requires_grad for x in operands]
         self.environment, self.states = current_environment(self.device), self._states()
 
     def _states(self) -> list[Tensor]:
@@ -437,7 +434,8 @@ class _Redraw:
         try:
             # Equal weights cannot underflow. The zeros need gradients if the operands do.
             query, key, value, *bias = (
-                run(Tensor.masked_fill, x, everywhere, 0) for x in self.operands
+                run(Tensor.requires_grad_, run(Tensor.masked_fill, x, everywhere, 0), is_needed)
+                for x, is_needed in zip(self.operands, self.need_gradients)
             )
             places = run(Tensor.unsqueeze, run(torch.arange, keys, device=self.device), 1)
             for start in range(0, max(longest, 1), size):

@@ -5,13 +5,22 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge
 
-from njt._torch.autograd import bare_apply, saved_tensors_hooks, version_of
+from njt._torch.autograd import (
+    bare_apply,
+    forward_grad_is_enabled,
+    has_backward_hooks,
+    saved_tensors_hooks,
+    version_of,
+)
+from njt.core.autograd.bypasses import Bypass, note_bypasses
 from njt.core.structure.sizes import Size
 from njt.core.tensor import JaggedTensor
 from njt.vectorize.call import Argument
@@ -64,12 +73,25 @@ def _detached(x: Tensor) -> Tensor:
     return x.detach()
 
 
+@contextlib.contextmanager
+def as_when_put_off(modes: Modes) -> Iterator[None]:
+    """For calls that are made late. No count had leaked when the user made them."""
+    scope = current()
+    leak, scope.leak = scope.leak, None
+    try:
+        with modes.restored():
+            yield
+    finally:
+        scope.leak = leak
+
+
 @dataclasses.dataclass
 class Slot:
-    """Where one tensor of a chain goes when it is computed, and its version then."""
+    """Where one tensor of a chain goes when it is computed, and its version and steps then."""
 
     value: Argument = None
     version: int | None = None
+    steps: tuple[Callable[[Tensor], Tensor], ...] = ()
 
 
 class Chain:
@@ -77,29 +99,39 @@ class Chain:
 
     Attributes:
         steps: Each computes its second slot from its first.
-        late: What the user got of these results after a kernel had gone around them.
+        bypasses: The runs of a kernel, and the custom Functions, to which gradients may come.
+        used: What the user got of these results.
     """
 
     def __init__(self, query: Tensor, keys: Tensor) -> None:
         self.query, self.keys, self.modes = query, keys, Modes.now(query.device.type)
         self.steps: list[tuple[Callable[[Tensor], Tensor], Slot, Slot]] = []
-        self.has_views = self.is_fused = False
-        self.late: list[Tensor] = []
+        self.has_views = False
+        self.bypasses: weakref.WeakSet[Bypass] = weakref.WeakSet()
+        self.used: list[Tensor] = []
+
+    def steps_to(self, slot: Slot) -> list[Callable[[Tensor], Tensor]]:
+        """Those that lead from the product to what is now meant for `slot`."""
+        found = []
+        for step, source, target in reversed(self.steps[1:]):
+            if target is slot:
+                found.append(step)
+                slot = source
+        return found[::-1]
 
     def fill(self) -> None:
         """Makes all the calls in order, so views and changes in place act as they would have."""
-        scope = current()
-        leak, scope.leak = scope.leak, None
-        try:
-            with self.modes.restored():
-                while self.steps:
-                    step, source, target = self.steps[0]
-                    target.value = step(source.value)
-                    if self.modes.has_grad:
-                        target.version = version_of(data_of(target.value))
-                    del self.steps[0]
-        finally:
-            scope.leak = leak
+        with as_when_put_off(self.modes):
+            while self.steps:
+                step, source, target = self.steps[0]
+                target.value, target.steps = step(source.value), (*source.steps, step)
+                if self.modes.has_grad:
+                    target.version = version_of(data_of(target.value))
+                del self.steps[0]
+
+
+def are_watched(tensors: list[Tensor]) -> bool:
+    return any(x.retains_grad or has_backward_hooks(x) for x in map(data_of, tensors))
 
 
 @dataclasses.dataclass
@@ -181,9 +213,15 @@ class LazyScores(PerSequence):
 
     def value(self) -> Tensor:
         self.unwrap()
-        if self.chain.is_fused and not any(x is self.slot.value for x in self.chain.late):
-            self.chain.late.append(self.slot.value)
-        return self.slot.value
+        value, chain = self.slot.value, self.chain
+        if not any(x is value for x in chain.used):
+            chain.used.append(value)
+        if data_of(value).requires_grad:
+            note_bypasses(data_of(value), chain.bypasses)
+        is_in_a_function = not (forward_grad_is_enabled() or torch.is_inference_mode_enabled())
+        if is_in_a_function and hasattr(self.link, "bypass"):
+            chain.bypasses.add(self.link.bypass)
+        return value
 
     def after_its_call(self) -> Tensor:
         return for_the_caller(self.value())
@@ -212,20 +250,54 @@ class _Link(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         x = wrapper.pop()
         ctx.watched, ctx.scope, ctx.slot, ctx.sources, x.link = None, x.scope, x.slot, sources, ctx
+        ctx.bypass, ctx.used = _ToAFunction(ctx), x.chain.used
+        ctx.modes, ctx.is_random = (
+            x.chain.modes._replace(pack_hook=None),
+            x.form.dropout is not None,
+        )
         return x
 
     @staticmethod
     def backward(ctx: Argument, gradient: Argument) -> tuple[Tensor | None, ...]:
         if gradient is None:
             return None, None, None
-        value, is_repeated = ctx.slot.value, torch.is_grad_enabled()
-        if value is None or version_of(data_of(value)) != ctx.slot.version:
-            raise RuntimeError(f"a custom autograd.Function cannot follow these scores. {USE_MATH}")
-        with ctx.scope.reopened(), torch.enable_grad():
-            needed = [x for x in ctx.sources if x.requires_grad]
-            options = {"retain_graph": True, "create_graph": is_repeated}
-            found = iter(torch.autograd.grad(stack_of(value), needed, gradient.unwrap(), **options))
+        needed = [x for x in ctx.sources if x.requires_grad]
+        value = _value_at(ctx)
+        if not (ctx.is_random or are_watched(ctx.used)):
+            # Another use of these scores may have freed their own graph by now.
+            with ctx.scope.reopened(), as_when_put_off(ctx.modes):
+                value = functools.reduce(lambda x, step: step(x), ctx.slot.steps, value)
+        found = iter(_gradients(ctx, value, needed, gradient, torch.is_grad_enabled()))
         return None, *(next(found) if x.requires_grad else None for x in ctx.sources)
+
+
+def _value_at(link: Argument) -> Tensor:
+    value = link.slot.value
+    if value is None or version_of(data_of(value)) != link.slot.version:
+        raise RuntimeError(f"a custom autograd.Function cannot follow these scores. {USE_MATH}")
+    return value
+
+
+def _gradients(
+    link: Argument, value: Tensor, targets: list[Tensor], gradient: PerSequence, create_graph: bool
+) -> tuple[Tensor | None, ...]:
+    with link.scope.reopened(), torch.enable_grad():
+        options = {"retain_graph": True, "create_graph": create_graph, "allow_unused": True}
+        return torch.autograd.grad(stack_of(value), targets, gradient.unwrap(), **options)
+
+
+class _ToAFunction:
+    """A `_Link` leads straight to the query and the keys, so it is a `Bypass` of the scores."""
+
+    def __init__(self, link: Argument) -> None:
+        self.link = weakref.ref(link)
+
+    def edge(self) -> GradientEdge | None:
+        return None if (link := self.link()) is None else GradientEdge(link, 0)
+
+    def gradient_of(self, data: Tensor, gradient: Argument, create_graph: bool) -> Tensor | None:
+        link = self.link()
+        return _gradients(link, _value_at(link), [data], gradient, create_graph)[0]
 
 
 _link = bare_apply(_Link)
