@@ -8,18 +8,20 @@ from pathlib import Path
 
 from benchmarks import chart
 
-NAMES = ("attention", "segments", "models", "vectorize", "images", "overhead", "hf")
+NAMES = "attention segments models vectorize images overhead hf language_models".split()
 ROOT = Path(__file__).parent.parent
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"any of {', '.join(NAMES)}, gpu; default: all")
+    parser.add_argument(
+        "names", nargs="*", help=f"any of {', '.join(NAMES)}, gpu, gpu_models; default: all"
+    )
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
     results = ROOT / "build" / "benchmarks"
     results.mkdir(parents=True, exist_ok=True)
-    names = args.names or (*NAMES, *["gpu"] * args.device.startswith("cuda"))
+    names = args.names or (*NAMES, *["gpu", "gpu_models"] * args.device.startswith("cuda"))
     for index, name in enumerate(names, 1):
         print(f"\n=== {name} ({index} of {len(names)}) ===", flush=True)
         options = ["--device", args.device, "--json", str(results / f"{name}.json")]

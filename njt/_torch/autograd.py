@@ -182,3 +182,8 @@ def node_number(node: Any) -> int:
 def is_njt_s(node: Any) -> bool:
     """Of a custom Function's node."""
     return node._forward_cls.__module__.startswith(("njt.", "torch._functorch."))
+
+
+def when_backward_ends(callback: Callable[[], None]) -> None:
+    """Call this during the backward pass."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)

@@ -87,7 +87,7 @@ def choose(facts: CallFacts, environment: Environment) -> Choice:
     return Choice(None, tuple(declined))
 
 
-def _simplified(call: Call) -> Call:
+def simplified(call: Call) -> Call:
     """A lone query at the bottom right sees every key, and more kernels can do without a mask."""
     options = call.options
     if options.bottom_right and options.right >= 0 and options.left < 0:
@@ -99,7 +99,7 @@ def _simplified(call: Call) -> Call:
 
 def explain(call: Call) -> Choice:
     environment = current_environment(call.q.device)
-    return choose(describe(_simplified(call), environment), environment)
+    return choose(describe(simplified(call), environment), environment)
 
 
 def backend_for(call: Call) -> Backend:
@@ -114,7 +114,7 @@ def backend_for(call: Call) -> Backend:
 
 
 def attend(call: Call) -> Results:
-    call = _simplified(call)
+    call = simplified(call)
     backend = backend_for(call)
     if call.key_starts is not None and not backend.reads_gaps(call):
         call = call.without_gaps()

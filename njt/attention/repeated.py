@@ -10,10 +10,9 @@ from torch import Tensor
 
 from njt._torch.attention import flash_attention_forward
 from njt._torch.dispatch import reaches_kernel_unchanged
-from njt.attention.backends import flash
+from njt.attention.backends import Backend, flash
 from njt.attention.backends.own import native
 from njt.attention.call import Call
-from njt.attention.choice import backend_for
 from njt.attention.facts import trains
 from njt.kernels.attention import cpu
 from njt.kernels.attention.cuda_launch import aligned, padded_head_sizes
@@ -25,41 +24,45 @@ def rows_first(x: Tensor) -> Tensor:
     return x.squeeze(0).transpose(0, 1)
 
 
-def first_of_many(call: Call) -> tuple[Tensor, Attend]:
-    """The result of self-attention with no empty sequence, and the function for later layers."""
-    backend, (q, k, v, ragged, _, options, *_) = backend_for(call), call
-    sinks = call.sinks
+def attend_once(call: Call, backend: Backend) -> Tensor:
+    is_in_place = call.key_starts is None or backend.reads_gaps(call)
+    return backend.run(call if is_in_place else call.without_gaps())[0].unsqueeze(0).contiguous()
+
+
+def repeater(call: Call, backend: Backend) -> Attend:
+    """For a call with no empty sequence, whose kind of operands `attend_once` has checked."""
+    (q, k, v), rest, options = call[:3], call[3:], call.options
+    sizes = q.shape[2], v.shape[2]
 
     def by_the_backend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        again = Call(
-            rows_first(q), rows_first(k), rows_first(v), ragged, ragged, options, sinks=sinks
-        )
-        return backend.run(again)[0].unsqueeze(0).contiguous()
+        return attend_once(Call(rows_first(q), rows_first(k), rows_first(v), *rest), backend)
 
-    result, sizes = backend.run(call)[0].unsqueeze(0).contiguous(), (q.shape[2], v.shape[2])
-    if sinks is not None or not reaches_kernel_unchanged((q, k, v)):
-        return result, by_the_backend
+    is_in_place = call.key_starts is None or backend.reads_gaps(call)
+    if call.sinks is not None or not is_in_place or not reaches_kernel_unchanged((q, k, v)):
+        return by_the_backend
     if backend is native and not (trains(call) or options.dropout_p):
-        return result, cpu.heads_first(result, ragged.offsets, options, sizes[0])
-    has_a_window = options.left >= 0 or options.right > 0
-    if (
-        backend is flash
-        and not has_a_window
-        and padded_head_sizes("flash", k.dtype, *sizes) == sizes
-    ):
-        return result, _flash(call)
-    return result, by_the_backend
+        has_gaps = call.key_starts is not None
+        keys = (call.key_starts, call.keys.lengths) if has_gaps else (call.keys.offsets, None)
+        places = call.queries.offsets, *keys, call.page_table
+        return cpu.heads_first(q, sizes[1], places, call.page_size, options)
+    is_plain = options.left < 0 and options.right <= 0 and call.page_table is None
+    if backend is flash and is_plain and padded_head_sizes("flash", k.dtype, *sizes) == sizes:
+        return _flash(call)
+    return by_the_backend
 
 
 def _flash(call: Call) -> Attend:
     """With so few options PyTorch's own derivative is right, and it runs no Python."""
-    ragged, options, size = call.queries, call.options, call.q.shape[2]
-    lengths = ragged.offsets32, ragged.offsets32, ragged.max_length, ragged.max_length
+    queries, keys, options, size = call.queries, call.keys, call.options, call.q.shape[2]
+    starts, used = keys.offsets32, None
+    if call.key_starts is not None:  # such a call has no gradient
+        starts, used = call.key_starts.int(), keys.lengths.int()
+    lengths = queries.offsets32, starts, queries.max_length, keys.max_length
     rest = *lengths, options.dropout_p, options.right == 0, False
     scale = options.scale_for(size)
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         q, k, v = (aligned(rows_first(x), size) for x in (q, k, v))
-        return flash_attention_forward(q, k, v, *rest, scale=scale)[0].unsqueeze(0)
+        return flash_attention_forward(q, k, v, *rest, scale=scale, seqused_k=used)[0].unsqueeze(0)
 
     return attend

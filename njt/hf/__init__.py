@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import TypeVar
 
-from njt.hf import attention, classes, explanation, models
+from njt.hf import attention, classes, explanation, models, packed
 from njt.hf.explanation import Explanation
 from njt.hf.trainer import collate
 from njt.migrations import keep_old_names
@@ -14,19 +14,25 @@ __all__ = ["collate", "explain", "restore", "unpad"]
 _M = TypeVar("_M")
 
 
-def unpad(model: _M) -> _M:
+def unpad(model: _M, *, share_prefixes: bool = True) -> _M:
     """Make a transformers model skip its padding, in place, and return it.
 
     Given padded inputs and an `attention_mask`, it returns outputs of the usual shapes, with zeros
     at the padding. Given jagged inputs, it returns jagged outputs. Each sequence gets the result
     that it would get alone, or the call is refused. `model` may also hold such models, as a
     `SentenceTransformer`, a PEFT model, a pipeline or a trainer does.
+
+    A causal model computes a prefix that several sequences have in common only once, unless
+    `share_prefixes` is False.
     """
     parts = models.parts_of(model)
     models.require_transformers_in(model, parts)
     attention.register()
     for part in parts:
         classes.install(part)
+        vars(part).pop(packed.KEEPS_PREFIXES_APART, None)
+        if not share_prefixes and models.is_a_model(part):
+            vars(part)[packed.KEEPS_PREFIXES_APART] = True
     return model
 
 
@@ -35,6 +41,7 @@ def restore(model: _M) -> _M:
     for part in models.parts_of(model):
         if classes.is_unpadded(part):
             classes.remove(part)
+            vars(part).pop(packed.KEEPS_PREFIXES_APART, None)
     return model
 
 

@@ -91,8 +91,7 @@ class PackedCall:
 
     def keep_keys_in(self, stock_cache: object) -> None:
         assert self.rows is not None
-        layer_count = getattr(self.model.config, "num_hidden_layers", 0)
-        self.prefill = cache.Prefill(stock_cache, self.rows, layer_count)
+        self.prefill = cache.Prefill(self.model, stock_cache, self.rows)
         self.arguments[models.cache_name(self.model)] = self.prefill.cache
 
     def with_padding_unlabelled(self, arguments: Arguments) -> Arguments:

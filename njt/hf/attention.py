@@ -44,6 +44,8 @@ class Server(Protocol):
         self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: object, options: Arguments
     ) -> Tensor: ...
 
+    def run_inner(self, backbone: Model, arguments: Arguments) -> Output: ...
+
 
 class _Serving(threading.local):
     server: Server | None = None

@@ -16,6 +16,7 @@ from njt.hf import (
     generation,
     models,
     parallel,
+    prompts,
     quantized,
     rope,
     routes,
@@ -110,12 +111,18 @@ def _unpadded_class(stock: Any, serve: Callable[..., Any]) -> type:
             if not is_unpadded(self):
                 return _stock_method(self, stock, "generate")(*args, **kwargs)
             with waiting(None):
-                return generation.generate(self, args, kwargs)
+                return prompts.generate(self, args, kwargs)
 
         def stock_generate(self: Any, *args: Any, **kwargs: Any) -> Any:
             return stock.generate(self, *args, **kwargs)
 
+        def stopping_criteria(self: Any, *args: Any, **kwargs: Any) -> Any:
+            """No public hook sees which rows the loop takes for finished."""
+            criteria = stock._get_stopping_criteria(self, *args, **kwargs)
+            return generation.watched_criteria(self, criteria)
+
         members |= {"generate": generate, "njt_stock_generate": stock_generate}
+        members["_get_stopping_criteria"] = stopping_criteria
     return same_name_subclass(options.for_signature_of(stock.forward, True), members)
 
 

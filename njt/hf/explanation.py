@@ -72,6 +72,10 @@ def listen_to(call: Callable[[], object]) -> Explanation:
         _thread.listener = outer
 
 
+def is_wanted() -> bool:
+    return _thread.listener is not None
+
+
 def note(model: Model, route: str, reason: str | None = None) -> None:
     step = type(model).__name__, route, reason
     if _thread.listener is not None and step not in _thread.listener.steps:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from njt._torch import dynamo
 from njt.core.scope import thread
 from njt.core.tensor import JaggedTensor
-from njt.hf import attention, cache, explanation, models, packed, positions, routes
+from njt.hf import attention, cache, explanation, models, packed, positions, routes, stock
 from njt.hf.arguments import LABELS, OF_EACH_SEQUENCE, PackedCall, UnknownResult
 from njt.hf.hidden_states import on_the_path
 from njt.hf.models import Arguments, Model, Output, cache_in, tokens_in
+from njt.hf.packing import Rows
 from njt.hf.planning import Stock, heads, plan_for
 from njt.vectorize import (
     CannotSplit,
@@ -49,13 +50,17 @@ def forward(model: Model, args: tuple, kwargs: Arguments) -> Output:
         return model.njt_stock_forward(**arguments)
     is_compiling = torch.compiler.is_dynamo_compiling()
     if not is_compiling and attention.serving.server is not None:  # its head runs packed
-        return model.njt_stock_forward(**arguments)
+        return attention.serving.server.run_inner(model, arguments)
     if not is_compiling and thread.active is not None:
         return _from_a_scope(model, arguments)
     if is_compiling and _needs_no_plan(arguments):
         return call_in_a_graph(model, (), arguments)
     if is_compiling and getattr(arguments.get(models.cache_name(model)), "is_compileable", False):
         return model.njt_stock_forward(**arguments)  # a static cache has its padding built in
+
+    loop = None if is_compiling else getattr(generating, "step", None)
+    if loop is not None and model is loop.model is not loop.backbone:  # which does the work
+        return model.njt_stock_forward(**arguments)
 
     plan = _plan(model, arguments)
     if isinstance(plan, Stock):
@@ -80,7 +85,7 @@ def _plan(model: Model, arguments: Arguments) -> PackedCall | Stock | tuple[Outp
     register(model)
     step = getattr(generating, "step", None)
     with waiting(None):
-        if step is not None and not model.config.is_encoder_decoder:
+        if step is not None and not step.model.config.is_encoder_decoder:
             return step(model, arguments)
         return plan_for(model, arguments)
 
@@ -124,8 +129,9 @@ def _run(model: Model, plan: PackedCall, arguments: Arguments) -> Output:
         return _run_stock(model, arguments, reason)
     if plan.prefill is not None and arguments.get("position_ids") is None:
         positions.mark(plan.prefill.stock_cache, plan.prefill.rows.is_real)
-    if plan.rows is not None and plan.rows.width is not None:
-        explanation.note_slots(plan.rows.ragged.count * plan.rows.width, plan.rows.ragged.total)
+    if (rows := plan.rows) is not None and explanation.is_wanted():
+        total = rows.ragged.total
+        explanation.note_slots(total if rows.width is None else rows.is_real.numel(), total)
     return output
 
 
@@ -133,6 +139,8 @@ def _why_the_stock_path_takes_over(model: Model, plan: PackedCall, error: Except
     if isinstance(error, UnknownResult):
         return str(error)
     if isinstance(error, torch.OutOfMemoryError) or plan.rows is None or plan.rows.width is None:
+        return None
+    if stock.has_a_global_hook() or stock.foreign_part(model):  # the user's code would run twice
         return None
     if plan.prefill is not None:
         return "njt cannot fill its cache"
@@ -144,7 +152,10 @@ def _run_unpadded(model: Model, plan: PackedCall) -> Output:
     with on_the_path(model, plan) if plan.keeps_hidden_states else contextlib.nullcontext():
         if isinstance(outcome := routes.recipe_for(model, plan.arguments), packed.Recipe):
             explanation.note(model, "packed")
-            output = packed.run(model, routes.packed_arguments(model, plan.arguments), outcome)
+            rows = plan.rows or Rows(tokens_in(plan.arguments), None)
+            output = packed.run(
+                model, routes.packed_arguments(model, plan.arguments), outcome, rows
+            )
             return _as_asked(model, plan.arguments, output)
         explanation.note(model, "vectorized", outcome)
         return run_in_a_scope(model, plan.arguments, may_split=plan.prefill is None)
@@ -154,16 +165,6 @@ def _as_asked(model: Model, arguments: Arguments, output: Output) -> Output:
     is_named = arguments.get("return_dict")
     is_named = model.config.return_dict if is_named is None else is_named
     return output if is_named else output.to_tuple()
-
-
-def unless_refused(run: Callable[[], Output]) -> Output:
-    """None if the stock forward must take over."""
-    try:
-        return run()
-    except torch.OutOfMemoryError:
-        raise
-    except _REFUSALS:
-        return None
 
 
 def run_in_a_scope(model: nn.Module, arguments: Arguments, may_split: bool) -> Output:

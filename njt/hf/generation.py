@@ -1,65 +1,41 @@
 """`generate()`: transformers' own loop, whose forward passes skip the padding.
 
-The loop sees prompts that are padded on the left, and a stock cache that stays empty. Whenever a
-step cannot be served, that cache is filled in and the stock forward takes over.
+The loop sees prompts that are padded on the left, and a stock cache that stays empty. If a step
+cannot be served, that cache is filled in and the stock forward takes over.
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from njt.core.construction import as_nested_tensor
-from njt.core.structure.ragged import Ragged
-from njt.core.tensor import JaggedTensor
-from njt.hf import attention, cache, models
-from njt.hf.cache import Places
-from njt.hf.forward import generating, run_in_a_scope, unless_refused
-from njt.hf.models import cache_in, tokens_in
+from njt.hf import cache, explanation, models, positions
+from njt.hf.arguments import OF_EACH_TOKEN
+from njt.hf.decoding import Decoder
+from njt.hf.forward import forward, generating
+from njt.hf.models import Arguments, Model, Output, cache_in, tokens_in
 from njt.hf.packing import Rows
 from njt.hf.planning import Stock
-from njt.ops.common.fallback import allow_loop
+from njt.vectorize import zipped
 
-# With any of these the loop reads or reorders the cache itself, or wants padded results.
+# With any of these the loop reads the cache itself, or wants padded results.
 _NEED_THE_STOCK_CACHE = """
     assistant_model assistant_early_exit prompt_lookup_num_tokens custom_generate penalty_alpha
-    dola_layers prefill_chunk_size output_attentions output_hidden_states cache past_key_values
+    dola_layers prefill_chunk_size output_attentions output_hidden_states
 """.split()
-# These read the whole of a padded prompt, or its width.
-_SEE_THE_PADDING = """
-    no_repeat_ngram_size encoder_no_repeat_ngram_size min_length bad_words_ids sequence_bias
-    exponential_decay_length_penalty prompt_lookup_num_tokens assistant_model watermarking_config
-    prefix_allowed_tokens_fn forced_bos_token_id logits_processor stopping_criteria
-""".split()
-_SEE_THE_SOURCE = [
-    "encoder_no_repeat_ngram_size",
-    "encoder_repetition_penalty",
-    "stopping_criteria",
-]
+_OF_THE_LOOP = ("attention_mask", "use_cache", "logits_to_keep", "return_dict", "cache_position")
 
 
-def generate(model: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-    kwargs = {
-        name: x for name, x in kwargs.items() if name != "labels" or type(x) is not JaggedTensor
-    }
-    options = _Options(model, args, kwargs)
-    prompts = args[0] if args else kwargs.get("inputs", kwargs.get("input_ids"))
-    if isinstance(prompts, JaggedTensor):
-        rest = {name: x for name, x in kwargs.items() if name not in ("inputs", "input_ids")}
-        return _generate_jagged(model, prompts, args[1:], rest, options)
-    if any(isinstance(value, JaggedTensor) for value in kwargs.values()):
-        raise models.refusal(model, "generate() with jagged arguments but for input_ids")
-    return _generate_padded(model, args, kwargs, options)
+class Settings:
+    """The options of one call, wherever they were given."""
 
-
-class _Options:
-    def __init__(self, model: Any, args: tuple, kwargs: dict[str, Any]) -> None:
+    def __init__(self, model: Model, args: tuple, kwargs: Arguments) -> None:
         given = args[1] if len(args) > 1 else kwargs.get("generation_config")
         self.kwargs, self.configs = kwargs, [given, model.generation_config]
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> Output:
         if name in self.kwargs:
             return self.kwargs[name]
         values = (getattr(config, name, None) for config in self.configs)
@@ -69,8 +45,12 @@ class _Options:
         values = [self[name] for name in names]
         return any(x is not None and (torch.is_tensor(x) or x not in (0, [])) for x in values)
 
+    @property
+    def has_beams(self) -> bool:
+        return (self["num_beams"] or 1) > 1
 
-def _is_blind_to_left_padding(model: Any) -> bool:
+
+def is_blind_to_left_padding(model: Model) -> bool:
     """Whether the stock loop gives each sequence what it gives it alone."""
     from transformers import GenerationMixin
 
@@ -84,160 +64,172 @@ def _is_blind_to_left_padding(model: Any) -> bool:
     return is_stock and "position_ids" in model.njt_options.positional and has_fixed_rope
 
 
-def _generate_padded(model: Any, args: tuple, kwargs: dict[str, Any], options: _Options) -> Any:
-    is_served = (
-        not models.has_alora(model)
-        and attention.can_serve(model)
-        and _is_blind_to_left_padding(model)
-        and (options["num_beams"] or 1) == 1
-        and not options.has_any(_NEED_THE_STOCK_CACHE)
-    )
-    decoding = _Decoding(model, options["max_new_tokens"] or 32, is_served)
-    with _taking_steps(None if model.config.is_encoder_decoder else decoding):
-        result = model.njt_stock_generate(*args, **kwargs)
-    if not isinstance(result, Tensor) and decoding.places is not None:  # it holds the cache
-        width = decoding.width if "inputs_embeds" in kwargs else result.sequences.shape[1] - 1
-        decoding.hand_over(min(width, decoding.width))
-    return result
-
-
 @contextlib.contextmanager
-def _taking_steps(step: Any) -> Iterator[None]:
-    outer, generating.step = getattr(generating, "step", None), step
+def taking_steps(loop: "Loop | None") -> Iterator[None]:
+    outer, generating.step = getattr(generating, "step", None), loop
     try:
         yield
     finally:
         generating.step = outer
 
 
-class _Decoding:
-    def __init__(self, model: Any, new_tokens: int, is_served: bool) -> None:
-        self.model, self.room, self.is_served = model, min(new_tokens, 64), is_served
-        self.places: Places | None = None
-        self.stock_cache: Any = None
-        self.width = 0
+class Loop:
+    """One run of the stock loop. It is given the backbone's calls, and sees which rows finish.
 
-    def __call__(self, model: Any, arguments: dict[str, Any]) -> tuple[Any] | Stock:
-        """The result of a forward, unless the stock one is to run."""
+    Attributes:
+        is_trimmed: Whether the caller cuts each row where it has finished.
+        ends: For each row, how wide the batch was when it finished, or 0.
+    """
+
+    def __init__(self, model: Model, settings: Settings, is_trimmed: bool) -> None:
+        self.model, self.settings, self.is_trimmed = model, settings, is_trimmed
+        self.is_served = not (settings.has_any(_NEED_THE_STOCK_CACHE) or models.has_alora(model))
+        is_a_decoder = not model.config.is_encoder_decoder and not model.config.sub_configs
+        self.is_served = self.is_served and is_a_decoder and is_blind_to_left_padding(model)
+        self.returns_a_cache = bool(
+            settings["return_dict_in_generate"] or cache_in(settings.kwargs)
+        )
+        self.backbone = models.innermost(model) if self.is_served else model
+        self.ends: Tensor | None = None
+        self.decoder: Decoder | None = None
+        self.stock_cache: Output = None
+        self.width, self.may_skip_rows = 0, False
+
+    def run(self, args: tuple, kwargs: Arguments) -> Output:
+        with taking_steps(self):
+            result = self.model.njt_stock_generate(*args, **kwargs)
+        if self.decoder is not None and self.returns_a_cache:
+            sequences = result if isinstance(result, Tensor) else result.sequences
+            width = self.width if "inputs_embeds" in kwargs else sequences.shape[1] - 1
+            self._hand_over(min(width, self.width))
+        return result
+
+    def watching(self, criteria: Output) -> Output:
+        """The loop's stopping criteria, which then also tell this object what they find."""
+        if self.settings.has_beams or self.settings.has_any(_NEED_THE_STOCK_CACHE[:6]):
+            return criteria
+        # Without an end token, the stock loop goes on writing to rows that have finished.
+        is_unused = any(hasattr(each, "eos_token_id") for each in criteria)
+        is_unused = is_unused and not self.returns_a_cache and not self.settings["synced_gpus"]
+        self.may_skip_rows = self.is_trimmed or is_unused
+        watched = _watched_class(criteria.__class__)(criteria)
+        watched.loop = self
+        return watched
+
+    def note_finished(self, is_done: Tensor, width: int) -> None:
+        is_done = is_done.cpu()
+        if self.ends is None:
+            self.ends = torch.zeros(len(is_done), dtype=torch.int64, device="cpu")
+        if is_done.any():
+            self.ends.masked_fill_(is_done & (self.ends == 0), width)
+            active = (self.ends == 0).nonzero().flatten()
+            if self.decoder is not None and self.may_skip_rows and len(active):
+                self.decoder.keep(active, self.decoder.one_each.device)
+
+    def __call__(self, model: Model, arguments: Arguments) -> tuple[Output] | Stock:
+        """The result of a forward pass, unless the stock one is to run."""
         name, tokens = cache_in(arguments), tokens_in(arguments)
-        is_a_step = name is not None and tokens is not None and tokens.shape[1] == 1
-        stock = Stock(None if is_a_step else "njt does not serve these options of generate()")
-        if model is not self.model or not self.is_served or name is None:
-            return stock
-        if self.places is not None and arguments[name] is not self.stock_cache:
-            return stock  # guidance keeps a cache of its own
-        if (output := unless_refused(lambda: self._step(name, arguments))) is not None:
+        is_first = model is self.backbone and self.stock_cache is None
+        if is_first and name is not None:
+            self.stock_cache = arguments[name]
+        if model is not self.backbone or name is None or arguments[name] is not self.stock_cache:
+            is_a_step = name is not None and tokens is not None and tokens.shape[1] == 1
+            return Stock(None if is_a_step else "njt does not serve these options of generate()")
+        if is_first:
+            output = self._prefill(arguments, name)
+        else:
+            output = None if self.decoder is None else self._step(arguments)
+        if output is not None:
+            output[name], self.width = self.stock_cache, self.width + tokens.shape[1]
+            if self.decoder is not None and self.settings.has_beams:  # it reorders the cache
+                self._hand_over(self.width)
             return (output,)
-        self.hand_over(self.width)
-        return stock
+        if self.decoder is not None:
+            self._hand_over(self.width)
+        if self.is_trimmed and self.ends is not None and arguments.get("position_ids") is not None:
+            is_over = (self.ends > 0).to(tokens.device)[:, None]  # it may pass the last position
+            arguments["position_ids"] = arguments["position_ids"].masked_fill(is_over, 0)
+        return Stock("njt does not serve these options of generate()" if is_first else None)
 
-    def _step(self, cache_name: str, arguments: dict[str, Any]) -> Any:
-        given = {name: value for name, value in arguments.items() if value is not None}
-        tokens = tokens_in(given)
-        mask = given.pop("attention_mask", None)
-        if mask is None or mask.ndim != 2 or mask.shape[1] != self.width + tokens.shape[1]:
+    def _inputs_in(self, arguments: Arguments) -> dict[str, Tensor] | None:
+        """None if there are others than those of each token."""
+        shape, skipped = tokens_in(arguments).shape[:2], (*_OF_THE_LOOP, cache_in(arguments))
+        given = {name: x for name, x in arguments.items() if x is not None and name not in skipped}
+        given = {name: x for name, x in given.items() if x is not False or "output_" not in name}
+        if "position_ids" not in given or not given.keys() <= OF_EACH_TOKEN:
             return None
-        if self.places is None and not self._start(given[cache_name], mask):
+        if any(x.shape[:2] not in (shape, (1, shape[1])) for x in given.values()):
             return None
-        rows = Rows(tokens, mask if self.places is None else None)
-        for name, value in given.items():
-            if isinstance(value, Tensor):
-                if value.ndim < 2 or value.shape[1] != tokens.shape[1]:
-                    return None
-                given[name] = rows.pack(name, value)
-        places = Places(self.places, rows.ragged, self.room)
-        for layer in self.cache.layers:
-            layer.coming = places
-        given[cache_name] = self.cache
-        output = run_in_a_scope(self.model, given, may_split=False)
-        output["logits"], output[cache_name] = output.logits[:, -1].unsqueeze(1), self.stock_cache
-        self.places, self.width = places, mask.shape[1]
+        return {name: x.expand(*shape, *x.shape[2:]) for name, x in given.items()}
+
+    def _prefill(self, arguments: Arguments, name: str) -> Output:
+        tokens, mask = tokens_in(arguments), arguments.get("attention_mask")
+        if not self.is_served or tokens is None or not cache.can_fill(self.stock_cache):
+            return None
+        if mask is not None:
+            is_padded_on_the_left = (
+                mask.shape == tokens.shape[:2] and (mask := mask.cpu())[:, -1].all()
+            )
+            if not is_padded_on_the_left or (mask.long().diff() < 0).any():
+                return None
+        if arguments.get("return_dict") is False or not self.backbone.config.return_dict:
+            return None
+        if (inputs := self._inputs_in(arguments)) is None or (len(tokens) == 1 and mask is None):
+            return None
+        rows = Rows(tokens, mask)
+        if len(tokens) == 1 and not rows.has_padding:
+            return None
+        room = min(self.settings["max_new_tokens"] or 32, 64)
+        decoder = Decoder(self.backbone, room, self.returns_a_cache)
+        if (output := decoder.prefill(inputs, rows)) is not None:
+            self.decoder = decoder
+            explanation.note(self.backbone, "packed")
+            explanation.note_slots(rows.is_real.numel(), rows.ragged.total)
+        else:
+            output = self._prefill_in_a_scope(arguments, inputs)
+        positions.mark(self.stock_cache, rows.is_real)
         return output
 
-    def _start(self, stock_cache: Any, mask: Tensor) -> bool:
-        if not cache.can_fill(stock_cache) or not stock_cache.layers:
-            return False
-        mask = mask.cpu()
-        if mask.all() or not mask[:, -1].all() or (mask.diff() < 0).any():
-            return False
-        self.stock_cache = stock_cache
-        self.cache = cache.with_packed_layers(stock_cache, len(stock_cache.layers))
-        return True
+    def _prefill_in_a_scope(self, arguments: Arguments, inputs: dict[str, Tensor]) -> Output:
+        """It fills the stock cache, and the steps are stock."""
+        copies = self.settings["num_beams" if self.settings.has_beams else "num_return_sequences"]
+        if self.model.training or models.has_an_adapter_for_each_row(self.model):
+            copies = 1
+        if arguments.get("attention_mask") is not None:
+            inputs = inputs | {"attention_mask": arguments["attention_mask"]}
+        first_of_each = {name: x[:: copies or 1] for name, x in inputs.items()}
+        with taking_steps(None):
+            output = forward(self.backbone, (), arguments | first_of_each)
+        if (copies or 1) > 1:
+            self.stock_cache.batch_repeat_interleave(copies)
+            for name in output.keys() - {cache_in(output)}:
+                output[name] = zipped(lambda x: x.repeat_interleave(copies, 0), [output[name]])
+        return output
 
-    def hand_over(self, width: int) -> None:
-        """Fills the stock cache with the first `width` columns."""
-        if self.places is not None:
-            lengths = self.places.ragged.host_lengths - (self.width - width)
-            for ours, stock in zip(self.cache.layers, self.stock_cache.layers):
-                if ours.held is not None:
-                    stock.update(*ours.padded(lengths, width))
-        self.is_served, self.places = False, None
+    def _step(self, arguments: Arguments) -> Output:
+        assert self.decoder is not None
+        inputs, mask = self._inputs_in(arguments), arguments.get("attention_mask")
+        if inputs is None or tokens_in(inputs).shape[:2] != (len(self.decoder.counts), 1):
+            return None
+        is_next = mask is None or mask.shape[1:] == (self.width + 1,)
+        return self.decoder.step(inputs) if is_next else None
 
-
-def _generate_jagged(
-    model: Any, prompts: JaggedTensor, args: tuple, kwargs: dict[str, Any], options: _Options
-) -> Any:
-    """Each result is its prompt, and the new tokens up to the first that ends it."""
-    Rows(prompts, kwargs.pop("attention_mask", None))
-    if prompts.ndim != 2 or any(isinstance(value, JaggedTensor) for value in kwargs.values()):
-        raise models.refusal(model, "generate() with jagged arguments but for input_ids")
-    ragged: Ragged = prompts._layout.ragged
-    ragged.require_at_least(1, "generate() needs a token in each prompt")
-    is_seq2seq, width = model.config.is_encoder_decoder, ragged.max_length
-    counts_the_prompt = options["max_new_tokens"] is None and not is_seq2seq
-    is_blind = is_seq2seq or _is_blind_to_left_padding(model)
-    sees = _SEE_THE_SOURCE if is_seq2seq else _SEE_THE_PADDING
-    if counts_the_prompt or not is_blind or options.has_any(sees) or len(args) > 1:
-        return _generate_one_by_one(model, prompts, args, kwargs, options)
-
-    # Padding repeats a token of the prompt, so that a repetition penalty sees no other.
-    columns = torch.arange(width, device=prompts.device).expand(len(prompts), -1)
-    columns = columns if is_seq2seq else columns - (width - ragged.lengths)[:, None]
-    mask = (columns >= 0) & (columns < ragged.lengths[:, None])
-    ids = prompts.packed()[0][ragged.starts[:, None] + columns * mask]
-    if is_seq2seq and model.config.pad_token_id is not None:
-        ids = ids.masked_fill(~mask, model.config.pad_token_id)
-    result = _generate_padded(
-        model, (ids, *args), kwargs | {"attention_mask": mask.long()}, options
-    )
-    padded = result if isinstance(result, Tensor) else result.sequences
-    starts = 0 * ragged.host_lengths if is_seq2seq else width - ragged.host_lengths
-    starts = starts.repeat_interleave(len(padded) // len(prompts)).tolist()
-    ends = _ends(padded, 1 if is_seq2seq else width, options)
-    sequences = as_nested_tensor([row[start:end] for row, start, end in zip(padded, starts, ends)])
-    if isinstance(result, Tensor):
-        return sequences
-    result["sequences"] = sequences
-    return result
+    def _hand_over(self, width: int) -> None:
+        assert self.decoder is not None
+        self.decoder.hand_over(self.stock_cache, width)
+        self.decoder = None
 
 
-def _ends(padded: Tensor, first_new: int, options: _Options) -> list[int]:
-    """Past the first end token. The loop pads a row that anything else has stopped."""
-    new, stops = padded[:, first_new:].cpu(), options["eos_token_id"]
-    stops = torch.as_tensor([] if stops is None else stops, dtype=new.dtype, device="cpu")
-    is_end = torch.isin(new, stops)
-    is_kept = (is_end.cumsum(1) - is_end.long()) == 0
-    if options["stop_strings"]:
-        padding = options["pad_token_id"]
-        padding = stops.flatten()[:1] if padding is None else torch.tensor([padding], device="cpu")
-        is_kept &= (~torch.isin(new, padding)).flip(1).cumsum(1).flip(1) > 0
-    return (first_new + is_kept.sum(1)).tolist()
+@functools.cache
+def _watched_class(stock: Output) -> type:
+    def call(self: Output, input_ids: Tensor, *args: object, **kwargs: object) -> Tensor:
+        is_done = stock.__call__(self, input_ids, *args, **kwargs)
+        self.loop.note_finished(is_done, input_ids.shape[1])
+        return is_done
+
+    return type(stock.__name__, (stock,), {"__call__": call})
 
 
-def _generate_one_by_one(
-    model: Any, prompts: JaggedTensor, args: tuple, kwargs: dict[str, Any], options: _Options
-) -> JaggedTensor:
-    if options["return_dict_in_generate"] or any(map(torch.is_tensor, kwargs.values())):
-        what = (
-            "these options of generate() on jagged prompts with return_dict_in_generate or tensors"
-        )
-        raise models.refusal(model, what)
-    allow_loop("generate()")
-    sequences = []
-    for prompt in prompts.unbind():
-        mask = torch.ones_like(prompt[None])
-        with _taking_steps(None):
-            padded = model.njt_stock_generate(prompt[None], *args, attention_mask=mask, **kwargs)
-        ends = _ends(padded, 1 if model.config.is_encoder_decoder else len(prompt), options)
-        sequences += [row[:end] for row, end in zip(padded, ends)]
-    return as_nested_tensor(sequences)
+def watched_criteria(model: Model, criteria: Output) -> Output:
+    loop = getattr(generating, "step", None)
+    return loop.watching(criteria) if loop is not None and loop.model is model else criteria

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
+from njt._torch.modules import HOOKS
 from njt._torch.versions import parse_version
 
 # Transformers is optional, so its classes cannot be named.
@@ -165,6 +166,12 @@ def has_alora(model: Any) -> bool:
     return any(
         "ALora" in type(kind).__name__ for layer in layers if layer for kind in layer.values()
     )
+
+
+def has_an_adapter_for_each_row(model: Model) -> bool:
+    """PEFT hands `adapter_names` to its layers by hooks."""
+    hooks = (hook for part in model.modules() for hook in vars(part)[HOOKS[0]].values())
+    return any(_home_of(hook).startswith("peft.") for hook in hooks)
 
 
 def is_decoder(model: Model) -> bool:

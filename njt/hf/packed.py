@@ -8,23 +8,24 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from njt.attention.call import Call
-from njt.attention.repeated import Attend, first_of_many, rows_first
 from njt.core.autograd.link import packed_values_as, wrap
 from njt.core.structure.layout import Layout
 from njt.core.structure.ragged import Ragged
 from njt.core.tensor import JaggedTensor
 from njt.core.views.flat_tokens import flat_tokens
-from njt.hf import attention, models
+from njt.hf import attention, explanation, models, pending
 from njt.hf.attention import Window
+from njt.hf.head import Head
+from njt.hf.language_model import LanguageModel
 from njt.hf.models import Arguments, Model, Output
-from njt.kernels.attention.options import Options
-from njt.kernels.common.dtypes import autocast_operand
+from njt.hf.packed_attention import PackedAttention
+from njt.hf.packing import Rows
+from njt.hf.prefixes import Tree, TreeAttention, find_tree
 from njt.vectorize import zipped
 
 _CHECKPOINT = "_gradient_checkpointing_func"
 _IGNORED = -100
-_CAUSAL, _FULL = Window(-1, 0), Window(-1, -1)
+KEEPS_PREFIXES_APART = "njt_keeps_prefixes_apart"
 
 
 class Recipe(NamedTuple):
@@ -35,6 +36,10 @@ class Recipe(NamedTuple):
         flat: The outputs that have a row for each token. The others are `(1, total, ...)`.
         least, most: It holds for sequences and totals of these lengths.
         checkpointed: The layers that run again in the backward pass.
+        may_share: Whether equal prefixes give equal states: it is causal, and draws no numbers.
+        head: If it is a language model, what follows its backbone.
+        cache_layers: For each attention, the layer of a stock cache that holds its keys, or None
+            if an earlier one has the same. None in all if the cache would hold something else.
     """
 
     masks: Sequence[Window | None]
@@ -42,48 +47,10 @@ class Recipe(NamedTuple):
     least: float
     most: float
     checkpointed: Sequence[nn.Module]
-
-
-class PackedAttention:
-    """Takes the model's requests for masks and attention during one call."""
-
-    def __init__(self, ragged: Ragged, masks: Sequence[Window | None], own: str) -> None:
-        self.ragged, self.masks, self.own = ragged, iter(masks), own
-        self._known: dict[tuple, Attend] = {}
-
-    def mask(self, options: Arguments) -> Window | None:
-        return next(self.masks)
-
-    def attend(
-        self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: object, options: Arguments
-    ) -> Tensor:
-        if torch.is_autocast_enabled(self.ragged.device.type):
-            q, k, v = map(autocast_operand, (q, k, v))
-        get, sinks = options.get, attention.sinks_in(options)
-        if not isinstance(mask, Window):
-            # A tensor has been proven to hide nothing.
-            mask = (
-                _CAUSAL
-                if mask is None and attention.is_causal(module, options, self.own)
-                else _FULL
-            )
-        scores = get("scaling"), get("softcap") or 0.0, get("dropout", 0.0)
-        operands = [(x.shape, x.dtype, x.requires_grad, x.is_cpu, type(x)) for x in (q, k, v)]
-        key = mask.left, mask.right, *scores, *operands, torch.is_grad_enabled()
-        if sinks is None and (attend := self._known.get(key)) is not None:
-            return attend(q, k, v)
-        rows = rows_first(q), rows_first(k), rows_first(v)
-        call = Call(*rows, self.ragged, self.ragged, self._options(mask, *scores), sinks=sinks)
-        result, attend = first_of_many(call)
-        self._known |= {key: attend} if sinks is None else {}
-        return result
-
-    def _options(self, mask: Window, scale: float | None, softcap: float, p: float) -> Options:
-        longest = self.ragged.max_length  # more kernels can do without a window
-        left, right = (-1 if n and n >= longest - 1 else n for n in (mask.left, mask.right))
-        options = Options(scale, left, right, False, softcap, p)
-        options.check()
-        return options
+    is_causal: bool = False
+    may_share: bool = False
+    head: Head | None = None
+    cache_layers: Sequence[int | None] | None = None
 
 
 def completed(model: Model, arguments: Arguments) -> Arguments:
@@ -112,20 +79,81 @@ def _with_positions(model: Model, arguments: Arguments, tokens: JaggedTensor) ->
     return arguments | {"position_ids": wrap(positions.unsqueeze(0), Layout(ragged, 1))}
 
 
-def run(model: Model, arguments: Arguments, recipe: Recipe) -> Output:
-    """Jagged arguments and results, as in a scope. Pooled results are plain."""
-    tokens = models.tokens_in(arguments)
-    ragged = tokens._layout.ragged
-    layout = Layout(ragged, 1)
+def tree_for(
+    model: Model, plain: Arguments, ragged: Ragged, recipe: Recipe, has_own_positions: bool
+) -> Tree | None:
+    if not recipe.may_share or hasattr(model, KEEPS_PREFIXES_APART) or "input_ids" not in plain:
+        return None
+    skipped = ("labels", "shift_labels", "num_items_in_batch")
+    skipped += () if has_own_positions else ("position_ids",)  # type: ignore[assignment]
+    inputs = [x for name, x in plain.items() if isinstance(x, Tensor) and name not in skipped]
+    if any(x.ndim != 2 or x.is_floating_point() for x in inputs):
+        return None
+    if (tree := find_tree(inputs, ragged)) is not None:
+        explanation.note_slots(0, len(tree.sources) - ragged.total)
+    return tree
+
+
+def run_plain(model: Model, plain: Arguments, recipe: Recipe, server: PackedAttention) -> Output:
+    # With a mask, transformers does not look for documents, which would wait for the device.
+    ones = torch.ones(1, server.ragged.total, dtype=torch.bool, device=server.ragged.device)
+    with attention.served_by(server, model.config), _also_when_run_again(recipe.checkpointed):
+        return model.njt_stock_forward(**plain, attention_mask=ones)
+
+
+def run_backbone(
+    model: Model, plain: Arguments, recipe: Recipe, server: PackedAttention, tree: Tree | None
+) -> Output:
+    """With a tree, the results have a row for each node."""
+    if (head := recipe.head) is not None:
+        model = model.get_submodule(head.backbone)
+        plain = head.options | {name: plain[name] for name in head.passed}
+    if tree is not None:
+        sources = tree.sources
+        plain = {
+            k: x.index_select(1, sources) if torch.is_tensor(x) else x for k, x in plain.items()
+        }
+    return run_plain(model, plain, recipe, server)
+
+
+def run(model: Model, arguments: Arguments, recipe: Recipe, rows: Rows | None = None) -> Output:
+    """Jagged arguments and results, as in a scope. Pooled results are plain.
+
+    With `rows`, large logits may come in the form that the caller's tokens had.
+    """
+    ragged = models.tokens_in(arguments)._layout.ragged
+    layout, own = Layout(ragged, 1), attention.own_setting(model.config)
     plain = {
         name: packed_values_as(x, layout) if type(x) is JaggedTensor else x
         for name, x in completed(model, arguments).items()
     }
-    # With a mask, transformers does not look for documents, which would wait for the device.
-    plain["attention_mask"] = torch.ones(1, ragged.total, dtype=torch.bool, device=tokens.device)
-    server = PackedAttention(ragged, recipe.masks, attention.own_setting(model.config))
-    with attention.served_by(server, model.config), _also_when_run_again(recipe.checkpointed):
-        output = model.njt_stock_forward(**plain)
+    head, tree = recipe.head, None
+    weights = head and head.weights_of(model)
+    if weights is None and head is not None:
+        head, recipe = None, recipe._replace(head=None, may_share=False)
+    if recipe.may_share:
+        tree = tree_for(model, plain, ragged, recipe, "position_ids" in arguments)
+    if tree is None:
+        server = PackedAttention(ragged, recipe.masks, own)
+    else:
+        server = TreeAttention(tree, recipe.masks, own)
+    if head is None:
+        output = run_backbone(model, plain, recipe, server, tree)
+        finished: Arguments = {}
+    else:
+        assert weights is not None
+        call = LanguageModel(head, weights, ragged, tree, rows)
+        labels = call.labels_in(plain)
+        inner = run_backbone(model, plain, recipe, server, tree)
+        finished = call.output(inner["last_hidden_state"], labels, plain.get("num_items_in_batch"))
+        is_pending = type(finished["logits"]) is pending.PendingLogits
+        kind = pending.output_class(head.output_type) if is_pending else head.output_type
+        output = kind(**finished, **{name: inner[name] for name in head.fields})
+    names = output.keys() - {"pooler_output", "loss", *finished}
+    if tree is not None:
+        for name in names:
+            spread = functools.partial(_for_each_token, tree, 0 if name in recipe.flat else 1)
+            output[name] = zipped(spread, [output[name]])
 
     # The results hold the model's own tensors, so that gradients with respect to them are whole.
     wrappers = {id(plain[name]): x for name, x in arguments.items() if type(x) is JaggedTensor}
@@ -141,10 +169,14 @@ def run(model: Model, arguments: Arguments, recipe: Recipe) -> Output:
     if "pooler_output" in output:
         first = output["last_hidden_state"].squeeze(0).index_select(0, ragged.starts)
         output["pooler_output"] = models.pooled(model, first)
-    for name in output.keys() - {"pooler_output", "loss"}:
+    for name in names:
         convert, value = flat if name in recipe.flat else jagged, output[name]
         output[name] = convert(value) if isinstance(value, Tensor) else zipped(convert, [value])
     return output
+
+
+def _for_each_token(tree: Tree, dim: int, x: Tensor | None) -> Tensor | None:
+    return None if x is None else x.index_select(dim, tree.nodes)
 
 
 def checkpointed_layers(model: Model) -> list[nn.Module]:
@@ -174,8 +206,7 @@ def _checkpoint_with_the_server(
         return checkpoint(function, *args, **kwargs)
 
     def served(*args: object, **kwargs: object) -> object:
-        # Both runs must save the same tensors, so neither may build on what another has chosen.
-        with attention.served_by(PackedAttention(server.ragged, (), server.own), config):
+        with attention.served_by(server.afresh(), config):
             return function(*args, **kwargs)
 
     return checkpoint(served, *args, **kwargs)

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import threading
-from collections.abc import Iterator
 from concurrent.futures import Future
 
 import torch
@@ -13,11 +12,13 @@ from njt.core.autograd.link import packed_values, packed_values_as, wrap
 from njt.core.structure.layout import Layout
 from njt.core.structure.ragged import Ragged
 from njt.core.tensor import JaggedTensor
-from njt.hf import attention, models, packed
+from njt.hf import attention, cache, models, packed
 from njt.hf.arguments import LABELS
 from njt.hf.attention import Window
+from njt.hf.head import Seen, read_head
 from njt.hf.models import Arguments, Model, Output
-from njt.hf.packed import PackedAttention, Recipe
+from njt.hf.packed import Recipe
+from njt.hf.packed_attention import PackedAttention
 from njt.ops.common.fallback import strict
 from njt.vectorize import (
     Tokenwise,
@@ -98,6 +99,13 @@ class _WatchedAttention:
     def __init__(self, scope: Tokenwise, own: str) -> None:
         self.scope, self.masks, self.calls = scope, list[Window | None](), 0
         self.packed = PackedAttention(scope.ragged, (), own)
+        self.is_causal, self.inner_calls = True, list[tuple[Model, Arguments, Output]]()
+
+    def run_inner(self, backbone: Model, arguments: Arguments) -> Output:
+        output = backbone.njt_stock_forward(**arguments)
+        self.inner_calls.append((backbone, arguments, output))
+        self.scope.calls.clear()
+        return output
 
     def mask(self, options: Arguments) -> Window | None:
         if self.calls:  # a checkpoint would ask again, and in another order
@@ -138,25 +146,28 @@ class _WatchedAttention:
             is_shared = type(attention.sinks_in(options)) in (Tensor, nn.Parameter, type(None))
             if not is_shared or any(type(x) not in (int, float, type(None)) for x in used):
                 raise Unproven("its attention has options that differ between sequences")
+            self.is_causal &= self.packed.window_of(module, mask, options).right == 0
             ragged = self.scope.ragged
             q, k, v = (packed_values_as(x, Layout(ragged, 2)) for x in (q, k, v))  # type: ignore[arg-type]
             return wrap(self.packed.attend(module, q, k, v, mask, options), Layout(ragged, 1))
 
 
-@contextlib.contextmanager
-def _same_random_numbers(device: torch.device) -> Iterator[None]:
-    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
-        yield
+def _same_random_numbers(device: torch.device) -> contextlib.AbstractContextManager:
+    return torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
 
 
-def _watch(
-    model: Model, arguments: Arguments, insists: bool
-) -> tuple[Output, Tokenwise, _WatchedAttention, frozenset[str]]:
+def _random_state(device: torch.device) -> Tensor:
+    others = [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
+    return torch.cat([torch.get_rng_state(), *others])
+
+
+def _watch(model: Model, arguments: Arguments, insists: bool) -> tuple[Output, Tokenwise, Recipe]:
     tokens = models.tokens_in(arguments)
     state = itertools.chain(model.parameters(), model.buffers())
     scope = Tokenwise(tokens._layout.ragged, state, insists=insists)
     server = _WatchedAttention(scope, attention.own_setting(model.config))
     ones = torch.ones_like(tokens if tokens.ndim == 2 else tokens[..., 0], dtype=torch.bool)
+    random_state = _random_state(tokens.device)
     with _same_random_numbers(tokens.device), scope, attention.served_by(server, model.config):
         with scope.reopened():
             note_constant(ones, 1)
@@ -166,7 +177,22 @@ def _watch(
         with scope.reopened():
             flat = frozenset(name for name, x in output.items() if _is_flat(scope, name, x))
             results = {name: list(map(scope.ordinary, leaves_of(x))) for name, x in output.items()}
-    return results, scope, server, flat
+            is_repeatable = torch.equal(random_state, _random_state(tokens.device))
+            head = None
+            if insists and server.is_causal and len(server.inner_calls) == 1:
+                calls = [Seen(c.name, c.op, c.args, c.kwargs, result) for c, result in scope.calls]
+                head = read_head(model, arguments, output, server.inner_calls[0], calls)
+    # The states of a prefix are copied to its sequences, and the copies lead to no later layer.
+    is_used_whole = not torch.is_grad_enabled() or "hidden_states" not in output
+    may_share = server.is_causal and is_repeatable and is_used_whole
+    may_share = may_share and (head is not None or not server.inner_calls)
+    limits = scope.least, min(scope.most, _REACH)
+    layers = packed.checkpointed_layers(model)
+    return (
+        results,
+        scope,
+        Recipe(server.masks, flat, *limits, layers, server.is_causal, may_share, head),
+    )
 
 
 def _is_flat(scope: Tokenwise, name: str, value: object) -> bool:
@@ -184,19 +210,55 @@ def _is_flat(scope: Tokenwise, name: str, value: object) -> bool:
 
 def _prove(model: Model, arguments: Arguments) -> Recipe:
     tokens = models.tokens_in(arguments)
-    _, scope, server, flat = _watch(model, packed.completed(model, arguments), True)
-    expected, unaided, _, _ = _watch(model, arguments, False)
+    _, scope, recipe = _watch(model, packed.completed(model, arguments), True)
+    expected, unaided, _ = _watch(model, arguments, False)
     if scope.indices != unaided.indices:
         raise Unproven("it counts positions, or shifts labels, in a way of its own")
-    layers = packed.checkpointed_layers(model)
-    recipe = Recipe(server.masks, flat, scope.least, min(scope.most, _REACH), layers)
     with _same_random_numbers(tokens.device):
         output = packed.run(model, arguments, recipe)
     # The scope has shown the rest. This confirms the pooler, and positions that no table looks up.
     for name, wanted in expected.items():
         if not all(map(_are_close, leaves_of(output[name]), wanted)):
             raise Unproven(f"its output `{name}` differs when packed")
-    return recipe
+    if torch.is_grad_enabled() or "position_ids" not in arguments or len(expected) > 1:
+        return recipe
+    if not recipe.is_causal or "last_hidden_state" not in expected:
+        return recipe
+    with _same_random_numbers(tokens.device):
+        return recipe._replace(cache_layers=_cache_layers(model, arguments, recipe))
+
+
+class _KeysSeen(PackedAttention):
+    seen: list[tuple[Tensor, Tensor]]
+
+    def keys_for(self, k: Tensor, v: Tensor, window: Window) -> tuple[Tensor, Tensor]:
+        self.seen.append((k, v))
+        return k, v
+
+
+def _cache_layers(model: Model, arguments: Arguments, recipe: Recipe) -> list[int | None] | None:
+    """For `generate()`, which keeps the keys that attention gets, and may have to return them."""
+    if (stock_cache := cache.empty_stock_cache(model, None)) is None:
+        return None
+    recorder, ragged = (
+        cache.recorder_for(model, stock_cache),
+        models.tokens_in(arguments)._layout.ragged,
+    )
+    plain = {k: packed_values(x) if type(x) is JaggedTensor else x for k, x in arguments.items()}
+    server = _KeysSeen(ragged, recipe.masks, attention.own_setting(model.config))
+    server.seen, plain = [], plain | {"use_cache": True, models.cache_name(model): recorder}
+    try:
+        packed.run_plain(model, plain, recipe, server)
+    except _CANNOT_RUN:
+        return None
+    written = {at: layer.written for at, layer in enumerate(recorder.layers) if layer.written}
+    found = [
+        next((at for at, own in written.items() if own[0] is k and own[1] is v), None)
+        for k, v in server.seen
+    ]
+    if set(found) != set(written):
+        return None
+    return [None if at in found[:place] else at for place, at in enumerate(found)]
 
 
 def _are_close(a: Tensor | None, b: Tensor | None) -> bool:

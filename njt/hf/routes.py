@@ -66,6 +66,8 @@ def recipe_for(model: Model, arguments: Arguments) -> Recipe | str:
 
 def _unfit_call(model: Model, arguments: Arguments) -> str | None:
     tokens, options = models.tokens_in(arguments), model.njt_options
+    if stock.has_a_global_hook():
+        return "a hook is registered for all modules"
     if model.config.is_encoder_decoder:
         return "it is an encoder-decoder"
     if not models.has_standard_attention(model):

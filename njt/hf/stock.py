@@ -43,10 +43,14 @@ def _is_stock(code: object) -> bool:
     return _is_stock(vars(code).get("__wrapped__")) if type(code) is types.FunctionType else True
 
 
+def has_a_global_hook() -> bool:
+    """That of PyTorch's FLOP counter only notes which module runs."""
+    hooks = (hook for table in global_hooks() for hook in table.values())
+    return any(_home(getattr(x, "__func__", x)) != "torch.utils.module_tracker" for x in hooks)
+
+
 def foreign_part(model: nn.Module) -> str | None:
     """What the user or another library has put into a model, if anything."""
-    if any(global_hooks()):
-        return "a hook is registered for all modules"
     if "njt_stock_forward" in vars(model):
         return "its forward was replaced"
     for name, module in model.named_modules():
@@ -120,7 +124,7 @@ class Snapshot:
         self._states = list(map(vars, self._parts))
         keys = [[key for key in state if key not in BOOKKEEPING] for state in self._states]
         self._readers = [(operator.itemgetter(*own), x) for own, x in zip(keys, self._states)]
-        containers: list[Collection] = [*global_hooks(), model._modules]
+        containers: list[Collection] = [model._modules]
         for read, state in self._readers:
             containers += (x for x in read(state) if isinstance(x, (dict, list, set)))
         self._empty = [each for each in containers if not each]

@@ -18,6 +18,7 @@ from collections.abc import Iterable, Iterator
 from torch import Tensor
 
 from njt._torch.callers import users_line
+from njt._torch.modules import global_hooks
 from njt.core.scope import thread
 from njt.core.structure.ragged import Ragged
 from njt.core.tensor import JaggedTensor
@@ -38,6 +39,7 @@ _OF_THE_FORM = frozenset(
     """
     shape size dim ndim ndimension numel nelement dtype device layout is_floating_point is_complex
     is_cuda is_cpu is_meta is_nested is_sparse is_contiguous requires_grad element_size
+    grad_fn is_leaf
     """.split()
 )
 _MOVE_DIMS = frozenset(
@@ -58,6 +60,7 @@ class Tokenwise(Scope):
     """Attributes:
     least, most: The code takes the same branches for all lengths from the one to the other.
     has_reduced: Whether it has taken more of a whole sequence than its first token.
+    calls: Each call that it has allowed, with the result.
     indices: What each embedding looked up, and the targets of each cross entropy.
     """
 
@@ -67,6 +70,7 @@ class Tokenwise(Scope):
         self.ragged, self.insists = ragged, insists
         self.least, self.most = 1.0, math.inf
         self.has_reduced = False
+        self.calls: list[tuple[Call, Argument]] = []
         self.indices: list[list[int]] = []
         self.objection: str | None = None  # kept here too, since the code may catch the error
         self._state = set(map(memory_of, state))
@@ -89,6 +93,7 @@ class Tokenwise(Scope):
         if self.insists and call.name not in _OF_THE_FORM:
             with self.reopened():
                 self._check_after(call, leaves([result]))
+            self.calls.append((call, result))
         return result
 
     @contextlib.contextmanager
@@ -175,6 +180,8 @@ class Tokenwise(Scope):
             self._refuse("it builds a mask of its own")
         elif has_totals:
             self._check_totals(call, own)
+        elif call.name == "register_hook" and any(global_hooks()):
+            return  # PyTorch's FLOP counter notes which module's backward runs
         elif call.name in QUESTIONS and own and call.name not in _ON_EACH_ELEMENT:
             self._refuse(f"Python reads a tensor by `{call.name}`")
         elif any(self.token_dim(x) is not None for x in (*own, *made)):

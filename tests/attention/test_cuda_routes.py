@@ -13,6 +13,7 @@ import njt
 from njt._torch.versions import TORCH_VERSION
 from njt.attention import facts, repeated
 from njt.attention.call import Call
+from njt.attention.choice import backend_for
 from njt.core import errors
 from njt.core.autograd.link import wrap
 from njt.core.structure.layout import Layout
@@ -475,8 +476,8 @@ def test_later_layers_repeat_the_first_one_s_call(machine, causal):
     ]
     call = Call(*map(repeated.rows_first, operands), ragged, ragged, Options(right=causal - 1))
     with machine.only("flash"):
-        first, attend = repeated.first_of_many(call)
-        results = [first, attend(q, k, v)]
+        first = repeated.attend_once(call, backend := backend_for(call))
+        results = [first, repeated.repeater(call, backend)(q, k, v)]
     parts = zip(*(x.double().split(LENGTHS, 2) for x in operands))
     alone = [F.scaled_dot_product_attention(*x, is_causal=causal, enable_gqa=True) for x in parts]
     expected, upstream = torch.cat(alone, 2).transpose(1, 2).half(), torch.randn_like(first)

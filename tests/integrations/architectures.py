@@ -171,9 +171,12 @@ def largest_error(ours, theirs):
     )
 
 
-def reference(model, lengths):
+def reference(model, lengths, has_prefixes=False):
     """The stock model with its plainest attention, on each sequence alone."""
     sequences, eager = [torch.randint(4, 99, (n,)) for n in lengths], copy.deepcopy(model)
+    if has_prefixes:  # three sequences begin alike, and two of them go on alike for longer
+        stem = torch.randint(4, 99, (12,))
+        sequences = [torch.cat([stem[:n], x]) for n, x in zip((12, 0, 7, 12), sequences)]
     eager.set_attn_implementation("eager")
     expected = results_of(eager, [outputs_of(eager, ids[None])[0] for ids in sequences])
     assert all(x.isfinite().all() for part in expected for x in part)
@@ -209,7 +212,10 @@ def judge(kind):
             short = mixed
         first = verdict(model, [vectorized], *mixed)
         meanings = meanings_of_documents(model)
+        shared = reference(model, MIXED, True) if njt.hf.models.is_decoder(model) else None
         second = verdict(njt.hf.unpad(model), [jagged, padded, in_the_scope], *short)
+        if second[0] == "right" and shared is not None:
+            second = verdict(model, [jagged, padded], *shared)
         if second[0] == "right" and meanings:
             error = min(largest_error([with_documents(model)], [each]) for each in meanings)
             second = second if error < 1e-3 else ("WRONG", f"positions that start again: {error}")

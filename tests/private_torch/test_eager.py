@@ -338,3 +338,11 @@ def test_hooks_of_modules():
     layer.register_full_backward_pre_hook(print)
     layer.register_full_backward_hook(print)
     assert [list(vars(layer)[name].values()) for name in modules.HOOKS] == [[print]] * 4
+
+
+def test_a_callback_runs_when_backward_ends():
+    x, seen = torch.ones((), requires_grad=True), []
+    y = 2 * x
+    y.register_hook(lambda _: autograd.when_backward_ends(lambda: seen.append(float(x.grad))))
+    y.backward()
+    assert seen == [2]

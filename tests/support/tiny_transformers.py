@@ -5,6 +5,7 @@ import copy
 import torch
 import transformers
 from torch.nn.utils.rnn import pad_sequence
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import njt
 
@@ -48,3 +49,20 @@ def padded(ids, side="right"):
 
 def labels_of(inputs):
     return inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)
+
+
+class RowsSeen(TorchDispatchMode):
+    """Gives a list, which gets the number of tokens that each call of the model embeds."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.table, self.rows = model.get_input_embeddings().weight, []
+
+    def __enter__(self):
+        super().__enter__()
+        return self.rows
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op is torch.ops.aten.embedding.default and args[0] is self.table:
+            self.rows.append(args[1].numel())
+        return op(*args, **(kwargs or {}))

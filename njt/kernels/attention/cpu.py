@@ -39,28 +39,33 @@ def forward(
 
 
 def heads_first(
-    like: Tensor, offsets: Tensor, options: Options, size: int
+    like: Tensor, v_size: int, places: tuple[Tensor | None, ...], page_size: int, options: Options
 ) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
-    """Self-attention without gradients or dropout, on `(1, H, T, size)` operands that are checked.
+    """Attention without gradients or dropout, on `(1, H, T, D)` operands that are checked.
 
-    Its results are as `like`, which is `(1, T, H, Dv)`.
+    `like` is `(T, H, D)` as the queries are. `places` are the offsets of the queries and of the
+    keys, the lengths of keys with gaps, and the page table.
     """
-    offsets, shape, dtype = offsets.contiguous(), like.shape, like.dtype
-    _, code, out_shape, out_strides = array(like[0])  # type: ignore[misc]
-    scores = options.scale_for(size), options.left, options.right, False, options.softcap, 0.0
-    middle: tuple = None, None, None, None, 0, 0, *scores, *_NO_PATTERN
+    places = tuple(x if x is None else x.contiguous() for x in places)
+    _, code, (rows, heads, size), _ = array(like)  # type: ignore[misc]
+    out_shape, out_strides = (rows, heads, v_size), (heads * v_size, v_size, 1)
+    shape, dtype = (1, *out_shape), like.dtype
+    window = options.left, options.right, options.bottom_right
+    scores = options.scale_for(size), *window, options.softcap, 0.0
+    *sequences, pages = map(array, places)
+    middle: tuple = *sequences, None, None, pages, page_size, 0, *scores, *_NO_PATTERN
 
     def rows_first(x: Tensor) -> tuple:
         (_, heads, rows, size), (_, head, row, feature) = x.shape, x.stride()
         return x.data_ptr(), code, (rows, heads, size), (row, head, feature)
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        out, sequences = native.empty(shape, dtype), array(offsets)
-        operands = rows_first(q), rows_first(k), rows_first(v), sequences, sequences
+        out, operands = native.empty(shape, dtype), map(rows_first, (q, k, v))
         results = (out.data_ptr(), code, out_shape, out_strides), None, None
         native.C.attention_forward(*operands, *middle, *results, torch.get_num_threads())
         return out
 
+    vars(attend)["places"] = places  # C++ reads their memory
     return attend
 
 
