@@ -7,6 +7,7 @@ padded batch, and the stock model on transformers' padding-free batch with raw F
 """
 
 import copy
+import functools
 import itertools
 
 import torch
@@ -122,5 +123,26 @@ def llama(report: Report) -> None:
     compare(report, report.table("A Llama of 1.1B parameters"), "bfloat16 weights", model)
 
 
+def generation(report: Report) -> None:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    table = report.table("generate() with that Llama: 16 tokens for each of those 64 prompts")
+    with torch.device(report.device):
+        stock = LlamaForCausalLM(LlamaConfig(**LLAMA | {"use_cache": True})).bfloat16().eval()
+    padded = batches(0, report.device)[0]
+    prompts = {name: padded[name].flip(1) for name in ("input_ids", "attention_mask")}
+    runs = {
+        name: functools.partial(model.generate, **prompts, max_new_tokens=16, pad_token_id=0)
+        for name, model in {
+            "njt": njt.hf.unpad(with_the_same_weights(stock)),
+            "padded": stock,
+        }.items()
+    }
+    for run in runs.values():
+        run()
+    seconds = report.time(runs, least_budget=1.0)
+    table.add("bfloat16", {"njt ms": seconds["njt"] * 1e3, "x padded": ratio(seconds, "padded")})
+
+
 if __name__ == "__main__":
-    main({"bert": bert, "llama": llama}, __doc__)
+    main({"bert": bert, "llama": llama, "generation": generation}, __doc__)

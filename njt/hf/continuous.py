@@ -165,6 +165,9 @@ class _Step:
             )
         return attend(_autocast(call))[0].unsqueeze(0)
 
+    def run_inner(self, backbone: Model, arguments: Arguments) -> Output:
+        return backbone.njt_stock_forward(**arguments)
+
     def _note_a_detour(self) -> None:
         """Keys went somewhere else than from an update straight into njt's attention."""
         self.keys_went_straight = False

@@ -106,7 +106,11 @@ class Loop:
 
     def watching(self, criteria: Output) -> Output:
         """The loop's stopping criteria, which then also tell this object what they find."""
+        from transformers import MaxLengthCriteria
+
         if self.settings.has_beams or self.settings.has_any(_NEED_THE_STOCK_CACHE[:6]):
+            return criteria
+        if all(isinstance(each, MaxLengthCriteria) for each in criteria):  # all rows end together
             return criteria
         # Without an end token, the stock loop goes on writing to rows that have finished.
         is_unused = any(hasattr(each, "eos_token_id") for each in criteria)

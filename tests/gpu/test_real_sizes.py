@@ -124,3 +124,46 @@ def test_generate(kind):
     options = {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False, "pad_token_id": 0}
     alone = [model.generate(text[None], **options)[0].tolist() for text in texts]
     assert njt.hf.unpad(model).generate(njt.nested_tensor(texts), **options).tolist() == alone
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+def test_steps_in_bfloat16_give_the_logits_of_one_pass(kind):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **CONFIGS[kind])
+    with torch.device("cuda"):
+        exact = transformers.AutoModelForCausalLM.from_config(config).eval()
+        stem = torch.randint(5, 30000, (80,))
+        texts = [torch.cat([stem, torch.randint(5, 30000, (length,))]) for length in LENGTHS]
+    stock = copy.deepcopy(exact).bfloat16()
+    options = {"max_new_tokens": 70, "min_new_tokens": 70, "output_logits": True}
+    result = njt.hf.unpad(copy.deepcopy(stock)).generate(
+        njt.nested_tensor(texts), **options, return_dict_in_generate=True, pad_token_id=0
+    )
+    with torch.no_grad():
+        truth, theirs = (
+            torch.stack([model(row[None]).logits[0, -71:-1].float() for row in result.sequences])
+            for model in (exact, stock)
+        )
+    assert (torch.stack(result.logits, 1) - truth).norm() <= 2 * (theirs - truth).norm()
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "autocast", "float32"])
+def test_shared_prefixes_and_the_loss(precision):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model("llama", **DECODER)
+    with torch.device("cuda"):
+        model = transformers.AutoModelForCausalLM.from_config(config).eval()
+        stem = torch.randint(5, 30000, (80,))
+        texts = [torch.cat([stem, torch.randint(5, 30000, (length,))]) for length in LENGTHS]
+    x, count = njt.nested_tensor(texts), {"num_items_in_batch": 1}
+
+    def run_alone(model):
+        outputs = [model(text[None], labels=text[None], **count) for text in texts]
+        loss = sum(output.loss for output in outputs).view(1) / 100
+        return [loss, *(output.logits.flatten().float() for output in outputs)]
+
+    def run_packed(model):
+        output = njt.hf.unpad(model)(x, labels=x, **count)
+        return [output.loss.view(1) / 100, output.logits.values().flatten().float()]
+
+    assert_as_near_as_stock(model, run_alone, run_packed, precision)
