@@ -1,13 +1,14 @@
 """What PyTorch and its libraries do not pass on, and only the frames of the callers show."""
 
+import dataclasses
 import dis
 import itertools
 import linecache
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import torch._refs
 import torch.nn.functional as F
@@ -15,6 +16,22 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction, Function
 from torch.distributions import Distribution
 
+from njt._torch.autograd import forward_grad_is_enabled
+from njt._torch.dynamo import skip_frames
+from njt._torch.source import function_named
+
+if TYPE_CHECKING:
+    from _typeshed import TraceFunction
+
+# Python up to torch 2.13. In 2.16 it is C++, and has no frame.
+_APPLY = getattr(Function.apply, "__code__", None)
+APPLY_HAS_A_FRAME = _APPLY is not None
+_SEEKERS = (
+    "torch._functorch.utils",
+    "torch.autograd.function",
+    "torch.utils.checkpoint",
+    "torch.utils.hooks",
+)
 _GO_BETWEENS = ("functools", "torch.overrides", "torch._tensor", "torch.nn.functional")
 
 
@@ -57,32 +74,89 @@ def is_outside_torch_and_njt(frame: FrameType) -> bool:
 
 
 def looking_for_tensors(frame: FrameType) -> Literal["function", "hooks", "checkpoint"] | None:
-    """What `frame` serves, if it is one by which autograd picks the tensors out of arguments."""
+    """What `frame` serves, if it is one by which autograd picks the tensors out of arguments.
+
+    Where `Function.apply` has no frame, only `if_a_function_is_asking` can tell.
+    """
     module = frame.f_globals.get("__name__")
-    if module not in ("torch._functorch.utils", "torch.utils.hooks", "torch.utils.checkpoint"):
+    if module not in _SEEKERS:
         return None
     if frame.f_code.co_name.startswith("<") and frame.f_back is not None:  # a comprehension
         frame = frame.f_back
-    name, caller = frame.f_code.co_name, frame.f_back
-    if name == "_apply_on_tensors":
-        return "hooks"
-    if name == "unwrap_dead_wrappers" and caller is not None:
-        function = caller.f_locals.get("cls")  # torch 2.11 saves a checkpoint's arguments by one
-        if getattr(function, "__name__", None) != "_NoopSaveInputs":
-            return "function"
-        return "checkpoint"
-    return "checkpoint" if name == "save_inputs" else None
+    name = frame.f_code.co_name
+    if module == "torch.utils.hooks":
+        return "hooks" if name == function_named(module, "_apply_on_tensors") else None
+    if module == "torch.utils.checkpoint":
+        saver = function_named(module, "save_inputs _NoopSaveInputs")
+        return "checkpoint" if name == saver else None
+    if name == "unwrap_dead_wrappers" and frame.f_back is not None:
+        frame = frame.f_back
+    if frame.f_code is not _APPLY:
+        return None
+    # torch 2.11 saves a checkpoint's arguments by a Function.
+    return "checkpoint" if frame.f_locals["cls"].__name__ == "_NoopSaveInputs" else "function"
+
+
+def if_a_function_is_asking(asker: FrameType, react: Callable[[], None]) -> None:
+    """`asker` wants an object's class. If that is for `Function.apply`, react before `forward`.
+
+    In torch 2.16 `apply` is C++, so `asker` is its caller, and looks like one of `isinstance`.
+    But only `apply` goes on, within the same instruction, to call Python with forward mode off.
+    A trace function waits for that call, and removes itself as soon as there can be none.
+    """
+    if APPLY_HAS_A_FRAME or not forward_grad_is_enabled():
+        return
+    for watch in sys.gettrace(), sys.getprofile():
+        if isinstance(watch, _Watch):
+            watch.asker, watch.instruction, watch.react = asker, asker.f_lasti, react
+            return
+    _Watch(asker, asker.f_lasti, react).start()
+
+
+@dataclasses.dataclass
+class _Watch:
+    asker: FrameType
+    instruction: int
+    react: Callable[[], None]
+
+    def start(self) -> None:
+        # A debugger or a coverage tool stays in place. Beside a profiler too, it is passed on to.
+        as_profile = sys.gettrace() is not None and sys.getprofile() is None
+        self.install: Callable[..., None] = sys.setprofile if as_profile else sys.settrace
+        self.displaced = None if as_profile else sys.gettrace()
+        self.install(self)
+
+    def __call__(self, frame: FrameType, event: str, arg: object) -> "TraceFunction | None":
+        if event != "call":
+            return None
+        caller = frame.f_back
+        while caller is not None and caller is not self.asker:
+            caller = caller.f_back
+        if caller is None or caller.f_lasti != self.instruction:
+            self.install(self.displaced)
+        elif caller is frame.f_back and not forward_grad_is_enabled():
+            self.install(self.displaced)
+            self.react()
+        elif caller is frame.f_back and frame.f_code.co_name == "__torch_function__":  # an op
+            self.install(self.displaced)
+        return None if self.displaced is None else self.displaced(frame, "call", arg)
+
+
+skip_frames([_Watch.__call__.__code__])
 
 
 def context_of_the_running_forward() -> BackwardCFunction | None:
-    """The `ctx` of the custom Function whose forward is running, if that takes one."""
+    """The `ctx` of the custom Function whose forward is running, if that takes one.
+
+    If it takes none, torch 2.16 may give that of a forward around it: no frame lies between them.
+    """
     for frame, _ in traceback.walk_stack(sys._getframe()):
         code = frame.f_code
-        if code is Function.apply.__func__.__code__:  # type: ignore[attr-defined]
+        if code is _APPLY:
             return None
         ctx = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
-        if isinstance(ctx, BackwardCFunction):
-            return ctx
+        if issubclass(type(ctx), BackwardCFunction):
+            return None if ctx is torch._C._current_autograd_node() else ctx  # that of a backward
     return None
 
 

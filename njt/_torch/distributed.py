@@ -7,6 +7,8 @@ from types import FrameType
 import torch
 from torch import Tensor
 
+from njt._torch.source import function_named
+
 _DTENSOR = "torch.distributed.tensor"
 
 
@@ -40,9 +42,10 @@ def is_below_autograd() -> bool:
 def dims_to_be_sharded() -> list[int] | None:
     """Those of the `from_local` or the redistribution that is running. None if there is none."""
     for frame in filter(_is_in_dtensor, _library_frames()) if _DTENSOR in sys.modules else ():
-        if frame.f_code.co_name == "from_local":
+        name = frame.f_code.co_name
+        if name == function_named(f"{_DTENSOR}._api", "from_local", "placements"):
             placements = frame.f_locals["placements"]
-        elif frame.f_code.co_name == "redistribute_local_tensor":
+        elif name == function_named(f"{_DTENSOR}._redistribute", "redistribute_local_tensor"):
             placements = frame.f_locals["target_spec"].placements
         else:
             continue

@@ -6,7 +6,6 @@ So attributes are read with no default, and `check_hooks` covers the targets tha
 
 import contextlib
 import functools
-import importlib.util
 import itertools
 import sys
 import threading
@@ -23,6 +22,7 @@ from torch._subclasses.functional_tensor import mb_unwrap_functional_tensor
 
 from njt._torch.autograd import base_of
 from njt._torch.dispatch import HigherOrderOperator, without_torch_function
+from njt._torch.source import code_in
 from njt._torch.versions import TORCH_VERSION
 
 NEWEST_TESTED_TORCH = (2, 16)
@@ -65,14 +65,10 @@ def check_hooks() -> None:
 
 def _names_in(module: str) -> set[str]:
     """All that the module's code defines, reads or spells as a string. It need not be imported."""
-    spec: Any = importlib.util.find_spec(module)
-    pending = [] if spec is None else [spec.loader.get_code(module)]
     names: set[str] = set()
-    while pending:
-        code = pending.pop()
+    for code in code_in(module):
         names.update(code.co_names, code.co_varnames, code.co_cellvars, code.co_freevars)
         names.update([code.co_name], (c for c in code.co_consts if type(c) is str))
-        pending += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
     return names
 
 
@@ -155,6 +151,18 @@ def swapped_operator() -> str | None:
 def is_tracing_a_custom_function() -> bool:
     apply = torch._dynamo.variables.misc.AutogradFunctionVariable.call_apply.__code__
     return any(frame.f_code is apply for frame, _ in traceback.walk_stack(sys._getframe()))
+
+
+def show_fields_to_custom_functions() -> None:
+    """For a traced `__post_init__`, as a constant: `apply` will see the tensors that `self` holds.
+
+    Dynamo inlines `forward` and drops `backward` unless it finds a tensor that requires grad among
+    the attributes of its records of the arguments. Up to torch 2.13 those of a new object include
+    what the constructor was given. In 2.16 they do not.
+    """
+    output = _dynamo_output()
+    record = output.current_tx.symbolic_locals["self"]
+    record.njt_fields = list(output.side_effects.store_attr_mutations[record].values())
 
 
 def export_is_taking_a_result() -> bool:

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import njt
-from njt._torch import autograd, callers, checkpoints
+from njt._torch import autograd, callers, checkpoints, source
 
 
 class WeightReader(torch.Tensor):
@@ -48,7 +48,10 @@ def test_autograd_is_seen_looking_for_tensors():
     class Probe:
         @property
         def __class__(self):
-            seen.add(callers.looking_for_tensors(sys._getframe(1)))
+            seeker = callers.looking_for_tensors(sys._getframe(1))
+            seen.add(seeker)
+            if seeker is None:
+                callers.if_a_function_is_asking(sys._getframe(1), lambda: seen.add("function"))
             return Probe
 
     class First(torch.autograd.Function):
@@ -67,6 +70,15 @@ def test_autograd_is_seen_looking_for_tensors():
         call(Probe())
         assert seen - {None} == {name}
     assert callers.is_outside_torch_and_njt(sys._getframe())
+
+
+def test_a_frame_that_this_torch_lacks_raises():
+    module = "torch.utils.checkpoint"
+    assert "unpack_hook" in {code.co_name for code in source.code_in(module)}
+    assert source.function_named(module, "gone unpack_hook", "frame") == "unpack_hook"
+    for names, variables in [("gone", ""), ("unpack_hook", "frame gone")]:
+        with pytest.raises(RuntimeError, match=r"does not find .*gone"):
+            source.function_named(module, names, variables)
 
 
 def test_checkpoints_are_seen_running():
@@ -118,6 +130,25 @@ def test_the_backward_of_a_running_forward_can_be_replaced():
     assert list(autograd.expected_shape(y.grad_fn, 0)) == [3]
     assert torch.autograd.grad(y.sum(), x)[0].tolist() == [3, 3, 3]
     assert callers.context_of_the_running_forward() is None
+
+
+def test_a_running_backward_is_not_taken_for_a_forward_without_a_context():
+    seen = []
+
+    class Inner(torch.autograd.Function):
+        @staticmethod
+        def forward(x):
+            seen.append(callers.context_of_the_running_forward())
+            return x.clone()
+
+        setup_context = staticmethod(lambda ctx, inputs, output: None)
+
+    class Outer(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, gradient: Inner.apply(gradient))
+
+    Outer.apply(torch.ones((), requires_grad=True)).backward()
+    assert seen == [None]
 
 
 def test_accelerate_is_seen_gathering():

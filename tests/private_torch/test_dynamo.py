@@ -394,6 +394,26 @@ def test_is_tracing_a_custom_function():
         assert [*map(int, compiled(torch.zeros((), requires_grad=requires_grad)))] == [1, 0]
 
 
+def test_show_fields_to_custom_functions():
+    class Holder:
+        def __init__(self, t):
+            self.held = t * 2
+            dynamo.show_fields_to_custom_functions()
+
+    class Probe(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, holder: holder.held + 1)
+        backward = staticmethod(lambda ctx, gradient: None)
+
+    def backend(module, inputs):
+        targets.extend(str(node.target) for node in module.graph.nodes)
+        return lambda *_: (torch.zeros(()),)
+
+    targets, t = [], torch.zeros((), requires_grad=True)
+    dynamo.assume_constant_result(dynamo.show_fields_to_custom_functions)
+    torch.compile(lambda: Probe.apply(Holder(t * 1)), backend=backend, fullgraph=True)()
+    assert "autograd_function_apply" in targets
+
+
 def test_keep_torch_functions_on():
     def backend(module, inputs):
         dynamo.keep_torch_functions_on()

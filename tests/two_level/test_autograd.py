@@ -1,9 +1,15 @@
 """What autograd would skip on two levels raises instead."""
 
+import contextlib
+import cProfile
+import functools
+import sys
+
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import njt
 
@@ -33,6 +39,71 @@ def runners():
 def test_a_function_that_hands_its_input_back_raises(runner, before):
     with pytest.raises(RuntimeError, match=r"custom autograd\.Function"):
         runners()[runner](lambda docs: Reverse.apply(before(docs)).sum())(documents())
+
+
+class ReverseFirst(torch.autograd.Function):
+    forward = staticmethod(lambda x, other=None: x)
+    setup_context = staticmethod(lambda ctx, inputs, output: None)
+    backward = staticmethod(lambda ctx, gradient: (-gradient, None))
+
+
+SPELLINGS = {
+    "alias": Reverse.apply,
+    "partial": functools.partial(Reverse.apply),
+    "map": lambda docs: list(map(Reverse.apply, [docs])),
+    "no context": ReverseFirst.apply,
+    "keyword": lambda docs: ReverseFirst.apply(x=docs),
+    "beside one without grad": lambda docs: ReverseFirst.apply(docs, documents(False)),
+    "reentrant checkpoint": lambda docs: checkpoint(lambda x: x, docs, use_reentrant=True),
+}
+
+
+@contextlib.contextmanager
+def traced():
+    def tracer(frame, event, arg):
+        return None
+
+    before = sys.gettrace()
+    sys.settrace(tracer)
+    try:
+        yield
+    finally:
+        sys.settrace(before)
+
+
+@contextlib.contextmanager
+def traced_and_profiled():
+    with traced(), cProfile.Profile():
+        yield
+
+
+TOOLS = [contextlib.nullcontext, traced, cProfile.Profile, traced_and_profiled]
+
+
+@pytest.mark.parametrize("tool", TOOLS)
+@pytest.mark.parametrize("apply", SPELLINGS.values(), ids=SPELLINGS)
+def test_that_function_raises_however_it_is_called(apply, tool):
+    with tool(), pytest.raises(RuntimeError, match=r"custom autograd\.Function"):
+        apply(documents())
+
+
+@pytest.mark.parametrize("apply", SPELLINGS.values(), ids=SPELLINGS)
+def test_that_function_raises_on_a_batch_that_the_graph_made(apply):
+    with pytest.raises(RuntimeError, match=r"custom autograd\.Function"):
+        runners()[1](lambda docs: apply(docs * 2))(documents())
+
+
+@pytest.mark.parametrize("tool", TOOLS)
+def test_asking_for_the_class_is_no_function_and_leaves_no_trace(tool):
+    docs, weight = documents(), torch.ones((), requires_grad=True)
+    with tool():
+        before = sys.gettrace(), sys.getprofile()
+        for _ in range(2):
+            assert not isinstance(docs, torch.Tensor)
+            Reverse.apply(weight)
+            assert not torch.is_tensor(docs)
+            Reverse.apply(torch.add(docs, docs).values())
+        assert (sys.gettrace(), sys.getprofile()) == before
 
 
 def test_the_inner_batch_takes_that_function():

@@ -9,7 +9,8 @@ from __future__ import annotations
 import dataclasses
 import sys
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, TypeVar
+from types import FrameType
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -71,6 +72,8 @@ class TwoLevelTensor(TwoLevelBase):
 
     def __post_init__(self) -> None:
         _refuse_custom_function()
+        if torch.compiler.is_dynamo_compiling():
+            dynamo.show_fields_to_custom_functions()
         if (
             not torch.compiler.is_compiling()
             and isinstance(self._inner, JaggedTensor)  # tree_map may put anything here
@@ -94,7 +97,8 @@ class TwoLevelTensor(TwoLevelBase):
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """`isinstance(x, Tensor)` reads this, and is all that autograd does with such a batch."""
-        seeker = callers.looking_for_tensors(sys._getframe(1))
+        asker = sys._getframe(1)
+        seeker = callers.looking_for_tensors(asker)
         if (
             seeker is None
             and dynamo.is_building_a_graph()
@@ -102,13 +106,18 @@ class TwoLevelTensor(TwoLevelBase):
         ):
             seeker = "function"  # Dynamo looks at an input when it is first used
         # Dynamo also makes instances without fields, which stand for those that it traces.
-        if seeker is not None and torch.is_grad_enabled() and hasattr(self, "_inner"):
+        if torch.is_grad_enabled() and hasattr(self, "_inner"):
             if seeker == "checkpoint":
                 _check_when_recomputed(self._inner)
-            elif self._inner.requires_grad:
-                reason = _MODULE_HOOKS if seeker == "hooks" else _IN_A_CUSTOM_FUNCTION
-                raise RuntimeError(f"a batch of shape {list(self.shape)}: {reason}")
+            elif seeker is not None:
+                if self._inner.requires_grad:
+                    self._refuse(_MODULE_HOOKS if seeker == "hooks" else _IN_A_CUSTOM_FUNCTION)
+            elif _may_hide_a_function(asker) and getattr(self._inner, "requires_grad", False):
+                callers.if_a_function_is_asking(asker, lambda: self._refuse(_IN_A_CUSTOM_FUNCTION))
         return type(self)
+
+    def _refuse(self, reason: str) -> NoReturn:
+        raise RuntimeError(f"a batch of shape {list(self.shape)}: {reason}")
 
     if TYPE_CHECKING:  # Tensor's methods are added below
 
@@ -253,6 +262,13 @@ def _check_when_recomputed(inner: JaggedTensor) -> None:
     checkpoints.check_before_recomputing(check)
 
 
+def _may_hide_a_function(asker: FrameType) -> bool:
+    """njt gives its own Functions no such batch, and Dynamo calls no `apply`."""
+    if callers.APPLY_HAS_A_FRAME or asker.f_globals.get("__name__", "").startswith("njt."):
+        return False
+    return not dynamo.is_compiling()
+
+
 def _refuse_custom_function() -> None:
     if _is_in_a_custom_function(torch.compiler.is_dynamo_compiling()):
         raise RuntimeError(_IN_A_CUSTOM_FUNCTION)
@@ -272,6 +288,7 @@ def _name_of(called: Any) -> str:
 dynamo.skip_frames([vars(TwoLevelTensor)["__class__"].fget.__code__])
 dynamo.assume_constant_result(_name_of)
 dynamo.assume_constant_result(dynamo.swapped_operator)
+dynamo.assume_constant_result(dynamo.show_fields_to_custom_functions)
 dynamo.assume_constant_result(_is_in_a_custom_function)
 
 
