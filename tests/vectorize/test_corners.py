@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import inspect
 import weakref
 
 import numpy as np
@@ -383,12 +384,17 @@ def test_unused_output_of_a_function():
     as_alone(lambda x: Two.apply(x.sum(1))[0], grad=True)
 
 
+def _scripted(function):
+    """torch 2.16 has no `torch.jit.script`, but still compiles and runs TorchScript."""
+    return getattr(torch.jit.CompilationUnit(inspect.getsource(function)), function.__name__)
+
+
 def _swish(x):
     return x * torch.sigmoid(x)
 
 
 def test_torchscript_on_pooled():
-    scripted = torch.jit.script(_swish)
+    scripted = _scripted(_swish)
     as_alone(lambda x: scripted(x.mean(1)), grad=True)
 
 
@@ -398,7 +404,7 @@ def _root_of_the_head_size(query):
 
 def test_torchscript_reads_the_regular_sizes():
     """As DeBERTa does in some releases of transformers."""
-    scripted = torch.jit.script(_root_of_the_head_size)
+    scripted = _scripted(_root_of_the_head_size)
 
     def scaled(x):
         heads = x.unflatten(2, (2, -1)).transpose(1, 2).flatten(0, 1)
