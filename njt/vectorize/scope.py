@@ -34,7 +34,7 @@ from njt.vectorize.state import Current, ScopeState
 from njt.vectorize.values.base import ScopedTensor, data_of
 from njt.vectorize.values.batch_total import BatchTotal
 from njt.vectorize.values.count import batch_value
-from njt.vectorize.values.per_sequence import FIRST, for_the_caller, is_tokens, rows
+from njt.vectorize.values.per_sequence import FIRST, PerSequence, for_the_caller, is_tokens, rows
 
 # Their dense results have a row for each sequence.
 _GIVE_ROWS = frozenset("lengths padding_mask to_padded_tensor map reduce".split())
@@ -151,14 +151,20 @@ class Scope(ScopeState, TorchFunctionMode):
 
     def returned(self, value: Argument) -> Argument:
         """The same for a result. Flattened tokens go on remembering their batch."""
+        is_used_inside = type(value) is PerSequence and value.is_read
         result = self.ordinary(value)
+        if is_used_inside and type(result) is Tensor and value.scope is self and not self.totals_in:
+            with self.reopened():
+                dense = value.on_the_gradient_s_path()
+            result = result if dense is None else dense
         if type(value) is JaggedTensor:
             with without_any_torch_function():
                 self.adopt(value.grad_fn)
         if is_tokens(value) and type(result) is Tensor and value.axis == FIRST:
             ragged = value.held._layout.ragged
             with Current(None):
-                return flat_tokens(result, lambda: ragged, ragged.count)
+                result = flat_tokens(result, lambda: ragged, ragged.count)
+            vars(result)["_is_a_side_branch"] = is_used_inside
         return result
 
     def call_njt(self, function: Callable[..., Argument], args: tuple, kwargs: dict) -> Argument:

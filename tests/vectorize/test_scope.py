@@ -191,3 +191,30 @@ def test_a_mask_buffer_that_changes_through_its_data_is_read_again():
 def test_a_kernel_cannot_go_by_the_address_of_a_batch():
     with pytest.raises(RuntimeError, match="strides"):
         njt.vectorize(lambda x: x.data_ptr())(njt.as_nested_tensor(sequences()))
+
+
+def test_a_pooled_result_that_the_call_also_used_gets_all_of_its_gradient():
+    def pooled(x):
+        means = x.mean(1)
+        return means.exp(), means
+
+    sequences, found = [torch.randn(n, 3, requires_grad=True) for n in (4, 2)], []
+    dense = torch.stack([x.mean(0) for x in sequences])[:, None]
+    for used, means in njt.vectorize(pooled)(njt.as_nested_tensor(sequences)), pooled(dense):
+        means.retain_grad()
+        (used.sum() + means.sin().sum()).backward()
+        found.append(means.grad)
+    torch.testing.assert_close(*found)
+
+
+def test_flattened_tokens_that_the_call_also_used_refuse_to_give_part_of_their_gradient():
+    def flattened(x):
+        flat = x.flatten(0, 1).sin()
+        return flat.exp(), flat
+
+    x = njt.nested_tensor([torch.randn(n, 3) for n in (4, 2)], requires_grad=True)
+    last, flat = njt.vectorize(flattened)(x)
+    loss = last.sum() + flat.sum()
+    assert torch.autograd.grad(loss, last, retain_graph=True)[0].eq(1).all()
+    with pytest.raises(RuntimeError, match="not get all of their gradient"):
+        torch.autograd.grad(loss, flat)

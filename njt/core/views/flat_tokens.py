@@ -14,6 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from njt._torch.autograd import is_registering_a_multi_grad_hook
 from njt._torch.callers import einops_is_asking
 from njt._torch.dispatch import without_torch_function
 from njt._torch.symbolic import is_traced
@@ -88,6 +89,26 @@ class Tokens(NamedTuple):
         return None
 
 
+_ASK_FOR_GRADIENTS: dict[object, Callable[[tuple, dict], object]] = {
+    torch.autograd.grad: lambda args, kwargs: args[1],
+    torch.autograd.backward: lambda args, kwargs: kwargs.get("inputs"),
+    Tensor.retain_grad: lambda args, kwargs: args[0],
+    Tensor.register_hook: lambda args, kwargs: args[0],
+}
+
+
+def _require_on_the_path(tensors: object) -> None:
+    found = (x for x in operands_of((tensors,), {}) if isinstance(x, FlatTokens))
+    if (
+        any(vars(x).get("_is_a_side_branch") for x in found)
+        and not is_registering_a_multi_grad_hook()
+    ):
+        raise RuntimeError(
+            "the vectorized call used these flattened tokens before it returned them, so they "
+            "would not get all of their gradient. Return them with the shape (B, T, ...)"
+        )
+
+
 class FlatTokens(DenseView):
     """To its user a plain tensor. What is computed from it token by token is of this class too."""
 
@@ -109,6 +130,8 @@ class FlatTokens(DenseView):
             kwargs = dict(kwargs)
             args = (kwargs.pop("input"),)
         first = args[0] if args else None
+        if called in _ASK_FOR_GRADIENTS:
+            _require_on_the_path(_ASK_FOR_GRADIENTS[called](args, kwargs))
         if name in RESHAPES and isinstance(first, FlatTokens) and not first._tokens.is_piece:
             try:
                 batch = _as_a_batch(first, _sizes_asked(name, first, args, kwargs))

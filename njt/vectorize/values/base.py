@@ -40,6 +40,7 @@ class ScopedTensor(ScopedBase, Tensor):
     scope: ScopeState
     link: Argument = None  # the `grad_fn` that `held` agrees with
     is_untracked = False  # a view that was taken without gradients
+    is_read = False
     is_filled = True  # reading `held` costs nothing
 
     @classmethod
@@ -73,6 +74,7 @@ class ScopedTensor(ScopedBase, Tensor):
 
     def unwrap(self) -> Tensor:
         """`held`, linked to the autograd graph."""
+        self.is_read = True
         if any_requires_grad(self):
             with without_any_torch_function():
                 node = self.grad_fn

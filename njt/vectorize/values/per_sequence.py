@@ -13,7 +13,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from njt._torch.autograd import has_backward_hooks
 from njt._torch.dispatch import without_any_torch_function
+from njt._torch.symbolic import is_traced
 from njt.core.autograd.link import as_view, wrap
 from njt.core.scope import thread
 from njt.core.structure.layout import Layout
@@ -49,6 +51,10 @@ class PerSequence(ScopedTensor):
     _kind = "per-sequence"
     axis: Axis | None
     arange: tuple[int, int] | None = None  # the first value and a version, if it counts up by one
+    # A stack, and the dense form that it is a view of. If the caller gets that form, it lies on the
+    # path of every gradient, and `retain_grad` and `autograd.grad` see all of it.
+    source: tuple[Tensor, Tensor] | None = None
+    source_node: object = None
     truth: bool | None = None  # if it is one element, and the host knows that
     is_known_as_packed = False  # it is `values()`, whose user expects no equal lengths
     over_the_batch: Callable[[Tensor], Tensor] | None = None  # for the result of `any` or `all`
@@ -82,6 +88,14 @@ class PerSequence(ScopedTensor):
         if self.axis is None:
             raise RuntimeError(ANOTHER_CALL)
         return as_dense_code_has_it(self)
+
+    def on_the_gradient_s_path(self) -> Tensor | None:
+        """The dense form, unless the stack has changed, or has a hook that it would bypass."""
+        stack, dense = self.source or (None, None)
+        if stack is not self.unwrap() or self.axis != FIRST or stack is None:
+            return None
+        is_untouched = stack.grad_fn is self.source_node and not stack.retains_grad
+        return dense if is_untouched and not has_backward_hooks(stack) else None
 
     @property
     def count(self) -> Size:
@@ -129,7 +143,15 @@ def _size(x: Tensor, dim: int | None) -> Argument:
 
 
 def per_sequence(stack: Tensor, axis: Axis | None = None) -> PerSequence:
-    return linked(PerSequence(stack, axis))
+    dense = None
+    is_tracked = type(stack) is Tensor and stack.requires_grad and not is_traced(stack)
+    if is_tracked and axis == FIRST and (stack.shape[1] == 1 or stack.is_contiguous()):
+        dense = stack.flatten(0, 1)
+        stack = dense.unflatten(0, stack.shape[:2])
+    wrapper = PerSequence(stack, axis)
+    if dense is not None:
+        wrapper.source, wrapper.source_node = (stack, dense), stack.grad_fn
+    return linked(wrapper)
 
 
 # Sizes
