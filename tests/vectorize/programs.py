@@ -248,6 +248,8 @@ def judge(choices, compiled=False):
         others = [equal, *(sequences_of([n] * max(len(lengths), 2), width) for n in (4, 6))]
         mixes = not all(agree(dense(function, x), alone(function, x)) for x in others)
         mixes = mixes or not has_the_batch_first(function, others[1])
+        if not mixes and any(line.startswith("p.repeat(2, *") for line, _, _ in steps):
+            return None, about  # it reorders the rows, which equal lengths can hide
         if mixes:  # on purpose, so it must mix as it does on a dense batch
             sequences = equal
         wanted = (dense if mixes else alone)(function, sequences)
