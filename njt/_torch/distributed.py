@@ -1,8 +1,9 @@
 """What DTensor does with a local tensor. It calls no torch function, so only its frames tell."""
 
+import functools
 import sys
 from collections.abc import Iterator
-from types import FrameType
+from types import FrameType, FunctionType
 
 import torch
 from torch import Tensor
@@ -51,6 +52,27 @@ def dims_to_be_sharded() -> list[int] | None:
             continue
         return [each.dim for each in placements if hasattr(each, "dim")]
     return None
+
+
+def dtensor_will_be_handed_out() -> bool:
+    """Whether a `from_local` is running, other than for a layer that returns a local tensor."""
+    frames = filter(_is_in_dtensor, _library_frames()) if _DTENSOR in sys.modules else ()
+    by_name = {frame.f_code.co_name: frame for frame in frames}
+    if "from_local" not in by_name or "backward" in by_name:  # that of `to_local`
+        return False
+    style = by_name.get("_prepare_input_fn")
+    return style is None or not _returns_a_local_tensor(style.f_locals.get("mod"))
+
+
+def _returns_a_local_tensor(layer: object) -> bool:
+    """A style's hook holds a partial function, whose last argument is `use_local_output`."""
+    for hook in getattr(layer, "_forward_hooks", {}).values():
+        if isinstance(hook, FunctionType) and (hook.__module__ or "").startswith(_DTENSOR):
+            cells = dict(zip(hook.__code__.co_freevars, hook.__closure__ or ()))
+            output_fn = cells["output_fn"].cell_contents if "output_fn" in cells else None
+            if isinstance(output_fn, functools.partial) and output_fn.args:
+                return bool(output_fn.args[-1])
+    return False
 
 
 def is_dtensor_node(node: object) -> bool:

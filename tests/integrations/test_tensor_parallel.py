@@ -101,7 +101,18 @@ def columns_then_rows():
     for around in (lambda model: model), under_vectorize:
         assert_as_alone(mlp(), column_then_row(), around=around)
         assert_as_alone(mlp(bias=False), column_then_row(), around=around)
-        assert_as_alone(mlp(), column_then_row(use_local_output=False), around=around)
+    assert_as_alone(mlp(), column_then_row(use_local_output=False), around=under_vectorize)
+
+
+@check
+def no_dtensor_shows_the_total_as_a_length():
+    x = njt.nested_tensor(features((3, 2)))
+    rows = {"0": ColwiseParallel(), "2": RowwiseParallel(use_local_output=False)}
+    for plan in column_then_row(use_local_output=False), rows:
+        with pytest.raises(NotImplementedError, match="total of the lengths"):
+            parallelize_module(mlp().double(), mesh(), plan)(x)
+    with pytest.raises(NotImplementedError, match="total of the lengths"):
+        DTensor.from_local(x, mesh())
 
 
 @check

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor._redistribute import redistribute_local_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.overrides import TorchFunctionMode
 
 from njt._torch import distributed
@@ -26,7 +27,7 @@ def answers(question, run):
     """What `question` gives in each torch function that `run` calls, as if njt had asked."""
     seen = {}
     source = "def ask(self, op, types, args=(), kwargs=None):\n"
-    source += "    seen[op.__name__] = question()\n    return op(*args, **(kwargs or {}))"
+    source += "    seen.setdefault(op.__name__, question())\n    return op(*args, **(kwargs or {}))"
     exec(source, names := {"__name__": "njt.probe", "seen": seen, "question": question})
     with type("Probe", (TorchFunctionMode,), {"__torch_function__": names["ask"]})():
         run()
@@ -41,6 +42,15 @@ def test_from_local_is_seen_in_its_view_as(mesh):
     assert answers(distributed.dims_to_be_sharded, run)["view_as"] == [1]
     for question in distributed.dtensor_is_calling, distributed.is_below_autograd:
         assert answers(question, run).items() >= {"ones": False, "view_as": True}.items()
+
+
+@pytest.mark.parametrize("style", [ColwiseParallel, RowwiseParallel])
+@pytest.mark.parametrize("is_local", [False, True])
+def test_a_style_says_whether_its_result_is_local(mesh, style, is_local):
+    layer = parallelize_module(torch.nn.Linear(3, 3), mesh, style(use_local_output=is_local))
+    question, x = distributed.dtensor_will_be_handed_out, torch.ones(2, 3)
+    assert answers(question, lambda: layer(x))["view_as"] is not is_local
+    assert answers(question, lambda: DTensor.from_local(x, mesh))["view_as"]
 
 
 def test_a_redistribution_names_its_target():

@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from njt._torch.dispatch import OpOverload, disabled_torch_function, make_wrapper_subclass
-from njt._torch.distributed import dims_to_be_sharded, is_below_autograd
+from njt._torch.distributed import dims_to_be_sharded, dtensor_will_be_handed_out, is_below_autograd
 from njt.core.autograd.link import to_packed, wrap
+from njt.core.scope import thread
 from njt.core.structure.layout import Layout
 from njt.core.structure.nested_int import ONLY_FEATURES
 from njt.core.structure.sizes import Size
@@ -120,3 +121,13 @@ def require_whole_sequences(x: JaggedTensor) -> None:
     for dim in dims_to_be_sharded() or ():
         if dim % x.ndim in (0, *x._layout.dims):
             raise NotImplementedError(f"Shard({dim}) is not a dim of features. {ONLY_FEATURES}")
+
+
+def require_a_hidden_dtensor() -> None:
+    """Raises if the user's code would get a DTensor of a batch, whose shape no scope guards."""
+    if thread.scope is None and dtensor_will_be_handed_out():
+        raise NotImplementedError(
+            "a DTensor would show the total of the lengths as its size at the ragged dim. Use "
+            "ColwiseParallel and RowwiseParallel with use_local_output=True or under "
+            "njt.vectorize, and njt.hf.unpad for the tp_plan of transformers"
+        )

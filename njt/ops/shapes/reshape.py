@@ -26,7 +26,7 @@ from njt.core.views.copied_views import copied_dense_view, copied_view
 from njt.core.views.flat_tokens import also_grouped, flat_tokens
 from njt.core.views.mutation import view_of
 from njt.kernels.common.indexing import copy_to_rows_
-from njt.ops.common.dtensor import as_rows, require_whole_sequences
+from njt.ops.common.dtensor import as_rows, require_a_hidden_dtensor, require_whole_sequences
 from njt.ops.common.indexing.indices import as_int
 from njt.ops.common.layouts import structure_of
 from njt.ops.common.regrouping import merge_with_ragged_dim, merges_as_view, split_ragged_dim
@@ -85,6 +85,7 @@ def _with_new_features(op: Op, x: JaggedTensor, sizes: tuple) -> Tensor | None:
 def _like_another(op: Op, x: Tensor, other: Tensor) -> Tensor:
     if other is x and isinstance(x, JaggedTensor):
         require_whole_sequences(x)  # `DTensor.from_local` makes this call
+        require_a_hidden_dtensor()
     return _reshape(x, list(other.shape), may_copy=name_of(op) == "reshape_as")
 
 
