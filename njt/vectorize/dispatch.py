@@ -80,6 +80,8 @@ def _on_shared_tensors(scope: ScopeState, call: Call) -> Argument:
     if targets:
         return _changing(scope, targets, lambda _: call.op(*call.args, **call.kwargs), call)
     result = call.op(*call.args, **call.kwargs)
+    if scope.constants and distributed.is_a_collective(call):  # no version counts what it writes
+        scope.writes.update(map(memory_of, call.tensors))
     if call.name in _MOVES and isinstance(result, Tensor) and result is not call.args[0]:
         scope.new_tensors[id(result)] = result  # such as `torch.tensor(0).to(device)`
     elif call.name in _NEW and isinstance(result, Tensor):

@@ -247,6 +247,30 @@ def collectives_in_place():
 
 
 @check
+def vectorize_sees_what_a_collective_writes():
+    rank = dist.get_rank()
+
+    def first_token(x):
+        x = x * (rank + 1)
+        dist.all_reduce(x[:, 0], async_op=True).wait()
+        return x
+
+    def received_fill(x):
+        fills = [torch.zeros(()), torch.zeros(())]
+        if rank:
+            dist.recv(fills[0], 0)
+        else:
+            dist.send(torch.tensor(2.0), 1)
+        future = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool).triu(1)
+        return x + torch.where(future, fills[0], fills[1]).to(x.dtype) @ x
+
+    xs = features((3, 1, 4))
+    for dense in first_token, received_fill:
+        expected = [dense(x.detach()[None])[0] for x in xs]
+        assert_close(njt.vectorize(dense)(njt.nested_tensor(xs)).unbind(), expected)
+
+
+@check
 def all_gather_fills_only_buffers_that_fit():
     ranks = [njt.nested_tensor([[1, 2], [3]]), njt.nested_tensor([[4], [5, 6]])]
     x, buffers = ranks[dist.get_rank()], [torch.empty_like(each) for each in ranks]

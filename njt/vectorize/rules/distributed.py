@@ -91,7 +91,10 @@ def collective(call: Call) -> Argument:
     with torch.no_grad():
         while isinstance(x, ScopedTensor):
             x = x.unwrap()
-    return call.op(x, *call.args[1:], **call.kwargs)
+    work = call.op(x, *call.args[1:], **call.kwargs)
+    if work is not None:
+        work.wait()  # if `x` stands for a view, it is about to be written to its base
+    return work
 
 
 def on_each_token(layer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor | None:
