@@ -116,6 +116,8 @@ class JaggedTensor(InnerTensors):
         cls, called: Any, types: tuple, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
         """Reached from C++, or with torch functions disabled. Autograd has seen the call."""
+        if open_scopes and thread.active is not None:
+            thread.active.note_an_op_from_cpp(args)
         obstacle = _obstacle_to_cpp_autograd(called, args)
         if obstacle is not None:
             error = NotImplementedError(obstacle)

@@ -120,6 +120,8 @@ def _step(scope: Scope, run: Callable[[], Argument], *, is_open: bool) -> Argume
 
     def for_the_caller() -> Argument:
         result = run()
+        if thread.active is scope:
+            scope.scripts.check()
         if thread.active is not scope or (
             type(result) is JaggedTensor and not torch.is_grad_enabled() and not scope.totals_in
         ):

@@ -23,7 +23,7 @@ from njt.core.tensor import JaggedTensor
 from njt.core.views.flat_tokens import flat_tokens
 from njt.vectorize import checkpoint
 from njt.vectorize.call import Argument, Call, Op
-from njt.vectorize.containers import mapped
+from njt.vectorize.containers import leaves, mapped
 from njt.vectorize.dispatch import dispatch
 from njt.vectorize.fast_path import QUESTIONS, SHARED, fast_path
 from njt.vectorize.rules import distributed
@@ -56,6 +56,8 @@ class Scope(ScopeState, TorchFunctionMode):
         self._step_back()
 
     def _become_current(self) -> None:
+        if thread.active is not self:
+            self.scripts.overlook()
         self._outer.append((thread.scope, thread.active, thread.waiting))
         thread.scope, thread.active, thread.waiting = self, self, None
         open_scopes.append(self)
@@ -107,6 +109,7 @@ class Scope(ScopeState, TorchFunctionMode):
             return op(*args, **(kwargs or {}))
         if op in QUESTIONS and type(args[0]) in SHARED:
             return op(*args)
+        self.scripts.check()
         thread.active, kwargs = None, kwargs or {}
         try:
             checkpoint.keep_scope(self)
@@ -118,6 +121,10 @@ class Scope(ScopeState, TorchFunctionMode):
             return dispatch(self, op, args, kwargs) if result is None else result
         finally:
             thread.active = self
+            self.scripts.overlook()
+
+    def note_an_op_from_cpp(self, args: tuple) -> None:
+        self.scripts.note_operands(map(_has_a_regular_last_dim, leaves(args)))
 
     def run(self, op: Op, args: tuple, kwargs: dict) -> Argument:
         return dispatch(self, op, args, kwargs)
@@ -180,6 +187,13 @@ class Scope(ScopeState, TorchFunctionMode):
             if name != "packed":
                 return as_totals(call, results)
             return as_tokens(call, results[0]), as_totals(call, results[1])
+
+
+def _has_a_regular_last_dim(x: Argument) -> bool:
+    if type(x) is PerSequence and x.axis is not None and x.axis.dim == x.held.ndim - 2:
+        return False
+    x = x.held if type(x) is PerSequence else x
+    return not isinstance(x, JaggedTensor) or x.ndim - 1 not in x._layout.dims
 
 
 def _after_its_call(value: Argument) -> Argument:

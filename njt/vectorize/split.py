@@ -74,6 +74,7 @@ def run_split(function: Op, args: tuple, kwargs: dict[str, Argument], options: O
             raise
         refusal = error.with_traceback(None)  # its frames hold the tensors of that attempt
         refusal.__context__ = None
+        scope.scripts.overlook()
     with scope.reopened(), without_mode(scope):
         _require_unchanged((args, kwargs), before)
         scope.start_afresh()

@@ -15,6 +15,7 @@ from torch import Tensor
 from njt._torch.autograd import next_node_number, saved_tensors_hooks
 from njt.core.scope import thread
 from njt.core.structure.sizes import Size
+from njt.vectorize.scripts import ScriptWatch
 
 if TYPE_CHECKING:
     from njt.vectorize.call import Argument
@@ -46,10 +47,14 @@ class Current:
         self.scope = scope
 
     def __enter__(self) -> None:
+        if thread.active is not None:
+            thread.active.scripts.check()
         self.outer, thread.scope, thread.active = (thread.scope, thread.active), self.scope, None
 
     def __exit__(self, *error: object) -> None:
         thread.scope, thread.active = self.outer
+        if thread.active is not None:
+            thread.active.scripts.overlook()
 
 
 class ScopeState:
@@ -69,6 +74,7 @@ class ScopeState:
         self.copies: dict[int, Copy] = {}  # by the id of the storage
         self.writes: collections.Counter[int] = collections.Counter()  # the same
         self.seen_across: set[int] = set()  # the storages of sequences that a total is a view of
+        self.scripts = ScriptWatch()
         self.start_afresh()
 
     def start_afresh(self) -> None:

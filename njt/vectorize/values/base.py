@@ -129,6 +129,8 @@ class ScopedTensor(ScopedBase, Tensor):
     ) -> Argument:
         """Autograd's engine adds up and keeps gradients, and TorchScript runs activations."""
         own = next(x for x in leaves(args) if isinstance(x, ScopedTensor))
+        if thread.active is not None:
+            thread.active.note_an_op_from_cpp(args)
         tensors = [x for x in leaves(args) if isinstance(x, Tensor)]
         are_alike = all(
             own.is_like(x) or (type(x) is Tensor and x.ndim == 0 and not x.requires_grad)
