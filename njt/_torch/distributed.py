@@ -58,7 +58,9 @@ def dtensor_will_be_handed_out() -> bool:
     """Whether a `from_local` is running, other than for a layer that returns a local tensor."""
     frames = filter(_is_in_dtensor, _library_frames()) if _DTENSOR in sys.modules else ()
     by_name = {frame.f_code.co_name: frame for frame in frames}
-    if "from_local" not in by_name or "backward" in by_name:  # that of `to_local`
+    if not by_name or "backward" in by_name:  # that of `to_local`
+        return False
+    if function_named(f"{_DTENSOR}._api", "from_local", "placements") not in by_name:
         return False
     style = by_name.get("_prepare_input_fn")
     return style is None or not _returns_a_local_tensor(style.f_locals.get("mod"))

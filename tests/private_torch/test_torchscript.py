@@ -3,7 +3,10 @@ import torch
 
 from njt._torch import torchscript
 
-pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script`")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:`torch.jit.script`"),
+    pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch 2.16 has no jit.script"),
+]
 
 
 def reads(x, y):

@@ -6,7 +6,10 @@ import torch
 import njt
 from tests.vectorize.test_corners import as_alone, batch
 
-pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script`")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:`torch.jit.script`"),
+    pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch 2.16 has no jit.script"),
+]
 
 
 def by_length(x):
