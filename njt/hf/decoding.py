@@ -73,11 +73,13 @@ class _Prefill(PackedAttention):
 
     def keys_for(self, k: Tensor, v: Tensor, window: Window) -> tuple[Tensor, Tensor]:
         decoder = self.decoder
-        if window.left not in decoder.runs:
-            runs = decoder.runs[window.left] = _Runs(window.left, decoder.room, k.device)
+        at = decoder.cache_layers[len(decoder.layers)]
+        left = window.left if at is None or at in decoder.sliding else -1  # as the stock one keeps
+        if left not in decoder.runs:
+            runs = decoder.runs[left] = _Runs(left, decoder.room, k.device)
             counts = decoder.counts
             runs.lay_out(counts.cumsum(0), counts, torch.ones_like(counts), self.nodes)
-        runs = decoder.runs[window.left]
+        runs = decoder.runs[left]
         assert runs.sources is not None
         decoder.layers.append((runs, [x.index_select(2, runs.sources) for x in (k, v)]))
         return self.inner.keys_for(k, v, window)
@@ -109,7 +111,9 @@ class Decoder:
     active: The rows that have not finished, on the host.
     """
 
-    def __init__(self, model: Model, room: int, keeps_the_finished: bool) -> None:
+    def __init__(self, model: Model, room: int, keeps_the_finished: bool, stock: list) -> None:
+        """`stock` are the layers of the cache that this one stands in for."""
+        self.sliding = {at for at, layer in enumerate(stock) if layer.is_sliding}
         self.model, self.room, self.keeps_the_finished = model, room, keeps_the_finished
         self.runs: dict[int, _Runs] = {}
         self.layers: list[tuple[_Runs, list[Tensor]]] = []
@@ -124,7 +128,7 @@ class Decoder:
         if (recipe := self._recipe_for(arguments)) is None:
             return None
         ragged, own = rows.ragged, attention.own_setting(self.model.config)
-        self.counts, self.cache_layers = ragged.host_lengths, recipe.cache_layers
+        self.counts, self.cache_layers = ragged.host_lengths, recipe.cache_layers or ()
         self.first_columns = rows.is_real.shape[1] - self.counts
         self.keep(torch.arange(ragged.count, device=_CPU), ragged.device)
         plain = {name: packed_values(x) for name, x in arguments.items()}
@@ -173,7 +177,7 @@ class Decoder:
             ends = runs.offsets[:-1] + runs.lengths
             slots = (ends[:, None] + columns).clamp(0, int(runs.offsets[-1]) - 1)
             sources[left] = upload(slots, runs.device)
-        for at in self.cache_layers or ():
+        for at in self.cache_layers:
             runs, buffers = self.layers.pop(0)
             if at is not None:
                 stock_cache.update(

@@ -85,36 +85,41 @@ def _plan(model: Model, arguments: Arguments) -> PackedCall | Stock | tuple[Outp
     register(model)
     step = getattr(generating, "step", None)
     with waiting(None):
-        if step is not None and not step.model.config.is_encoder_decoder:
+        if step is not None and step.takes(model):
             return step(model, arguments)
         return plan_for(model, arguments)
 
 
 def _run_stock(model: Model, arguments: Arguments, reason: str | None) -> Output:
-    arguments, mask, outer = _enter_the_stock_path(model, arguments, reason)
-    if mask is None and outer is None:
+    cached, outer = _enter_the_stock_path(model, arguments, reason)
+    if cached is None and outer is None:
         return model.njt_stock_forward(**arguments)
     try:
-        output = model.njt_stock_forward(**arguments)
+        output = model.njt_stock_forward(**(arguments if cached is None else cached.arguments))
     finally:
         heads.see_padding = heads.see_padding if outer is None else outer
-    for held in leaves_of([output, arguments.get(cache_in(arguments) or "")]):
-        if mask is not None and held is not None and cache.grows(held):
-            positions.mark(held, mask)
+    if cached is not None:
+        _note_the_cache(cached, output)
     return output
 
 
 @torch.compiler.disable
 def _enter_the_stock_path(
     model: Model, arguments: Arguments, reason: str | None
-) -> tuple[Arguments, Tensor | None, bool | None]:
-    """The arguments, the mask for a new cache, and what a head must put back afterwards."""
+) -> tuple[positions.CachedCall | None, bool | None]:
+    """The second result is what a head must put back afterwards."""
     explanation.note_the_stock_path(model, arguments, reason)
-    arguments, mask = positions.for_the_stock_path(model, arguments)
     if reason is None or models.backbone_of(model) is None:
-        return arguments, mask, None
+        return positions.cached_call(model, arguments), None
     outer, heads.see_padding = heads.see_padding, True
-    return arguments, mask, outer
+    return None, outer
+
+
+@torch.compiler.disable
+def _note_the_cache(cached: positions.CachedCall, output: Output) -> None:
+    found = (x for x in leaves_of([cached.held, output]) if x is not None and cache.grows(x))
+    if (stock_cache := next(found, None)) is not None:
+        cached.finish(stock_cache)
 
 
 @torch.compiler.disable
@@ -127,8 +132,9 @@ def _run(model: Model, plan: PackedCall, arguments: Arguments) -> Output:
             raise
         arguments = plan.with_padding_unlabelled(arguments)
         return _run_stock(model, arguments, reason)
-    if plan.prefill is not None and arguments.get("position_ids") is None:
-        positions.mark(plan.prefill.stock_cache, plan.prefill.rows.is_real)
+    if plan.prefill is not None:
+        without_it = {name: x for name, x in arguments.items() if name != cache_in(arguments)}
+        positions.CachedCall(without_it).finish(plan.prefill.stock_cache)
     if (rows := plan.rows) is not None and explanation.is_wanted():
         total = rows.ragged.total
         explanation.note_slots(total if rows.width is None else rows.is_real.numel(), total)

@@ -6,15 +6,18 @@ cannot be served, that cache is filled in and the stock forward takes over.
 
 import contextlib
 import functools
+import sys
 from collections.abc import Iterator
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from njt.hf import cache, explanation, models, positions
+from njt.hf import cache, explanation, models
 from njt.hf.arguments import OF_EACH_TOKEN
 from njt.hf.decoding import Decoder
 from njt.hf.forward import forward, generating
+from njt.hf.history import History, note_call
 from njt.hf.models import Arguments, Model, Output, cache_in, tokens_in
 from njt.hf.packing import Rows
 from njt.hf.planning import Stock
@@ -25,6 +28,7 @@ _NEED_THE_STOCK_CACHE = """
     assistant_model assistant_early_exit prompt_lookup_num_tokens custom_generate penalty_alpha
     dola_layers prefill_chunk_size output_attentions output_hidden_states
 """.split()
+_THE_LOOP = "transformers.generation.utils"
 _OF_THE_LOOP = ("attention_mask", "use_cache", "logits_to_keep", "return_dict", "cache_position")
 
 
@@ -42,8 +46,11 @@ class Settings:
         return next((value for value in values if value is not None), None)
 
     def has_any(self, names: list[str]) -> bool:
-        values = [self[name] for name in names]
-        return any(x is not None and (torch.is_tensor(x) or x not in (0, [])) for x in values)
+        """A size of 0 turns an option off, and a token id of 0 does not."""
+        given = [(name, x) for name in names if (x := self[name]) is not None]
+        return any(
+            name.endswith("_id") or torch.is_tensor(x) or x not in (0, []) for name, x in given
+        )
 
     @property
     def has_beams(self) -> bool:
@@ -93,11 +100,20 @@ class Loop:
         self.ends: Tensor | None = None
         self.decoder: Decoder | None = None
         self.stock_cache: Output = None
-        self.width, self.may_skip_rows = 0, False
+        self.width, self.may_skip_rows, self.history = 0, False, History()
+
+    def takes(self, model: Model) -> bool:
+        """A logits processor may call any other model, too."""
+        if self.model.config.is_encoder_decoder:
+            return False
+        return model is self.backbone or any(model is part for part in self.model.modules())
 
     def run(self, args: tuple, kwargs: Arguments) -> Output:
-        with taking_steps(self):
-            result = self.model.njt_stock_generate(*args, **kwargs)
+        try:
+            with taking_steps(self):
+                result = self.model.njt_stock_generate(*args, **kwargs)
+        finally:
+            self._stop_watching_the_cache()
         if self.decoder is not None and self.returns_a_cache:
             sequences = result if isinstance(result, Tensor) else result.sequences
             width = self.width if "inputs_embeds" in kwargs else sequences.shape[1] - 1
@@ -145,6 +161,8 @@ class Loop:
             output = None if self.decoder is None else self._step(arguments)
         if output is not None:
             output[name], self.width = self.stock_cache, self.width + tokens.shape[1]
+            if self.decoder is not None:
+                self.history.add(tokens, arguments["position_ids"], None)
             if self.decoder is not None and self.settings.has_beams:  # it reorders the cache
                 self._hand_over(self.width)
             return (output,)
@@ -184,44 +202,103 @@ class Loop:
         if len(tokens) == 1 and not rows.has_padding:
             return None
         room = min(self.settings["max_new_tokens"] or 32, 64)
-        decoder = Decoder(self.backbone, room, self.returns_a_cache)
+        decoder = Decoder(self.backbone, room, self.returns_a_cache, self.stock_cache.layers)
         if (output := decoder.prefill(inputs, rows)) is not None:
-            self.decoder = decoder
+            self.decoder, self.prompt_mask = decoder, rows.is_real
+            self.stock_cache.layers = _WatchedLayers(self.stock_cache.layers, self)
             explanation.note(self.backbone, "packed")
             explanation.note_slots(rows.is_real.numel(), rows.ragged.total)
         else:
             output = self._prefill_in_a_scope(arguments, inputs)
-        positions.mark(self.stock_cache, rows.is_real)
         return output
 
     def _prefill_in_a_scope(self, arguments: Arguments, inputs: dict[str, Tensor]) -> Output:
         """It fills the stock cache, and the steps are stock."""
         copies = self.settings["num_beams" if self.settings.has_beams else "num_return_sequences"]
-        if self.model.training or models.has_an_adapter_for_each_row(self.model):
-            copies = 1
         if arguments.get("attention_mask") is not None:
             inputs = inputs | {"attention_mask": arguments["attention_mask"]}
-        first_of_each = {name: x[:: copies or 1] for name, x in inputs.items()}
+        copies = copies if (copies or 1) > 1 and self._are_copies(inputs, copies) else 1
+        first_of_each = {name: x[::copies] for name, x in inputs.items()}
         with taking_steps(None):
             output = forward(self.backbone, (), arguments | first_of_each)
-        if (copies or 1) > 1:
+        if copies > 1:
             self.stock_cache.batch_repeat_interleave(copies)
             for name in output.keys() - {cache_in(output)}:
                 output[name] = zipped(lambda x: x.repeat_interleave(copies, 0), [output[name]])
         return output
+
+    def _are_copies(self, inputs: dict[str, Tensor], copies: int) -> bool:
+        if any(part.training for part in self.model.modules()):
+            return False
+        are_equal = (x[::copies].repeat_interleave(copies, 0).equal(x) for x in inputs.values())
+        return all(are_equal) and not models.has_an_adapter_for_each_row(self.model)
 
     def _step(self, arguments: Arguments) -> Output:
         assert self.decoder is not None
         inputs, mask = self._inputs_in(arguments), arguments.get("attention_mask")
         if inputs is None or tokens_in(inputs).shape[:2] != (len(self.decoder.counts), 1):
             return None
-        is_next = mask is None or mask.shape[1:] == (self.width + 1,)
-        return self.decoder.step(inputs) if is_next else None
+        if mask is not None and not self._is_the_loop_s_own(mask):
+            return None
+        return self.decoder.step(inputs)
+
+    def _is_the_loop_s_own(self, mask: Tensor) -> bool:
+        if mask.shape[1:] != (self.width + 1,):
+            return False
+        if models.has_stock_forward(self.model) and not models.has_a_pre_hook(self.model):
+            return True  # nobody else has seen it
+        new = mask.shape[1] - self.prompt_mask.shape[1]
+        return mask.cpu().bool().equal(F.pad(self.prompt_mask, (0, new), value=True))
+
+    def _stop_watching_the_cache(self) -> None:
+        if type(layers := getattr(self.stock_cache, "layers", None)) is _WatchedLayers:
+            self.stock_cache.layers, layers.loop = list.copy(layers), None
 
     def _hand_over(self, width: int) -> None:
-        assert self.decoder is not None
-        self.decoder.hand_over(self.stock_cache, width)
-        self.decoder = None
+        decoder, self.decoder = self.decoder, None
+        assert decoder is not None
+        self._stop_watching_the_cache()
+        decoder.hand_over(self.stock_cache, width)
+        columns = torch.arange(self.width, device="cpu") - decoder.first_columns[:, None]
+        self.history.mask = (columns >= 0) & (columns < decoder.counts[:, None])
+        are_ids = all(tokens.ndim == 2 for tokens, _ in self.history.calls)
+        if are_ids:
+            self.history.seal(self.stock_cache)
+        else:
+            note_call(self.stock_cache, None, None, None, None)
+
+    def fill_the_cache(self) -> None:
+        self._hand_over(self.width)
+
+
+class _WatchedLayers(list):
+    """The empty layers of the stock cache. If any code but the loop's looks, they are filled."""
+
+    def __init__(self, layers: list, loop: Loop) -> None:
+        super().__init__(layers)
+        self.loop: Loop | None = loop
+
+    def _filled(self) -> list:
+        frame = sys._getframe(2)
+        while frame.f_globals.get("__name__") == "transformers.cache_utils" and frame.f_back:
+            frame = frame.f_back
+        loop = self.loop
+        if loop is not None and not frame.f_globals.get("__name__", "").startswith(_THE_LOOP):
+            loop.fill_the_cache()
+            self[:] = loop.stock_cache.layers
+        return self.copy()
+
+    def __iter__(self) -> Iterator:
+        return iter(self._filled())
+
+    def __len__(self) -> int:
+        return len(self._filled())
+
+    def __getitem__(self, at: Output) -> Output:
+        return self._filled()[at]
+
+    def __reduce_ex__(self, protocol: object) -> tuple:
+        return list, (self._filled(),)
 
 
 @functools.cache

@@ -168,6 +168,10 @@ def has_alora(model: Any) -> bool:
     )
 
 
+def has_a_pre_hook(module: nn.Module) -> bool:
+    return bool(vars(module)[HOOKS[0]])
+
+
 def has_an_adapter_for_each_row(model: Model) -> bool:
     """PEFT hands `adapter_names` to its layers by hooks."""
     hooks = (hook for part in model.modules() for hook in vars(part)[HOOKS[0]].values())

@@ -60,14 +60,17 @@ class Later:
         elif not self._is_copied:
             with torch.enable_grad():
                 self._weights = {
-                    k: x.clone() if x.requires_grad else x for k, x in self._weights.items()
+                    name: x.clone() if x.requires_grad else x for name, x in self._weights.items()
                 }
             self._is_copied = True
 
+    def _has_changed(self) -> bool:
+        noise = 4 * torch.finfo(torch.float32).eps * self.expected.abs().max().float()
+        return bool((self._sampled() - self.expected).abs().max() > noise)
+
     def value(self) -> Tensor:
         if self._value is None:
-            noise = 4 * torch.finfo(self.expected.dtype).eps * self.expected.abs().max()
-            if (self._sampled() - self.expected).abs().max() > noise:
+            if self._has_changed():
                 raise RuntimeError(
                     "an unpadded model computes its logits when they are first read, and its "
                     "output layer has changed since the call. Read `output.logits` earlier"
@@ -95,7 +98,7 @@ class PendingLogits(Tensor):
 
     def value(self) -> Tensor:
         if "_value" not in vars(self):
-            with torch.enable_grad():
+            with torch.inference_mode(False), torch.enable_grad():
                 self._value = self.later.value().to(self.dtype)
         return self._value
 

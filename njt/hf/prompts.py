@@ -8,7 +8,7 @@ from torch import Tensor
 
 from njt.core.construction import as_nested_tensor
 from njt.core.tensor import JaggedTensor
-from njt.hf import cache, models, positions
+from njt.hf import cache, history, models
 from njt.hf.generation import Loop, Settings, is_blind_to_left_padding
 from njt.hf.models import Arguments, Model, Output, cache_in
 from njt.hf.packing import Rows
@@ -46,9 +46,17 @@ def generate(model: Model, args: tuple, kwargs: Arguments) -> Output:
     else:
         sees_the_padding = settings["max_new_tokens"] is None or settings.has_any(_SEE_THE_PADDING)
         sees_the_padding = sees_the_padding or not is_blind_to_left_padding(model)
+        sees_the_padding = sees_the_padding or _may_stop_in_the_padding(prompts, settings)
     if sees_the_padding or len(args) > 2:
         return _one_by_one(model, prompts, args[1:], kwargs, settings)
     return _together(model, prompts, args[1:], kwargs, settings)
+
+
+def _may_stop_in_the_padding(prompts: JaggedTensor, settings: Settings) -> bool:
+    """A stop string may reach back past the first token of a short prompt."""
+    ragged, strings = prompts._layout.ragged, settings["stop_strings"] or ()
+    sizes = [len(text.encode()) for text in ([strings] if isinstance(strings, str) else strings)]
+    return ragged.min_length < min(max(sizes, default=0) - 1, ragged.max_length)
 
 
 def _together(
@@ -65,17 +73,13 @@ def _together(
         ids = ids.masked_fill(~mask, model.config.pad_token_id)
     if name is not None:
         rows = torch.arange(len(prompts), device="cpu").repeat_interleave(_copies(settings))
-        positions.realign(kwargs[name], rows, len(prompts), ragged.host_lengths[rows])
+        history.realign(kwargs[name], list(prompts.cpu().unbind()), rows)
     loop = Loop(model, settings, is_trimmed=True)
     result = loop.run((ids, *args), kwargs | {"attention_mask": mask.long()})
     padded = result if isinstance(result, Tensor) else result.sequences
     starts = 0 * ragged.host_lengths if is_seq2seq else width - ragged.host_lengths
     starts = starts.repeat_interleave(len(padded) // len(prompts))
     ends = _ends(loop, padded, 1 if is_seq2seq else width)
-    if not is_seq2seq and cache.has_plain_layers(loop.stock_cache):
-        # Beams leave their own rows there, which are not the results'.
-        held = 0 * starts if settings.has_beams else ends - starts - 1
-        positions.mark_spans(loop.stock_cache, starts, held)
     spans = zip(padded, starts.tolist(), ends.tolist())
     sequences = as_nested_tensor([row[start:end] for row, start, end in spans])
     if isinstance(result, Tensor):
@@ -113,11 +117,12 @@ def _one_by_one(
         raise models.refusal(model, what)
     allow_loop("generate()")
     sequences, name = [], cache_in(kwargs)
+    on_the_host = list(prompts.cpu().unbind()) if name is not None else []
     for at, prompt in enumerate(prompts.unbind()):
         own = _for_one_prompt(kwargs, at) | {"attention_mask": torch.ones_like(prompt[None])}
         if name is not None:  # the caller's stays as it is, since it cannot hold these results
             own[name], rows = copy.copy(kwargs[name]), torch.full((_copies(settings),), at)
-            positions.realign(own[name], rows, len(prompts), torch.full_like(rows, len(prompt)))
+            history.realign(own[name], on_the_host, rows)
         loop = Loop(model, settings, is_trimmed=True)
         padded = loop.run((prompt[None], *args), own)
         ends = _ends(loop, padded, 1 if model.config.is_encoder_decoder else len(prompt))

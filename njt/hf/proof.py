@@ -183,7 +183,9 @@ def _watch(model: Model, arguments: Arguments, insists: bool) -> tuple[Output, T
                 calls = [Seen(c.name, c.op, c.args, c.kwargs, result) for c, result in scope.calls]
                 head = read_head(model, arguments, output, server.inner_calls[0], calls)
     # The states of a prefix are copied to its sequences, and the copies lead to no later layer.
-    is_used_whole = not torch.is_grad_enabled() or "hidden_states" not in output
+    is_used_whole = output.keys() <= {"loss", "logits", "last_hidden_state"}
+    counts_tokens = any(getattr(part, "scale_grad_by_freq", False) for part in model.modules())
+    is_used_whole = not torch.is_grad_enabled() or (is_used_whole and not counts_tokens)
     may_share = server.is_causal and is_repeatable and is_used_whole
     may_share = may_share and (head is not None or not server.inner_calls)
     limits = scope.least, min(scope.most, _REACH)

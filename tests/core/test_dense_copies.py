@@ -275,3 +275,15 @@ def test_a_transformed_function_may_return_a_dense_view(view, jacobian):
     dense = torch.randn(4, 3, 2)
     got = jacobian(lambda x: view(njt.as_nested_tensor(x.sin())))(dense)
     assert_close(got, jacobian(lambda x: view(x.sin()))(dense))
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_collective_writes_through(tmp_path, is_async):
+    store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    try:
+        x = njt.nested_tensor([torch.zeros(3), torch.zeros(2)])
+        torch.distributed.scatter(x[:, 0], [torch.tensor([1.0, 2.0])], async_op=is_async)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert x.tolist() == [[1, 0, 0], [2, 0]]

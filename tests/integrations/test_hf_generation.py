@@ -221,3 +221,78 @@ def test_a_finished_row_stays_within_the_table_of_positions(has_a_hook):
     model = with_a_hook(model) if has_a_hook else model
     got = model.generate(njt.nested_tensor(prompts), **options).tolist()
     assert got == alone(stock, prompts, **options) and len(got[1]) > 7
+
+
+def test_code_that_looks_at_the_cache_finds_it_filled():
+    inputs, results = padded(random_ids(), "left"), []
+    for model in pair("LlamaForCausalLM"):
+        cache, lengths = transformers.DynamicCache(config=model.config), []
+
+        def from_the_third_step(input_ids, scores, cache=cache, lengths=lengths):
+            if input_ids.shape[1] > max(LENGTHS) + 1:
+                lengths.append(cache.get_seq_length())
+            return scores
+
+        options = {"max_new_tokens": 5, "logits_processor": [from_the_third_step]}
+        results.append(
+            (model.generate(**inputs, past_key_values=cache, **options).tolist(), lengths)
+        )
+    assert results[0] == results[1]
+
+
+def test_a_hook_may_change_the_mask_of_a_step():
+    def hide(_, args, kwargs):
+        mask = kwargs["attention_mask"].clone()
+        mask[:, max(LENGTHS) - 1] = mask.shape[1] < max(LENGTHS) + 2
+        return args, kwargs | {"attention_mask": mask}
+
+    inputs, models = padded(random_ids(), "left"), pair("LlamaForCausalLM")
+    for model in models:
+        model.register_forward_pre_hook(hide, with_kwargs=True)
+    assert_close(*(model.generate(**inputs, max_new_tokens=6) for model in models))
+
+
+def filled_with_positions(model, inputs):
+    positions = (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)
+    return model(**inputs, position_ids=positions, use_cache=True).past_key_values
+
+
+def filled_and_reordered(model, inputs):
+    cache = model(**{name: x.flip(0) for name, x in inputs.items()}, use_cache=True).past_key_values
+    cache.batch_select_indices(torch.arange(len(LENGTHS)).flip(0))
+    return cache
+
+
+def filled_by_generate(model, inputs):
+    cache = transformers.DynamicCache()  # whose layers keep all keys, even beyond a window
+    model.generate(**inputs, past_key_values=cache, max_new_tokens=5, eos_token_id=[*range(3, 20)])
+    return cache
+
+
+@pytest.mark.parametrize("fill", [filled_with_positions, filled_and_reordered, filled_by_generate])
+@pytest.mark.parametrize("name", ["GPT2LMHeadModel", "Gemma2ForCausalLM"])
+def test_jagged_prompts_take_only_what_is_theirs_from_a_cache(name, fill):
+    (stock, model), ids = pair(name), random_ids()
+    with torch.no_grad():
+        cache = fill(model, padded(ids, "left"))
+    prompts = [torch.cat(parts) for parts in zip(ids, random_ids((3, 6, 1, 2)))]
+    got = model.generate(njt.nested_tensor(prompts), past_key_values=cache, max_new_tokens=4)
+    assert got.tolist() == alone(stock, prompts, max_new_tokens=4)
+
+
+def test_a_second_turn_reads_only_its_new_tokens():
+    model, cache = pair("LlamaForCausalLM")[1], transformers.DynamicCache()
+    first = model.generate(njt.nested_tensor(random_ids()), past_key_values=cache, max_new_tokens=3)
+    with RowsSeen(model) as rows:
+        model.generate(torch.cat([first, first[:, :2]], 1), past_key_values=cache, max_new_tokens=1)
+    assert rows == [3 * len(LENGTHS)]
+
+
+@pytest.mark.filterwarnings("ignore::njt.PerformanceWarning")
+def test_a_stop_string_does_not_match_the_padding():
+    stock, model = pair("LlamaForCausalLM")
+    prompts = [[5], [6, 7, 8, 9]]
+    new = alone(stock, prompts[:1], max_new_tokens=1)[0][-1]
+    options = {"stop_strings": [LETTERS[5] * 2 + LETTERS[new]], "tokenizer": letter_tokenizer()}
+    got = model.generate(njt.nested_tensor(prompts), max_new_tokens=4, **options)
+    assert got.tolist() == alone(stock, prompts, max_new_tokens=4, **options)

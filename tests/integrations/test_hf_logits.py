@@ -130,3 +130,11 @@ def test_a_loss_with_another_term_is_left_to_the_model():
     (stock, model), inputs = pair("MixtralForCausalLM", router_aux_loss_coef=1e-3), labelled()
     got, expected = (one(**inputs, output_router_logits=True).loss for one in (model, stock))
     assert_close(got, expected)
+
+
+def test_a_small_step_in_bfloat16_is_noticed():
+    model = pair("LlamaForCausalLM")[1].bfloat16()
+    output = model(**labelled())
+    model.lm_head.weight.data.mul_(1.01)
+    with pytest.raises(RuntimeError, match="output layer has changed"):
+        output.logits.sum()

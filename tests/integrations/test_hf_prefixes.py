@@ -121,3 +121,14 @@ def test_equal_tokens_with_other_inputs_are_not_shared(name):
         got = model(x, attention_mask=torch.ones_like(x), **{name: values})[0]
     assert_close(list(got), list(stock(ids, **{name: own})[0]), **CLOSE)
     assert rows[0] == 60
+
+
+def test_router_logits_get_their_whole_gradient():
+    (stock, model), ids = pair("MixtralModel"), random_tree(random.Random(3))
+
+    def gradient(model, ids):
+        output = model(ids, output_router_logits=True)
+        return torch.autograd.grad(output[0].sin().sum(), output.router_logits[0])[0]
+
+    expected = torch.cat([gradient(stock, sequence[None]) for sequence in ids])
+    assert_close(gradient(model, njt.nested_tensor(ids)), expected, rtol=1e-3, atol=1e-3)

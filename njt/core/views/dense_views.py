@@ -36,6 +36,7 @@ _Batch = TypeVar("_Batch", bound=JaggedBase)
 _GET_DATA, _SET_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
 _DETACHING = Tensor.detach, torch.detach, _GET_DATA
 _UNCOUNTED_WRITES = Tensor.apply_, Tensor.map_, Tensor.map2_
+_COLLECTIVES = "torch.distributed.distributed_c10d"
 _ENGINE_CALLS = torch.autograd.grad, torch.autograd.backward, Tensor.backward
 
 
@@ -71,6 +72,8 @@ class DenseView(DenseBase):
                     result = called(*args, **kwargs)
             if called in _UNCOUNTED_WRITES and (copy := copy_behind(result)) is not None:
                 copy._copied_view.write_back_uncounted()
+            if getattr(called, "__module__", None) == _COLLECTIVES:
+                _pass_on_what_arrives(called, views, result)
         if called in _DETACHING and (copy := views[0]._copy) is not None:
             return dense_view(result, copy._copied_view.detached(copy))  # type: ignore[arg-type]
         if isinstance(result, (tuple, list)) and result and type(result[0]) is Tensor:
@@ -130,6 +133,16 @@ class DenseView(DenseBase):
     def _as_a_leaf(self) -> Tensor:
         with kept_in_step([self]):
             return as_plain(self).detach().requires_grad_(self.requires_grad)
+
+
+def _pass_on_what_arrives(called: Callable, views: list[DenseView], work: object) -> None:
+    """A collective counts no change, and may end later."""
+    copies = [view._copy for view in views if view._copy is not None]
+    if copies and called.__name__ not in ("send", "isend"):
+        if hasattr(work, "wait"):
+            work.wait()
+        for copy in copies:
+            copy._copied_view.write_back_uncounted()
 
 
 def dense_view(view: Tensor, copy: JaggedTensor) -> Tensor:
