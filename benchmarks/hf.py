@@ -26,10 +26,10 @@ Batch = dict[str, Tensor]
 
 
 @functools.cache
-def batches_by_order(name: str, side: str = "right") -> dict[str, list[Batch]]:
+def batches_by_order(name: str) -> dict[str, list[Batch]]:
     from transformers import AutoTokenizer
 
-    tokenizer = AutoTokenizer.from_pretrained(name, padding_side=side)
+    tokenizer = AutoTokenizer.from_pretrained(name)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     tokenize = functools.partial(tokenizer, truncation=True, max_length=MAX_TOKENS)
     texts = [text for topic in topics.values() for text in topic.split("\n\n") if text.strip()]
@@ -191,20 +191,6 @@ def decoder(report: Report) -> None:
     compare(report, f"Fine-tuning {name}", steps, report.budget / 8, batches_by_order(name))
 
 
-@torch.no_grad()
-def generation(report: Report) -> None:
-    name = "distilbert/distilgpt2"
-
-    def generate(model: Any, batch: Batch) -> Tensor:
-        options = {"max_new_tokens": 16, "min_new_tokens": 16, "pad_token_id": 50256}
-        return model.generate(**batch, **options, do_sample=False)
-
-    both = models(report.device, name, "AutoModelForCausalLM")
-    steps = {key: functools.partial(generate, model) for key, model in both.items()}
-    title = "generate() of 16 tokens with distilgpt2"
-    compare(report, title, steps, report.budget / 2.5, batches_by_order(name, "left"))
-
-
 def host(report: Report) -> None:
     """The models are so small that only Python counts, as it mostly does on a GPU."""
     import transformers
@@ -249,7 +235,6 @@ SECTIONS = {
     "fine-tuning": fine_tuning,
     "mpnet": mpnet,
     "decoder": decoder,
-    "generation": generation,
 }
 
 if __name__ == "__main__":

@@ -66,7 +66,7 @@ def prefixes(report: Report) -> None:
         "stock": stock,
     }
     for model in models.values():
-        train(model, {name: x[:2, -60:-30] for name, x in batch.items()})
+        train(model, {name: x[:2, 100:130] for name, x in batch.items()})
     runs = {name: functools.partial(train, model, batch) for name, model in models.items()}
     seconds = report.time(runs, rounds=2, least_budget=10)
     cells = {f"x {peer}": ratio(seconds, peer) for peer in ("stock", "unshared")}
