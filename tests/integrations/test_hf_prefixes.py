@@ -9,6 +9,7 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 import njt
+from tests.attention.test_cuda_routes import pretend
 from tests.support.alone import gradients_of
 from tests.support.tiny_transformers import CLOSE, RowsSeen, padded, pair
 
@@ -132,3 +133,25 @@ def test_router_logits_get_their_whole_gradient():
 
     expected = torch.cat([gradient(stock, sequence[None]) for sequence in ids])
     assert_close(gradient(model, njt.nested_tensor(ids)), expected, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize("name", ["LlamaForCausalLM", "MistralForCausalLM"])
+def test_prefixes_and_steps_on_stand_ins_for_cuda_s_kernels(monkeypatch, name, dtype):
+    sizes = {"head_dim": 8, "num_key_value_heads": 2, "sliding_window": 5}
+    (stock, model), ids = pair(name, **sizes, initializer_range=0.1), random_tree(random.Random(4))
+    options = {"max_new_tokens": 70, "output_logits": True, "return_dict_in_generate": True}
+    with pretend(monkeypatch) as machine:
+        whole = outputs_of(model.to(dtype), ids, "jagged")
+        gradients = gradients_of([x.float() for x in whole], list(model.parameters()))
+        result = model.generate(njt.nested_tensor(ids), **options)
+    assert ("flash" if dtype is torch.float16 else "efficient") in str(machine.log.calls)
+    expected = [stock(x[None]).logits[0] for x in ids]
+    steps = torch.stack([stock(row[None]).logits[0, -71:-1] for row in result.sequences])
+    assert_close(
+        (whole, gradients, torch.stack(result.logits, 1)),
+        (expected, gradients_of(expected, list(stock.parameters())), steps),
+        rtol=3e-2 if dtype is torch.float16 else 1e-3,
+        atol=3e-2 if dtype is torch.float16 else 1e-4,
+        check_dtype=False,
+    )

@@ -83,3 +83,24 @@ def test_a_step_of_generate_waits_no_more_than_the_stock_one(name, form):
     for prompt, row in zip(prompts, result.unbind()):
         alone = stock.generate(prompt[None], max_new_tokens=6)[0]
         assert row[-len(alone) :].tolist() == alone.tolist()
+
+
+@pytest.mark.parametrize("has_gradients", [True, False])
+def test_shared_prefixes_and_the_loss_in_chunks(monkeypatch, has_gradients):
+    monkeypatch.setattr(njt.hf.language_model, "_FEW_LOGITS", 0)
+    monkeypatch.setattr(njt.hf.logits, "rows_in_a_chunk", lambda width, device: 7)
+    stem = torch.randint(3, 40, (20,))
+    inputs = tiny_transformers.padded(
+        [torch.cat([stem, x]) for x in tiny_transformers.random_ids()]
+    )
+    inputs["labels"], results = tiny_transformers.labels_of(inputs), []
+    stock, model = tiny_transformers.pair("Gemma2ForCausalLM")
+    for one, device in (stock, "cpu"), (sweep.to_device(model), DEVICE):
+        with torch.set_grad_enabled(has_gradients):
+            output = one(**{name: x.to(device) for name, x in inputs.items()})
+        found = [output.loss.cpu(), output.logits.cpu()[inputs["attention_mask"].bool()]]
+        if has_gradients:
+            output.loss.backward()
+            found += [weight.grad.cpu() for weight in one.parameters()]
+        results.append(found)
+    torch.testing.assert_close(*results, **tiny_transformers.CLOSE)
