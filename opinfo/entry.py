@@ -87,6 +87,7 @@ class Op:
     differentiable: bool = True
     mutates: bool = False  # `call` writes to an operand
     per_sequence: bool = False  # njt loops over the sequences, so `njt.strict()` is left off
+    is_cpu_only: bool = False  # as the dense op is
     requires_out: bool = False  # otherwise `out=` may be refused, but never be wrong
     # For results that are random or undefined: judges all the elements, in place of a reference.
     holds: Callable[[torch.Tensor], Any] | None = None

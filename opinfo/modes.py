@@ -109,6 +109,8 @@ def _precise_reference(trial: Trial) -> contextlib.AbstractContextManager:
 
 def attempt(trial: Trial, required: bool = False, dense_only: bool = False) -> Outcome | None:
     """Run a trial. None if dense PyTorch refuses it, unless it is `required` to take it."""
+    if trial.op.is_cpu_only and trial.device != "cpu":
+        return None
     marks = [mark for mark in trial.op.marks if mark.applies(trial.mode, trial.label)]
     if skip := next((mark for mark in marks if isinstance(mark, Skip)), None):
         return Outcome(trial, "skipped", skip.reason)

@@ -14,8 +14,9 @@ _MARK = "njt_prompt_mask"
 
 
 def counted(mask: Output, width: int) -> Tensor:
-    """The positions of the last `width` columns."""
-    return ((mask != 0).cumsum(1)[:, -width:] - 1).clamp(min=0)
+    """The positions of the last `width` columns. Padding keeps its column's number."""
+    is_real, columns = mask != 0, torch.arange(mask.shape[1], device=mask.device)
+    return torch.where(is_real, is_real.cumsum(1) - 1, columns)[:, -width:]
 
 
 class CachedCall:

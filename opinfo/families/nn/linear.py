@@ -60,6 +60,7 @@ def quantized_op(
         name,
         generate,
         call=run,
+        is_cpu_only=True,
         title=f"quantized.{name}",
         dtypes=(torch.float32,),
         layouts=FEATURES_LAST,

@@ -3,6 +3,7 @@
 import abc
 import enum
 import functools
+import gc
 import operator
 import sys
 from collections.abc import Callable, Iterator, MappingView
@@ -173,7 +174,8 @@ def watching(
             if caller is not None and not is_pure(value):
                 refuse(value.__qualname__, caller)
 
-    outer = sys.getprofile()
+    outer, collects = sys.getprofile(), gc.isenabled()
+    gc.disable()  # its callbacks and finalizers would pass for the function's own calls
     sys.setprofile(profile)
     try:
         yield
@@ -181,5 +183,7 @@ def watching(
             raise UnguardableError("replaces the profiler, or ignores the error that stops a trace")
     finally:
         sys.setprofile(outer if callable(outer) else None)
+        if collects:
+            gc.enable()
         if outer is not None and not callable(outer):  # cProfile's, which is written in C
             outer.enable()
