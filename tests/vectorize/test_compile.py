@@ -527,7 +527,7 @@ def test_a_break_leaves_other_functions_compiled():
 
 def test_any_result_can_be_returned_after_a_break():
     compiled = torch.compile(njt.vectorize(lambda x: Slotted(x * 2)), backend="aot_eager")
-    assert compiled(njt.nested_tensor([[1.0], [2.0, 3.0]])).scale.tolist() == [[3000], [6000, 9000]]
+    assert compiled(njt.nested_tensor([[1.0], [2.0, 3.0]])).scale.tolist() == [[2], [4, 6]]
 
 
 @pytest.mark.parametrize("drop", ["model", "graph"])
@@ -630,6 +630,6 @@ def test_the_garbage_collector_s_callbacks_are_not_the_function_s():
     try:
         x = njt.nested_tensor([[1.0], [2.0, 3.0]])
         compiled = torch.compile(njt.vectorize(allocating), fullgraph=True, backend="aot_eager")
-        assert compiled(x).tolist() == [[2], [4, 6]]
+        assert compiled(x).tolist() == [[3000], [6000, 9000]]
     finally:
         gc.callbacks.remove(callback)
