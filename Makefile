@@ -11,7 +11,8 @@ NATIVE_SOURCES := CMakeLists.txt $(wildcard csrc/*/*)
 export NJT_REQUIRE_KERNELS := 1
 
 .PHONY: demo test test-core test-compile-all test-inductor test-properties test-programs test-install \
-  test-triton test-triton-all gpu-report test-waits test-clang test-abi3 sweep sweep-models lint sanitize neon bench
+  test-triton test-triton-all gpu-report test-waits test-clang test-abi3 sweep sweep-models \
+  sweep-modalities lint sanitize neon bench
 
 demo: $(VENV)/njt-$(TORCH).stamp
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -79,6 +80,15 @@ sweep-models: $(VENV)/test-$(TORCH).stamp
 	mkdir -p build
 	$(BIN)/python -m tests.integrations.architectures > build/architectures.log
 	$(BIN)/python -m tests.integrations.architectures --write build/architectures.log
+
+# The same for the architectures that take audio, images, or either with text.
+MODALITIES ?= audio vision multimodal
+sweep-modalities: $(VENV)/test-$(TORCH).stamp
+	mkdir -p build
+	for group in $(MODALITIES); do \
+	  $(BIN)/python -m tests.integrations.modalities $$group > build/$$group.log && \
+	  $(BIN)/python -m tests.integrations.modalities $$group --write build/$$group.log || exit 1; \
+	done
 
 lint: $(VENV)/lint-$(TORCH).stamp
 	$(BIN)/ruff check

@@ -248,7 +248,8 @@ def write_page(lines):
             rows[-1][5:] = [reason] if len(rows[-1]) >= 5 else []
     ran = [row for row in rows if len(row) >= 3]
     served = [row for row in ran if row[2] == "right"]
-    text = PAGE.read_text().partition("<!-- counts -->")[0] + "<!-- counts -->\n"
+    page = PAGE.read_text()
+    text = page.partition("<!-- counts -->")[0] + "<!-- counts -->\n"
     text += f"With transformers {transformers.__version__}, {len(ran)} architectures ran tiny, and "
     text += f"{len(rows) - len(ran)} did not.\n\n| | Right | Refused | Wrong |\n|---|---|---|---|\n"
     for column, name in (2, "njt.hf.unpad"), (1, "njt.vectorize"):
@@ -272,7 +273,7 @@ def write_page(lines):
     }
     for title, group in groups.items():
         text += f"\n## {title}\n\n{wrapped(row[0] for row in group)}\n"
-    PAGE.write_text(text)
+    PAGE.write_text(text + "<!-- /counts -->\n" + page.partition("<!-- /counts -->\n")[2])
 
 
 def main():
