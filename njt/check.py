@@ -33,25 +33,36 @@ def check(
     batched: Collection[str] | str = (),
     **kwargs: object,
 ) -> None:
-    """Compares `fn` on a jagged batch with `fn` on each sequence alone, as a dense batch of one.
+    """Compare `fn` on a jagged batch with `fn` on each sequence alone, as a dense batch of one.
 
-    It compares all that `fn` returns, in any container or object, and the gradients of the floating
-    arguments and of the parameters. A result of the whole batch, such as a loss, must be the sum,
-    mean, maximum or minimum of the sequences' own. Buffers, `.grad` and the random state are left
-    as they were. Turn dropout off first.
+    It compares everything that `fn` returns, in any container or object, and warns about a result
+    that it cannot compare. It also compares the gradients of the parameters and of the
+    floating-point arguments. Turn dropout off first. The arguments, buffers, `.grad` and random
+    state are left as they were.
+
+    A result of the whole batch, such as a loss, must be the sum, maximum or minimum of the
+    sequences' own results. It may also be their mean over sequences, over tokens, over a mask or
+    over the labels other than -100. Leave any other such result out.
+
+    The tolerance is the square root of the dtype's epsilon, times the tensor's largest magnitude.
+    A large constant, such as a mask's -1e9, widens it only for its own elements.
 
     Args:
         fn: Any function or module.
-        shared: The names of dense arguments that each sequence gets whole.
-        batched: Those that have a row for each sequence. Both add to what `njt.vectorize` was
-            told. Any other tensor with a size that equals the batch size is tried in both ways.
+        shared: The names of dense arguments that every sequence gets whole.
+        batched: The names of dense arguments that have a row for each sequence. Both lists add to
+            those given to `njt.vectorize`. If an unnamed tensor has a size that equals the batch
+            size, it is tried both ways, and one way must pass.
 
     Raises:
-        AssertionError: It names the first sequence that differs, the result, and by how much.
+        AssertionError: It names the first result and sequence that differ, and says by how much.
 
-    Example:
+    Examples:
         >>> x = njt.nested_tensor([[1.0, 2.0], [3.0]])
         >>> njt.check(lambda x: x - x.mean(1, keepdim=True), x)
+        >>> njt.check(lambda x: x - x.mean(), x)  # this mean is over the whole batch
+        Traceback (most recent call last):
+        AssertionError: ...sequence 0...
     """
     call = _Call(fn, args, kwargs, _as_names(shared), _as_names(batched))
     readings = call.readings()

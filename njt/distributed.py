@@ -11,11 +11,20 @@ __all__ = ["all_gather"]
 
 
 def all_gather(x: Tensor, group: Group = None) -> JaggedTensor:
-    """The batches of all ranks, joined along the batch dim in the order of the ranks.
+    """Join the batches of all ranks along the batch dim, in the order of the ranks.
 
-    Ranks may hold different lengths and numbers of sequences, or none. A sequence's gradient is the
-    sum of its gradients on all ranks, so every rank must run backward through the result. If the
-    batches do not fit together, every rank raises.
+    Ranks may hold different lengths and different numbers of sequences, or none. No padding is
+    sent. If their dtypes or other dims differ, every rank raises.
+
+    A sequence's gradient is the sum of its gradients on all ranks, so every rank must run backward
+    through the result.
+
+    Examples:
+        >>> import torch.distributed as dist
+        >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        >>> njt.distributed.all_gather(njt.nested_tensor([[1, 2], [3]])).tolist()
+        [[1, 2], [3]]
+        >>> dist.destroy_process_group()
     """
     if torch.compiler.is_dynamo_compiling():
         return torch.compiler.disable(_explained)(x, group)  # the sizes come from other ranks

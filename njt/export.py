@@ -14,7 +14,19 @@ from njt.kernels.define import DEFINITIONS
 
 
 def decomposition_table() -> dict[Any, Callable[..., Any]]:
-    """For `ExportedProgram.run_decompositions`: PyTorch's table, and njt's ops in core ATen."""
+    """A table for `ExportedProgram.run_decompositions` that rewrites njt's ops as core ATen ops.
+
+    It includes PyTorch's default table. The decomposed program runs without njt.
+
+    Examples:
+        >>> class Sum(torch.nn.Module):
+        ...     def forward(self, values, offsets):
+        ...         return njt.nested_tensor_from_jagged(values, offsets).sum(1)
+        >>> inputs = njt.nested_tensor([[1.0, 2.0], [4.0]]).packed()
+        >>> program = torch.export.export(Sum(), inputs)
+        >>> program.run_decompositions(njt.decomposition_table()).module()(*inputs)
+        tensor([3., 4.])
+    """
     table: Any = torch.export.default_decompositions()
     table.update({op: definition.decomposition for op, definition in DEFINITIONS.items()})
     table[torch.ops.aten.linalg_vector_norm.default] = _vector_norm

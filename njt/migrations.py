@@ -55,10 +55,18 @@ def load_format_1(
     *,
     weights_only: bool = True,
 ) -> object:
-    """Open a file of format 1 that `torch.load` refuses, with the same arguments.
+    """Open a file of format 1 that `torch.load` refuses. The arguments are those of `torch.load`.
 
-    That is one in PyTorch's older container, or one with gaps that goes to the meta device. The
-    file is read twice: first for the indices of its batches, and then for all else.
+    Two kinds of file need this: one that was saved with `_use_new_zipfile_serialization=False`,
+    and one with gaps or two ragged dims that you load to the meta device. The file is read twice,
+    first for the indices of its batches and then for everything else. Newer formats open too.
+
+    Examples:
+        >>> import io
+        >>> file = io.BytesIO()
+        >>> torch.save(njt.nested_tensor([[1, 2], [3]]), file, _use_new_zipfile_serialization=False)
+        >>> njt.load_format_1(io.BytesIO(file.getvalue())).tolist()
+        [[1, 2], [3]]
     """
     indices: list[_State] = []
 

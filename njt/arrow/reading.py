@@ -28,19 +28,29 @@ def from_arrow(
     jagged_dim: int | Sequence[int] | None = None,
     copy: bool = True,
 ) -> Any:
-    """The batch that a column of lists holds, with one sequence per row.
+    """Convert a column of lists to a batch, with one sequence for each row.
 
-    Inner lists of one size become a feature dim, and those of varying sizes a second level. A
-    struct or a table gives a dict of batches.
+    Inner lists of one size become a feature dim, and inner lists of varying sizes become a second
+    level. A struct, a map or a table gives a dict of batches. Dictionary coding, run-end coding
+    and extension types are decoded. A column with no type gets the default dtype.
+
+    Text, times, decimals and a third ragged level raise. So does a tensor type whose permutation
+    is not its own inverse, because pyarrow and Arrow's specification read those differently.
 
     Args:
         array: A `pyarrow` array, chunked array or table, a column of pandas or `datasets`, or
             anything else that exports Arrow data, as polars and Awkward do.
-        nulls: "error" names the row of the first null. "empty" takes a null list for an empty one.
-            A number does so too, and stands in for null numbers and null fixed-size inner lists.
+        nulls: "error" raises at the first null, and names its row. "empty" reads a null list as an
+            empty one. A number does that too, and also replaces null numbers and null inner lists
+            of a fixed size. A NaN inside a pandas row is not a null.
         jagged_dim: 1 for one level, or (1, 2) for two, whatever the inner sizes happen to be.
         copy: False shares the values with Arrow, or raises if it cannot. A change in place then
-            reaches all that hold the column, and in a mapped file it may crash the process.
+            changes the column for everyone, and in a mapped file it may crash the process.
+
+    Examples:
+        >>> import pyarrow as pa
+        >>> njt.from_arrow(pa.array([[1, None], None, [3]]), nulls=0).tolist()
+        [[1, 0], [], [3]]
     """
     pa = pyarrow()
     if not (

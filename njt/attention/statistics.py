@@ -7,18 +7,36 @@ from torch import Tensor
 
 
 class AuxRequest(NamedTuple):
-    """Which statistics of each query's scores to return. PyTorch's own class serves too."""
+    """Says which statistics attention should return for each query. Pass it as `return_aux`.
+
+    PyTorch's own `AuxRequest` works too.
+
+    Examples:
+        >>> q = njt.nested_tensor([torch.randn(2, n, 8) for n in (3, 5)], jagged_dim=2)
+        >>> out, aux = njt.varlen_attention(q, q, q, return_aux=njt.AuxRequest(lse=True))
+        >>> aux.lse.shape == q.shape[:3], aux.max_scores
+        (True, None)
+    """
 
     lse: bool = False
     max_scores: bool = False
 
 
 class AuxOutput(NamedTuple):
-    """Each is (B, H, j), or None if it was not requested. A query that sees no key has -inf.
+    """The statistics that an `AuxRequest` asked for. The others are None.
+
+    Each has the shape `(B, H, j)` and at least float32 precision, and is taken before dropout. A
+    query that sees no key gets -inf.
 
     Attributes:
         lse: The natural log of the sum of the exponentials of the scores. It has a gradient.
-        max_scores: The highest score, after every modification. It has none.
+        max_scores: The highest score, after every modification. It has no gradient.
+
+    Examples:
+        >>> q = njt.nested_tensor([torch.ones(1, n, 4) for n in (1, 2)], jagged_dim=2)
+        >>> out, aux = njt.varlen_attention(q, q, q, return_aux=njt.AuxRequest(max_scores=True))
+        >>> aux.max_scores.tolist()
+        [[[2.0]], [[2.0, 2.0]]]
     """
 
     lse: Tensor | None = None

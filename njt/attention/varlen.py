@@ -44,26 +44,37 @@ def varlen_attention(
     page_table: Tensor | None = None,
     key_lengths: Any = None,
 ) -> Tensor | tuple[Tensor, AuxOutput]:
-    """Attention within each sequence. A query that sees no key gives zeros.
+    """Compute attention within each sequence. A query that sees no key gives zeros.
 
     Args:
-        q, k, v: (B, H, j, D), (B, Hkv, j', D) and (B, Hkv, j', Dv), where Hkv divides H. Either
-            the queries or the keys and values may be dense.
-        causal: True hides later keys, counting from the start of both sequences. "bottom_right"
-            counts from their ends, as decoding needs, and does so for `window` and ALiBi too.
-        scale: The factor on `q . k`; by default 1 / sqrt(D).
-        window: (left, right): query i sees keys i - left to i + right. None or -1 is no limit.
-        softcap: Scores become `softcap * tanh(score / softcap)`.
-        alibi_slopes: (H,) or (B, H). After the cap, scores lose `slope * |i - j|`.
-        dropout_p: The chance of dropping each weight, whether or not a module is training.
+        q: Queries, of shape `(B, H, j, D)`. They may be dense.
+        k: Keys, of shape `(B, Hkv, j', D)`, where `Hkv` divides `H`.
+        v: Values, of shape `(B, Hkv, j', Dv)`. Keys and values may both be dense.
+        causal: True or "top_left" hides later keys, and lines up the first query with the first
+            key. "bottom_right" lines up the last ones, as decoding needs. The same alignment
+            holds for `window` and `alibi_slopes`.
+        scale: The factor on `q . k`. The default is `1 / sqrt(D)`.
+        window: `(left, right)`. Query `i` sees keys `i - left` to `i + right`, both included.
+            None or -1 means no limit on that side.
+        softcap: Each score becomes `softcap * tanh(score / softcap)`.
+        alibi_slopes: `(H,)` or `(B, H)`. `slope * |i - j|` is subtracted from each score, after
+            the soft cap. Slopes that require grad send the call to the slow math backend.
+        dropout_p: The chance of dropping each weight. It applies even outside training, and
+            follows `torch.manual_seed`. Different backends draw different masks.
         return_aux: If given, the result is `(out, AuxOutput)`.
-        sinks: (H,), one more score in every row's softmax, whose value is zero.
-        page_table: (B, pages), of integers. `k` and `v` are then dense pools of shape (all pages,
-            page size, Hkv, D), and each row lists the pages that hold a sequence's keys, in order.
-        key_lengths: With `page_table`, each sequence's number of keys. Best kept on the CPU.
+        sinks: `(H,)`. One more score in every row's softmax, whose value vector is zero.
+        page_table: `(B, pages)` integers. `k` and `v` are then dense pools of shape
+            `(all pages, page size, Hkv, D)`. Each row lists a sequence's pages, in order.
+        key_lengths: With `page_table`, each sequence's number of keys. Keep it on the CPU, so that
+            the host does not wait for a GPU.
 
     Returns:
-        (B, H, j, Dv), which is dense if `q` is.
+        A tensor of shape `(B, H, j, Dv)`, which is dense if `q` is.
+
+    Examples:
+        >>> q = njt.nested_tensor([torch.randn(2, n, 8) for n in (3, 500)], jagged_dim=2)
+        >>> njt.varlen_attention(q, q, q, causal=True, window=(128, 0)).shape == q.shape
+        True
     """
     options = _options(causal, scale, window, softcap, dropout_p, return_aux)
     if key_lengths is not None and not isinstance(key_lengths, Tensor):
@@ -84,9 +95,15 @@ def varlen_attention_qkvpacked(
     return_aux: AuxRequest | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, AuxOutput]:
-    """`varlen_attention` of a jagged (B, j, 3, H, D) with itself, giving (B, j, H, D).
+    """Compute self-attention on a jagged `(B, j, 3, H, D)` tensor. The result is `(B, j, H, D)`.
 
-    njt's own kernels write the three gradients into one buffer. The aux outputs are (B, H, j).
+    The options are those of `varlen_attention`, and the aux outputs are `(B, H, j)`. On a CPU,
+    backward writes the three gradients straight into one buffer.
+
+    Examples:
+        >>> qkv = njt.nested_tensor([torch.randn(n, 3, 2, 8) for n in (3, 5)])
+        >>> njt.varlen_attention_qkvpacked(qkv, causal=True)[1].shape
+        torch.Size([5, 2, 8])
     """
     options = _options(causal, scale, window, softcap, dropout_p, return_aux)
     return with_aux(_packed(qkv, alibi_slopes, sinks, *options), return_aux)
@@ -109,10 +126,15 @@ def explain_attention(
     page_table: Tensor | None = None,
     key_lengths: Any = None,
 ) -> Choice:
-    """Which backend would run this attention here and now, and why not the ones before it.
+    """Say which backend would run an attention call, and why the earlier backends would not.
 
     It takes the arguments of `varlen_attention`, and the mask of `F.scaled_dot_product_attention`.
     Print the result, or read its `backend` and `declined`.
+
+    Examples:
+        >>> q = njt.nested_tensor([torch.randn(2, n, 8) for n in (3, 5)], jagged_dim=2)
+        >>> njt.explain_attention(q, q, q, causal=True).backend
+        'native'
     """
     options = _options(causal, scale, window, softcap, dropout_p, return_aux)
     call = _call(q, k, v, page_table, key_lengths, options, attn_mask)[1]

@@ -63,7 +63,18 @@ _NO_LENGTHS = (
 
 
 def rebuild(version: int, state: dict[str, Any]) -> JaggedTensor:
-    """Make a batch from its stored form, after checking it. Saved files name this function."""
+    """Check the stored form of a batch, and build the batch from it.
+
+    You do not call this yourself. Saved files name it, and `torch.load` calls it. Importing njt
+    puts it on the list of functions that `torch.load` allows.
+
+    Examples:
+        >>> import io
+        >>> file = io.BytesIO()
+        >>> torch.save(njt.nested_tensor([[1, 2], [3]]), file)
+        >>> torch.load(io.BytesIO(file.getvalue())).tolist()
+        [[1, 2], [3]]
+    """
     if type(version) is int and version > FORMAT_VERSION:
         raise RuntimeError(
             f"this jagged tensor was saved in format {version} by a newer njt; this one reads "

@@ -59,9 +59,23 @@ _NO_STRIDES = [(0,) * ndim for ndim in range(65)]
 
 
 class JaggedTensor(InnerTensors):
-    """A batch of sequences of different lengths, on which PyTorch's ops work sequence by sequence.
+    """A batch of sequences of different lengths. PyTorch's ops work on each sequence alone.
 
-    Build one with `njt.nested_tensor` or another constructor.
+    Build one with `njt.nested_tensor` or another constructor. It is a `torch.Tensor`, and these
+    methods of `Tensor` have a meaning of their own:
+
+    - `values()` gives the sequences end to end, as a dense view without the batch dim. It holds
+      any gaps that you built the batch with, but not the tokens that a slice left out. Two ragged
+      dims become one, at the place of the first.
+    - `unbind()` and iteration give each sequence as a dense view, and `tolist()` as a list.
+    - `numel()` counts the real elements. `stride()` gives 0, then the strides of `values()`.
+
+    Examples:
+        >>> x = njt.nested_tensor([[1.0, 2.0, 3.0], [10.0]])
+        >>> (x - x.mean(1, keepdim=True)).tolist()
+        [[-1.0, 0.0, 1.0], [0.0]]
+        >>> x.values()
+        tensor([ 1.,  2.,  3., 10.])
     """
 
     _data: Tensor  # see njt.core.structure.layout; rules read it through `buffer_of`
@@ -189,7 +203,12 @@ class JaggedTensor(InnerTensors):
 
     @own_method
     def offsets(self) -> Tensor:
-        """Where each sequence starts in `values()`, and last an end: int64, of size B + 1."""
+        """The start of each sequence in `values()`, followed by the end of the last, as int64.
+
+        Examples:
+            >>> njt.nested_tensor([[7, 8, 9], [5]]).offsets()
+            tensor([0, 3, 4])
+        """
         layout = self._layout
         if layout.gaps is not None and layout.gaps.are_the_user_s:
             assert layout.gaps.offsets is not None
@@ -200,23 +219,43 @@ class JaggedTensor(InnerTensors):
 
     @own_method
     def lengths(self, dim: int | None = None) -> Tensor:
-        """The length of each sequence, as int64. With two ragged dims, `dim` says which."""
+        """The length of each sequence, as int64. With two ragged dims, `dim` says which.
+
+        Examples:
+            >>> njt.nested_tensor([[7, 8, 9], [5]]).lengths()
+            tensor([3, 1])
+        """
         return self._ragged_at(dim).lengths.clone()
 
     @own_method
     def max_length(self, dim: int | None = None) -> int:
-        """The longest length, or 0 for an empty batch."""
+        """The longest length, or 0 for an empty batch.
+
+        Examples:
+            >>> njt.nested_tensor([[7, 8, 9], [5]]).max_length()
+            3
+        """
         return self._ragged_at(dim).max_length
 
     @own_method
     def positions(self, dim: int | None = None) -> JaggedTensor:
-        """A `(B, j)` batch that counts from 0 along each sequence."""
+        """A `(B, j)` batch that counts from 0 along each sequence.
+
+        Examples:
+            >>> njt.nested_tensor([[7, 8, 9], [5]]).positions().tolist()
+            [[0, 1, 2], [0]]
+        """
         ragged = self._ragged_at(dim)
         return make_wrapper(ragged.positions.unsqueeze(0).clone(), Layout(ragged, 1))
 
     @own_method
     def padding_mask(self, dim: int | None = None) -> Tensor:
-        """A dense `(B, max_length)` mask that is True on real elements."""
+        """A dense `(B, max_length)` mask that is True on real elements.
+
+        Examples:
+            >>> njt.nested_tensor([[7, 8, 9], [5]]).padding_mask().tolist()
+            [[True, True, True], [True, False, False]]
+        """
         ragged = self._ragged_at(dim)
         return torch.arange(ragged.max_length, device=self.device) < ragged.lengths.unsqueeze(1)
 
@@ -234,25 +273,49 @@ class JaggedTensor(InnerTensors):
     # Conversions
 
     def to_padded_tensor(self, padding: Any = 0, output_size: Any = None) -> Tensor:
-        """A dense copy, padded to the longest sequence or to `output_size`."""
+        """A dense copy, padded to the longest sequence or to `output_size`.
+
+        Examples:
+            >>> njt.nested_tensor([[7, 8, 9], [5]]).to_padded_tensor(-1).tolist()
+            [[7, 8, 9], [5, -1, -1]]
+        """
         return self.__torch_function__(Tensor.to_padded_tensor, (), (self, padding, output_size))
 
     @own_method
     def packed(self) -> tuple[Tensor, Tensor]:
-        """`(values, offsets)` without gaps: the way out to export, files and other libraries.
+        """The values and the offsets, without gaps. Use them to hand a batch to another library.
 
         The values are a view if there are no gaps, and otherwise a copy. Gradients flow through.
+
+        Examples:
+            >>> njt.nested_tensor([[7, 8, 9], [5, 6]])[:, 1:].packed()
+            (tensor([8, 9, 6]), tensor([0, 2, 3]))
         """
         return rules.run_method(JaggedTensor.packed, self)
 
     @own_method
     def to_torch(self) -> Tensor:
-        """The batch as a `torch.nested` tensor: a view, but a copy of a slice. Gradients flow."""
+        """Convert the batch to a `torch.nested` tensor. Gradients flow through.
+
+        The result is a view, unless the batch is a slice such as `x[:, 1:]`, which is copied.
+
+        Examples:
+            >>> njt.nested_tensor([[7, 8, 9], [5]]).to_torch().is_nested
+            True
+        """
         return rules.run_method(JaggedTensor.to_torch, self)
 
     @own_method
     def to_arrow(self, *, copy: bool = True) -> Any:
-        """A copy as a `pyarrow` large-list array. `copy=False` shares the values, or raises."""
+        """Copy the batch into a `pyarrow` large-list array.
+
+        Dim 1 must be the only ragged dim, and Arrow has no bfloat16 or complex type. `copy=False`
+        shares the values, and raises unless they are contiguous numbers on the CPU.
+
+        Examples:
+            >>> njt.nested_tensor([[7, 8, 9], [5]]).to_arrow().to_pylist()
+            [[7, 8, 9], [5]]
+        """
         return rules.run_method(JaggedTensor.to_arrow, self, copy)
 
     def __repr__(self) -> str:  # type: ignore[override]

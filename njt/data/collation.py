@@ -26,20 +26,29 @@ def collate(
 ) -> Any:
     """Join samples into a batch, as the `collate_fn` of a `DataLoader`.
 
-    A field's type decides what it becomes. Tensors, arrays, Series and lists become jagged, in
-    the dims that differ, or else in the first. Numbers and 0-d tensors become a dense vector.
-    Dicts, tuples and dataclasses are joined field by field. Anything else, such as text or a list
-    of words, is kept in a list.
+    A field's type decides what it becomes, so a batch whose lengths happen to be equal is jagged
+    too.
+
+    - Tensors, arrays, Series and lists become jagged in the dims that differ, or else in the first.
+    - Lists of sequences that differ in length become a `TwoLevelTensor`.
+    - Numbers and 0-dim tensors become a dense vector.
+    - Dicts, tuples, dataclasses and pandas rows are joined field by field. A dataclass becomes a
+      subclass that `DataLoader` can pin, and its `__post_init__` does not run again.
+    - Anything else, such as text or a list of words, is kept in a list.
 
     Args:
         samples: The samples of one batch.
-        dense: Fields of a fixed size, to stack. Each is a key, a place in a tuple, or a path such
-            as "user.age".
-        dtypes: The dtypes of some fields. Python lists have none of their own: without this, a
-            field whose lists are all empty is int64.
-        jagged_dims: The `jagged_dim` of some fields, as in `njt.nested_tensor`, so that every batch
-            has the same form: (2, 3) for images, 2 for a (2, E) edge index, (1, 2) for documents.
-            If the samples have no fields, just that value.
+        dense: Fields of a fixed size, which are stacked. Name a field by its key, by its place in
+            a tuple, or by a path such as "user.age".
+        dtypes: The dtypes of some fields. Without one, a field whose lists are all empty is int64.
+        jagged_dims: The ragged dims of some fields, so that every batch has the same form: (2, 3)
+            for images, 2 for a `(2, E)` edge index, or (1, 2) for documents. If the samples have
+            no fields, pass just the dims.
+
+    Examples:
+        >>> batch = njt.data.collate([{"ids": [5, 6, 7], "age": 30}, {"ids": [8], "age": 41}])
+        >>> batch["ids"].tolist(), batch["age"]
+        ([[5, 6, 7], [8]], tensor([30, 41]))
     """
     if len(samples) == 0:
         raise ValueError("njt.data.collate: there are no samples to tell the batch's fields")

@@ -25,22 +25,30 @@ _SHARDED_TWICE = (
 
 
 class TokenBatchSampler(Sampler[list[int]]):
-    """Batches of at most `max_tokens` tokens, as the `batch_sampler` of a `DataLoader`.
+    """Makes batches of at most `max_tokens` tokens, as the `batch_sampler` of a `DataLoader`.
 
     An epoch holds each sequence once. All ranks and all epochs get the same number of steps, and
-    in each step the ranks get about the same number of tokens.
+    in each step the ranks get about the same number of tokens. No batch is empty: if there are too
+    few sequences for that, some are repeated, with a warning.
 
     Args:
         lengths: The length of each sequence of the data set.
-        max_tokens: The budget of one rank's batch.
+        max_tokens: The most tokens in one rank's batch.
         max_sequences: If given, the most sequences in a batch.
-        shuffle, seed: The order depends only on the seed, which all ranks must share, and on
-            `set_epoch`.
-        rank, world_size: By default, those that `torch.distributed` has when the sampler is read.
-        shard: False gives every rank's batches in turn, for a library that deals them out itself,
-            as accelerate and Trainer do.
-        too_long: For a sequence over the budget: "error"; "alone" gives it a batch of its own, and
-            "skip" leaves it out. Those two warn, and list the indices in `over_budget`.
+        shuffle: Whether each epoch has a random order.
+        seed: The order depends only on this and on `set_epoch`. All ranks must use the same seed.
+        rank: By default, the rank in `torch.distributed`. It is read when the sampler is iterated,
+            so you can make the sampler before the process group.
+        world_size: By default, that of `torch.distributed`, read at the same time.
+        shard: False yields the batches of all ranks in turn. Use it with a library that deals
+            batches to the ranks itself, as accelerate and Trainer do.
+        too_long: What to do with a sequence that exceeds `max_tokens`. "error" raises, "alone"
+            gives it a batch of its own, and "skip" leaves it out. The last two warn, and list
+            such sequences in the attribute `over_budget`.
+
+    Examples:
+        >>> list(njt.data.TokenBatchSampler([6, 4, 9, 1], max_tokens=10, shuffle=False))
+        [[0, 1], [2, 3]]
     """
 
     def __init__(
@@ -81,7 +89,7 @@ class TokenBatchSampler(Sampler[list[int]]):
         vars(self).update(migrations.sampler_state(state))
 
     def set_epoch(self, epoch: int) -> None:
-        """Call this on every rank before each epoch, or all epochs have one order."""
+        """Choose the epoch's order. Call this on every rank before each epoch."""
         self.epoch = _as_number("epoch", epoch)
 
     @property

@@ -15,15 +15,23 @@ _M = TypeVar("_M")
 
 
 def unpad(model: _M, *, share_prefixes: bool = True) -> _M:
-    """Make a transformers model skip its padding, in place, and return it.
+    """Make a transformers model skip its padding. The model is changed in place, and returned.
 
     Given padded inputs and an `attention_mask`, it returns outputs of the usual shapes, with zeros
     at the padding. Given jagged inputs, it returns jagged outputs. Each sequence gets the result
-    that it would get alone, or the call is refused. `model` may also hold such models, as a
-    `SentenceTransformer`, a PEFT model, a pipeline or a trainer does.
+    that it would get alone, or the call raises.
 
-    A causal model computes a prefix that several sequences have in common only once, unless
-    `share_prefixes` is False.
+    Args:
+        model: A transformers model, or an object that holds such models: a `SentenceTransformer`,
+            a PEFT model, a pipeline or a trainer.
+        share_prefixes: If several sequences begin with the same tokens, a causal model computes
+            those tokens once.
+
+    Examples:
+        >>> from transformers import BertConfig, BertModel
+        >>> model = njt.hf.unpad(BertModel(BertConfig(hidden_size=12, num_hidden_layers=1)))
+        >>> model(njt.nested_tensor([[5, 6, 7], [8]])).last_hidden_state.lengths()
+        tensor([3, 1])
     """
     parts = models.parts_of(model)
     models.require_transformers_in(model, parts)
@@ -37,7 +45,14 @@ def unpad(model: _M, *, share_prefixes: bool = True) -> _M:
 
 
 def restore(model: _M) -> _M:
-    """Undo `unpad`, in place, and return the model."""
+    """Undo `unpad`, in place, and return the model.
+
+    Examples:
+        >>> from transformers import BertConfig, BertModel
+        >>> model = njt.hf.unpad(BertModel(BertConfig(hidden_size=12, num_hidden_layers=1)))
+        >>> type(njt.hf.restore(model)) is BertModel
+        True
+    """
     for part in models.parts_of(model):
         if classes.is_unpadded(part):
             classes.remove(part)
@@ -46,9 +61,18 @@ def restore(model: _M) -> _M:
 
 
 def explain(model: Callable[..., object], /, *args: object, **inputs: object) -> Explanation:
-    """Call an unpadded model, and say which route that took, why, and how many slots it skipped.
+    """Call an unpadded model, and say which route the call took and how much padding it skipped.
 
-    Print the result, or read its `route` and `reason`.
+    Print the result, or read its fields. `route` is "packed", "vectorized" or "padded", and
+    `reason` says why the call could not take a faster route.
+
+    Examples:
+        >>> from transformers import BertConfig, BertModel
+        >>> model = njt.hf.unpad(BertModel(BertConfig(hidden_size=12, num_hidden_layers=1)))
+        >>> ids = torch.tensor([[5, 6, 7], [8, 0, 0]])
+        >>> print(njt.hf.explain(model, input_ids=ids, attention_mask=ids != 0))
+        BertModel runs on packed tokens, with njt only in attention
+        2 of 6 slots are skipped
     """
     if not any(map(classes.is_unpadded, models.parts_of(model))):
         raise ValueError(f"njt.hf.explain: pass this {type(model).__name__} to njt.hf.unpad first")

@@ -14,10 +14,17 @@ from njt.vectorize import zipped
 
 
 def collate(samples: Sequence[Any]) -> dict[str, Any]:
-    """`njt.data.collate`, by the conventions of transformers' collators.
+    """Join samples into a jagged batch, as the `data_collator` of transformers' `Trainer`.
 
-    `label` and `label_ids` become `labels`. Text and None are left out. `label`, and `labels` that
-    are floats, belong to a whole sequence and are stacked.
+    This is `njt.data.collate` with the conventions of transformers. The fields `label` and
+    `label_ids` are renamed `labels`. Text and None are left out. A `label`, or `labels` that are
+    floats, describe a whole sequence, so they are stacked into a dense tensor.
+
+    Examples:
+        >>> samples = [{"input_ids": [5, 6, 7], "label": 1}, {"input_ids": [8], "label": 0}]
+        >>> batch = njt.hf.collate(samples)
+        >>> batch["input_ids"].tolist(), batch["labels"]
+        ([[5, 6, 7], [8]], tensor([1, 0]))
     """
     renamed = [
         {

@@ -92,9 +92,14 @@ def _no_array(op: Op, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
 
 @public
 def to_padded_tensor(input: Tensor, padding: Any = 0, output_size: Any = None) -> Tensor:
-    """A dense copy of a batch, padded to its longest sequence or to `output_size`.
+    """Copy a batch into a dense tensor, padded to its longest sequence or to `output_size`.
 
-    `output_size` is a whole shape. It may be larger in any dim, and never cuts a sequence.
+    `output_size` is a whole shape. It may be larger than the batch in any dim. If it would cut a
+    sequence, the call raises.
+
+    Examples:
+        >>> njt.to_padded_tensor(njt.nested_tensor([[7, 8], [5]]), 0, output_size=(2, 3)).tolist()
+        [[7, 8, 0], [5, 0, 0]]
     """
     if not isinstance(input, (JaggedTensor, TwoLevelTensor)):
         raise TypeError("expected a jagged tensor")

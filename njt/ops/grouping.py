@@ -24,6 +24,11 @@ def compress(x: Tensor, mask: Tensor) -> JaggedTensor:
     """Keep the tokens of `x` where the jagged `(B, j)` mask is True, with their feature dims.
 
     The ragged dim of `x` may stand anywhere. The result is a copy that gradients flow through.
+
+    Examples:
+        >>> ids = njt.nested_tensor([[7, 0, 9], [0, 5]])
+        >>> njt.compress(ids, ids != 0).tolist()
+        [[7, 9], [5]]
     """
     if not isinstance(x, JaggedTensor) or not isinstance(mask, JaggedTensor):
         raise TypeError("x and mask must be jagged; for a dense batch, use njt.from_padded")
@@ -46,17 +51,27 @@ def _keep_tokens(x: JaggedTensor, mask: JaggedTensor) -> JaggedTensor:
 
 @public
 def group_by(values: Tensor, keys: Tensor, groups: int) -> tuple[JaggedTensor, Tensor]:
-    """A batch whose sequence `g` holds, in order, the entries of `values` whose key is `g`.
+    """Sort entries into groups by their keys, and return a batch with one sequence for each group.
+
+    Sequence `g` holds the entries whose key is `g`, in their original order.
 
     Args:
-        values: `(N, ...)`, or a jagged `(B, j, ...)`. Its first dims are those of `keys`, or have
-            size 1: `tokens[:, None]` with `(N, k)` keys puts each token in `k` groups.
+        values: A dense `(N, ...)` tensor, or a jagged `(B, j, ...)` one. Its first dims are those
+            of `keys`, or have size 1: `tokens[:, None]` with `(N, k)` keys puts each token in `k`
+            groups.
         keys: Integers from 0 to `groups - 1`. They are jagged if `values` is.
         groups: The number of sequences in the result. Some may be empty.
 
     Returns:
-        The batch, and indices in the shape of `keys` that undo it: `batch.values()[indices]` has
-        the entries back in their places. They also serve any batch with the same lengths.
+        The batch, and indices that undo the grouping. `batch.values()[indices]` puts the entries
+            back in their places. The indices also work for any other batch with the same lengths.
+
+    Examples:
+        >>> batch, indices = njt.group_by(torch.tensor([10, 20, 30]), torch.tensor([1, 0, 1]), 2)
+        >>> batch.tolist()
+        [[20], [10, 30]]
+        >>> batch.values()[indices]
+        tensor([10, 20, 30])
     """
     if not isinstance(values, Tensor) or not isinstance(keys, Tensor):
         raise TypeError("values and keys must be tensors")

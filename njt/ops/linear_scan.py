@@ -18,11 +18,19 @@ from njt.ops.common.reduction import is_inexact
 
 @public
 def linear_scan(a: Tensor | float, b: Tensor, dim: int = 1, *, reverse: bool = False) -> Tensor:
-    """`h[t] = a[t] * h[t - 1] + b[t]` along `dim` of each sequence, which starts with `h = b`.
+    """Compute the recurrence `h[t] = a[t] * h[t - 1] + b[t]` along `dim` of each sequence.
 
-    With `reverse` it starts at the end, and `h[t] = a[t] * h[t + 1] + b[t]`: discounted returns are
-    `linear_scan(gamma, rewards, reverse=True)`. `a` is a number or broadcasts with `b`. Either may
-    be dense, or both. The state has double precision where the device does.
+    The first state is `h[0] = b[0]`. The state has double precision if the device supports it.
+
+    Args:
+        a: A number, or a tensor that broadcasts with `b`.
+        b: The inputs. Both `a` and `b` may be dense or jagged.
+        reverse: Start at the end of each sequence, with `h[t] = a[t] * h[t + 1] + b[t]`.
+
+    Examples:
+        >>> rewards = njt.nested_tensor([[0.0, 0.0, 1.0], [2.0]])
+        >>> njt.linear_scan(0.5, rewards, reverse=True).tolist()  # discounted returns
+        [[0.25, 0.5, 1.0], [2.0]]
     """
     if not isinstance(b, Tensor) or not isinstance(a, (Tensor, int, float, complex)):
         raise TypeError("a must be a tensor or a number, and b a tensor")

@@ -11,13 +11,23 @@ from njt.ops.common.fallback import batch_results, naming_sequence
 
 @public
 def map(fn: Callable[..., Any], *batches: Any, jagged_dim: int | None = None) -> Any:
-    """Call `fn` on each sequence, without the batch dim, and batch the results.
+    """Call `fn` on each sequence, and join the results into a batch. Gradients flow through.
 
-    `batches` are jagged or dense tensors of one batch size. `fn` returns a tensor or a tuple of
-    tensors, and gradients flow through. A result is ragged in the dims, at most two, whose size
-    varies. If all the lengths are equal, it is ragged as an input of the same shape is, or else
-    where it has that length and no feature dim of an input does. Otherwise it is dense.
-    `jagged_dim` names the ragged dim whatever the sizes are, and 0 asks for a dense result.
+    This is a Python loop. Use it for a function that njt has no rule for.
+
+    Args:
+        fn: Takes one sequence of each batch, without the batch dim. It returns a tensor or a tuple
+            of tensors.
+        batches: Jagged or dense tensors with the same batch size.
+        jagged_dim: The ragged dim of the result, or 0 for a dense result. By default, the result
+            is ragged in the one or two dims whose sizes vary. If all the inputs have equal
+            lengths, njt has to infer it: the result is ragged like an input of the same shape, or
+            in a dim of that length that matches no feature dim. Otherwise it is dense.
+
+    Examples:
+        >>> x = njt.nested_tensor([[1, 2, 3], [4]])
+        >>> njt.map(lambda row: torch.cat([row, row.sum()[None]]), x).tolist()
+        [[1, 2, 3, 6], [4, 4]]
     """
     if not batches or not all(isinstance(batch, Tensor) for batch in batches):
         raise TypeError("expected one or more batches")

@@ -244,10 +244,16 @@ _REDUCTIONS = ("sum", "mean", "prod", "amax", "amin", "max", "min", "logsumexp")
 
 @public
 def reduce(x: Tensor, how: str, *, empty: Any = None, dim: int | None = None) -> Tensor:
-    """Reduce each sequence along the ragged dim, giving `empty` for one without elements.
+    """Reduce each sequence along the ragged dim, with a default value for empty sequences.
 
-    `how` is "sum", "mean", "prod", "amax" (or "max"), "amin" (or "min") or "logsumexp". Without
-    `empty` this is `getattr(x, how)(dim)`. With two ragged dims, `dim` says which.
+    Args:
+        how: "sum", "mean", "prod", "amax" (or "max"), "amin" (or "min") or "logsumexp".
+        empty: The result for an empty sequence. Without it, this is the tensor method `how`.
+        dim: The dim to reduce, if two dims are ragged.
+
+    Examples:
+        >>> njt.reduce(njt.nested_tensor([[5, 9], [], [7]]), "amax", empty=-1)
+        tensor([ 9, -1,  7])
     """
     if how not in _REDUCTIONS:
         raise ValueError(f"how must be one of {', '.join(_REDUCTIONS)}")

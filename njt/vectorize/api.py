@@ -35,21 +35,21 @@ def vectorize(
     shared: str | Iterable[str] = (),
     batched: str | Iterable[str] = (),
 ) -> _F:
-    """Lets code that was written for dense batches run on jagged ones.
+    """Make a function or module that was written for dense batches run on jagged ones.
 
-    Inside, `x.shape[1]` is a number with a value for each sequence. Each sequence gets what it
-    would get alone, or the call raises. Code that mixes the sequences on purpose, as a mean loss
-    does, mixes their real elements. A call that meets no jagged tensor is unchanged.
+    Inside, `x.shape[1]` is a number with its own value for each sequence. Each sequence gets what
+    it would get alone, or the call raises. Code that mixes the sequences on purpose, as a mean
+    loss does, mixes their real elements. A call with no jagged tensor runs as before.
 
     Args:
-        fn_or_module: For a module the result is a module of a subclass, which shares all of its
-            state: parameters, `state_dict` keys, hooks and attributes.
-        split: Where the code cannot run on the whole batch, as when sequences disagree on
-            `if T > 1`, run it again on groups of sequences, and join the results.
-        shared: The names of dense arguments that are the same for all sequences.
+        fn_or_module: For a module, the result is a module that shares all its state: parameters,
+            `state_dict` keys, hooks and attributes. All its public methods are vectorized.
+        split: Allow the code to run several times, on groups of sequences, if it cannot run on the
+            whole batch. That happens when sequences disagree on a branch such as `if T > 1`.
+        shared: The names of dense arguments that every sequence gets whole.
         batched: The names of dense arguments, or lists, that have a row for each sequence.
 
-    Example:
+    Examples:
         >>> mean = njt.vectorize(lambda x: x.sum(1) / x.shape[1])
         >>> mean(njt.nested_tensor([[1.0, 3.0], [5.0]]))
         tensor([2., 5.])

@@ -28,17 +28,25 @@ def flex_attention(
     scale: float | None = None,
     return_aux: AuxRequest | None = None,
 ) -> Tensor | tuple[Tensor, AuxOutput]:
-    """Attention within each sequence, with any change to the scores and any mask.
+    """Compute attention within each sequence, with your own change to the scores or your own mask.
 
-    The functions take 0-dim tensors: `b` is the sequence, `h` the query head, and `i` and `j`
-    count queries and keys from the start of the sequence. All four are int64. Gradients reach the
-    dense tensors that `score_mod` captures. It compiles whole on a CPU, and breaks the graph on
-    other devices.
+    Both functions take 0-dim tensors, and must not branch on them. `b` is the sequence and `h` the
+    query head. `i` and `j` count queries and keys from the start of the sequence. All four are
+    int64.
+
+    The functions may capture NumPy arrays and dense tensors, and the tensors get gradients. To
+    look up a jagged `t`, capture `values, starts = t.packed()` and use `values[starts[b] + i]`.
+    The other arguments are those of `varlen_attention`.
 
     Args:
-        q, k, v, scale, return_aux: As for `varlen_attention`.
-        score_mod: `score_mod(score, b, h, i, j)` gives the score to use for a scaled `q . k`.
-        mask_mod: `mask_mod(b, h, i, j)` gives True where the query sees the key.
+        score_mod: `score_mod(score, b, h, i, j)` returns what to use in place of a scaled `q . k`.
+        mask_mod: `mask_mod(b, h, i, j)` returns True where the query sees the key.
+
+    Examples:
+        >>> q = njt.nested_tensor([torch.randn(2, n, 8) for n in (3, 5)], jagged_dim=2)
+        >>> out = njt.flex_attention(q, q, q, mask_mod=lambda b, h, i, j: i >= j)
+        >>> torch.allclose(out, njt.varlen_attention(q, q, q, causal=True), atol=1e-6)
+        True
     """
     if torch.compiler.is_dynamo_compiling():
         if q.device.type == "cpu" and compiled.can_trace():

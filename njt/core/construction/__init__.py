@@ -37,12 +37,24 @@ def nested_tensor(
     pin_memory: bool = False,
     jagged_dim: int | Sequence[int] | None = None,
 ) -> JaggedTensor:
-    """Copy tensors, arrays or lists into a new batch, with no autograd history.
+    """Copy a list of sequences into a new batch, with no autograd history.
 
-    `jagged_dim` names the ragged dim, or two, by their places in the result: `(2, 3)` for
-    `(C, H, W)` images. By default they are the dims whose sizes differ, or dim 1 if none does.
-    Lists of sequences that differ in number and in length give a `TwoLevelTensor`, as they always
-    do with `jagged_dim=(1, 2)`.
+    Lists of sequences that differ both in number and in length give a `TwoLevelTensor`.
+
+    Args:
+        tensor_list: Tensors, arrays or lists, or a column of pandas or polars. They may differ in
+            the size of at most two dims.
+        layout: `torch.jagged` or None. It is accepted so that `torch.nested` code runs unchanged.
+        jagged_dim: The ragged dim of the result, or a pair of them: `(2, 3)` for `(C, H, W)`
+            images. By default, these are the dims whose sizes differ, or dim 1 if none differs.
+            For lists of sequences, `(1, 2)` always gives two levels.
+
+    Examples:
+        >>> x = njt.nested_tensor([torch.randn(3, 8), torch.randn(5, 8)])
+        >>> x.lengths()
+        tensor([3, 5])
+        >>> njt.nested_tensor([[1, 2, 3], [], [4]]).sum(1)
+        tensor([6, 0, 4])
     """
     _check_layout(layout)
     with torch.no_grad():
@@ -63,9 +75,17 @@ def as_nested_tensor(
     *,
     jagged_dim: int | Sequence[int] | None = None,
 ) -> JaggedTensor:
-    """A batch that gradients flow through, from a list of tensors or a dense `(B, L, ...)` one.
+    """Build a batch that gradients flow through.
 
-    `jagged_dim` is as in `nested_tensor`. A batch that is jagged already must agree with it.
+    Args:
+        ts: A list of tensors, which is copied, or a dense `(B, L, ...)` tensor, or a batch.
+        jagged_dim: As in `nested_tensor`. If `ts` is a batch, it must be ragged in these dims.
+
+    Examples:
+        >>> a, b = torch.ones(2, requires_grad=True), torch.ones(4)
+        >>> njt.as_nested_tensor([a, b]).mean(1).sum().backward()
+        >>> a.grad
+        tensor([0.5000, 0.5000])
     """
     _check_layout(layout)
     dims = named_dims(jagged_dim)
@@ -91,16 +111,23 @@ def nested_tensor_from_jagged(
     min_seqlen: int | None = None,
     max_seqlen: int | None = None,
 ) -> JaggedTensor:
-    """A batch that is a view of `values`, which holds the sequences end to end.
+    """View `values`, which holds the sequences end to end, as a batch. Gradients flow through.
 
     Args:
         values: The packed sequences. They run along its dim `jagged_dim - 1`. If this is itself a
             batch, its sequences are grouped into the documents of a `TwoLevelTensor`.
-        offsets: Where each sequence starts, and last an end. They are checked and copied.
-        lengths: Each sequence's length. Rows that no sequence covers are gaps.
-        jagged_dim: The place of the ragged dim in the result: 1 unless given.
-        min_seqlen, max_seqlen: Bounds on the lengths, which are checked. With `max_seqlen`,
-            offsets on a GPU are checked there, with no read-back, and must span `values`.
+        offsets: The start of each sequence, followed by the end of the last. The offsets are
+            checked and copied, so changing your tensor afterwards does not change the batch.
+        lengths: The length of each sequence. Give offsets, lengths or both. Rows that no sequence
+            covers are gaps, which no op reads.
+        jagged_dim: The ragged dim of the result. The default is 1.
+        min_seqlen: A lower bound on the lengths, which is checked.
+        max_seqlen: An upper bound on the lengths, which is checked. With it, offsets on a GPU are
+            checked on the GPU, so the host does not wait. They must then span `values`.
+
+    Examples:
+        >>> njt.nested_tensor_from_jagged(torch.arange(5), offsets=[0, 3, 3, 5]).tolist()
+        [[0, 1, 2], [], [3, 4]]
     """
     if torch.compiler.is_dynamo_compiling():
         offsets, lengths = _optional_tensor(offsets), _optional_tensor(lengths)
@@ -118,10 +145,20 @@ def nested_tensor_from_jagged(
 def narrow(
     tensor: Tensor, dim: int, start: Any, length: Any, layout: torch.layout | None = None
 ) -> JaggedTensor:
-    """From each row of a batch, the `length` elements along `dim` that begin at `start`.
+    """Take a different window from each row of a dense or jagged batch.
 
-    `start` and `length` are ints or one int per row, and a negative start counts from the row's
-    end. The result is a view with gaps. Of a jagged batch, `dim` must be a ragged dim.
+    The result is a view with gaps. If a dense batch has strides that njt cannot view, the result
+    is a copy that njt keeps in step with it.
+
+    Args:
+        dim: The dim along which the windows lie. In a jagged batch, it must be a ragged dim.
+        start: An int, or one for each row. A negative start counts from the end of the row.
+        length: An int, or one for each row.
+
+    Examples:
+        >>> dense = torch.arange(8).view(2, 4)
+        >>> njt.narrow(dense, 1, start=[0, 1], length=[1, 3]).tolist()
+        [[0], [5, 6, 7]]
     """
     _check_layout(layout)
     return from_windows(tensor, dim, _per_row(start, tensor), _per_row(length, tensor))
@@ -129,7 +166,15 @@ def narrow(
 
 @public
 def masked_select(tensor: Tensor, mask: Tensor) -> JaggedTensor:
-    """The elements of a dense tensor where `mask` is True: one sequence per row of its last dim."""
+    """Copy the elements of a dense tensor where `mask` is True. Each row becomes a sequence.
+
+    A row runs along the last dim. To select from a jagged batch, use `njt.compress`.
+
+    Examples:
+        >>> dense = torch.tensor([[1, 0, 2], [0, 0, 3]])
+        >>> njt.masked_select(dense, dense > 0).tolist()
+        [[1, 2], [3]]
+    """
     check_dense("tensor", tensor)
     if mask.dtype is not torch.bool:
         raise TypeError(f"mask must be boolean, got {mask.dtype}")
@@ -145,8 +190,16 @@ def from_padded(
 ) -> JaggedTensor:
     """Copy the real elements out of a padded batch. Gradients flow through.
 
-    Give either each sequence's length, or a `(B, L)` mask that is true or 1 on real elements. The
-    mask may have any pattern, such as that of left padding. `jagged_dim` is the padded dim.
+    Args:
+        lengths: The length of each sequence, if the padding is on the right.
+        mask: In place of `lengths`, a `(B, L)` mask that is True or 1 on real elements. It may
+            have any pattern, such as that of left padding.
+        jagged_dim: The dim that is padded.
+
+    Examples:
+        >>> padded = torch.tensor([[7, 8, 9], [0, 0, 5]])
+        >>> njt.from_padded(padded, mask=padded != 0).tolist()
+        [[7, 8, 9], [5]]
     """
     check_dense("padded", padded)
     if (lengths is None) == (mask is None):
@@ -160,7 +213,13 @@ def from_padded(
 
 @public
 def from_torch(nested: Tensor) -> JaggedTensor:
-    """The batch that a `torch.nested` tensor holds. With the jagged layout, a view of it."""
+    """Convert a `torch.nested` tensor to a batch. With the jagged layout, the result is a view.
+
+    Examples:
+        >>> rows = [torch.ones(2), torch.ones(3)]
+        >>> njt.from_torch(torch.nested.nested_tensor(rows, layout=torch.jagged)).sum(1)
+        tensor([2., 3.])
+    """
     if not (isinstance(nested, Tensor) and nested.is_nested):
         raise TypeError("expected a torch.nested tensor")
     if nested.layout is not torch.jagged:

@@ -62,7 +62,18 @@ class TwoLevelTensor(TwoLevelBase):
     """A `(B, j1, j2, ...)` batch of documents, which hold sequences of different lengths.
 
     PyTorch's ops on dim 2 and later work on each inner sequence alone. Build one with
-    `njt.nested_tensor`, or with `njt.nested_tensor_from_jagged` on a jagged batch.
+    `njt.nested_tensor`, or with `njt.nested_tensor_from_jagged` on a jagged batch. It is not a
+    `torch.Tensor`. `to_padded_tensor()` and `tolist()` convert both levels.
+
+    Examples:
+        >>> docs = njt.nested_tensor([[[1, 2, 3], [4]], [[5, 6]]])
+        >>> docs.sum(2).tolist()
+        [[6, 4], [11]]
+        >>> docs.lengths(1).tolist(), docs.lengths(2).tolist()
+        ([2, 1], [[3, 1], [2]])
+        >>> sentences, offsets = docs.packed()
+        >>> sentences.tolist(), offsets.tolist()
+        ([[1, 2, 3], [4], [5, 6]], [0, 2, 3])
     """
 
     __slots__ = ("_inner", "_outer")
@@ -157,15 +168,15 @@ class TwoLevelTensor(TwoLevelBase):
         return self._inner
 
     def offsets(self) -> Tensor:
-        """Where each document starts in `values()`, and last an end."""
+        """The start of each document in `values()`, followed by the end of the last."""
         return self._outer.offsets()
 
     def packed(self) -> tuple[JaggedTensor, Tensor]:
-        """`(values(), offsets())`. The `packed()` of those values gives dense tensors."""
+        """`(values(), offsets())`. Call `packed()` on those values too, to get dense tensors."""
         return self.values(), self.offsets()
 
     def lengths(self, dim: int | None = None) -> Tensor:
-        """The lengths of the documents as `(B,)`, or of their sequences as a `(B, j1)` batch."""
+        """The length of each document (`dim=1`), or of each inner sequence (`dim=2`)."""
         inner_dim = self._level(dim)
         return self._around(self._inner.lengths(inner_dim)) if inner_dim else self._outer.lengths()
 
@@ -182,7 +193,7 @@ class TwoLevelTensor(TwoLevelBase):
         return self._outer.positions()
 
     def padding_mask(self, dim: int | None = None) -> Tensor:
-        """A dense mask of two dims for dim 1, else of three, that is True on what is real."""
+        """A dense mask that is True on the real sequences (`dim=1`) or elements (`dim=2`)."""
         inner_dim = self._level(dim)
         if inner_dim:
             return self._around(self._inner.padding_mask(inner_dim)).to_padded_tensor(False)

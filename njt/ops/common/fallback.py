@@ -23,12 +23,29 @@ _loops = contextvars.ContextVar[list[str] | None]("njt_loops", default=None)
 
 
 class PerformanceWarning(UserWarning):
-    """An op has no packed form, so it runs once per sequence, or a model computes its padding."""
+    """Warns that a call took a slow route, once for each cause. The result is still right.
+
+    Either an op ran once for each sequence, or an unpadded model computed its padding.
+
+    Examples:
+        >>> import warnings
+        >>> with warnings.catch_warnings():
+        ...     warnings.simplefilter("ignore", njt.PerformanceWarning)
+        ...     torch.fft.rfft(njt.nested_tensor([torch.ones(4), torch.ones(8)])).lengths()
+        tensor([3, 5])
+    """
 
 
 @contextlib.contextmanager
 def strict() -> Iterator[None]:
-    """Within this block, an op that would run once per sequence raises instead."""
+    """Within this block, a call that would give a `PerformanceWarning` raises instead.
+
+    Examples:
+        >>> with njt.strict():
+        ...     torch.fft.rfft(njt.nested_tensor([torch.ones(4), torch.ones(8)]))
+        Traceback (most recent call last):
+        RuntimeError: ...once per sequence...
+    """
     token = _is_strict.set(True)
     try:
         yield
