@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,7 @@ import torch
 
 import njt
 from njt.kernels.attention import attention
-from njt.kernels.common import native
+from njt.kernels.common import extension, native
 from tests.kernels.attention_cases import assert_close, dense, offsets_of
 
 
@@ -68,6 +69,34 @@ def test_free_threaded_python_is_not_told_to_install_a_compiler(monkeypatch):
     monkeypatch.setattr("sysconfig.get_config_var", {"Py_GIL_DISABLED": 1}.get)
     with pytest.warns(RuntimeWarning, match=r"code\. They need a Python that is not free-threaded"):
         native.available()
+
+
+def test_windows_is_not_told_to_install_a_compiler(monkeypatch):
+    monkeypatch.setattr("sys.platform", "win32")
+    assert "do not build on Windows" in extension.remedy(ModuleNotFoundError("njt._C"))
+
+
+def test_a_clone_uses_an_installed_extension_only_if_the_source_is_the_same(tmp_path):
+    clone, site = tmp_path / "clone", tmp_path / "site"
+    for root in clone, site:
+        (root / "njt/kernels/common").mkdir(parents=True)
+        (root / "njt/__init__.py").touch()
+        shutil.copy(extension.__file__, root / "njt/kernels/common")
+    shutil.copy(native.C.__file__, site / "njt")
+    (site / "njt-1.dist-info").mkdir()
+
+    def load_in_the_clone():
+        code = (
+            "from njt.kernels.common import extension; print(extension.load().instruction_sets())"
+        )
+        command, environment = [sys.executable, "-S", "-c", code], {"PYTHONPATH": str(site)}
+        return subprocess.run(
+            command, cwd=clone, env=os.environ | environment, capture_output=True, text=True
+        )
+
+    assert load_in_the_clone().stdout.strip() == str(native.instruction_sets())
+    (clone / "njt/kernels/cpu.py").write_text("# a caller that the installed copy lacks")
+    assert "were not built from" in load_in_the_clone().stderr
 
 
 def test_python_s_singletons_are_returned_with_a_reference():

@@ -1,9 +1,7 @@
 """The C++ kernels: `if native.available(): native.C.kernel(native.array(x), ...)`."""
 
 import contextlib
-import importlib
 import os
-import sysconfig
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
@@ -11,6 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from njt._torch.dispatch import parallel_for_address
+from njt.kernels.common import extension
 
 FLOATING_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
@@ -26,7 +25,7 @@ try:
     if TYPE_CHECKING:
         from njt import _C as C
     else:
-        C = importlib.import_module("njt._C")
+        C = extension.load()
     C.set_parallel_for(parallel_for_address())
 except (ImportError, OSError, AttributeError) as error:
     _loaded = False
@@ -40,18 +39,6 @@ else:
             raise ValueError(f"NJT_ISA: {error}") from None
 
 
-def _remedy(failure: Exception) -> str:
-    if sysconfig.get_config_var("Py_GIL_DISABLED"):
-        return "They need a Python that is not free-threaded."
-    if isinstance(failure, ModuleNotFoundError):
-        return (
-            "To build them, install GCC or Clang and Python's headers (on Debian and Ubuntu: "
-            "apt install g++ python3-dev), then reinstall njt with NJT_REQUIRE_KERNELS=1 set, "
-            "which shows the error if the build fails."
-        )
-    return "Reinstall njt to build them again."
-
-
 def available() -> bool:
     """Whether to call the C++ kernels. Warns the first time that they are missed."""
     global _unreported_failure
@@ -59,7 +46,7 @@ def available() -> bool:
         failure, _unreported_failure = _unreported_failure, None
         warnings.warn(
             f"njt could not load its CPU kernels ({failure}), so it uses slower PyTorch code. "
-            + _remedy(failure),
+            + extension.remedy(failure),
             RuntimeWarning,
             stacklevel=2,
         )
