@@ -81,8 +81,8 @@ def check(
         except AssertionError as difference:
             differences.append(difference)
     advice = (
-        f"A dense argument has a size of {len(call.sequences)}, as the batch has, and no reading "
-        "of it passes. Name it in shared= or batched="
+        f"A dense argument has a size of {len(call.sequences)}, which is the batch size. The check "
+        "fails whether or not its rows belong to the sequences. Name it in shared= or batched="
     )
     if differences:
         raise AssertionError(f"{differences[0]}\n{advice}") from None
@@ -130,7 +130,7 @@ class _Call:
         counts = {len(_batch_first(x)) for _, x in self.tensors if isinstance(x, JaggedTensor)}
         if not any(counts):
             raise ValueError(
-                "njt.check: one argument must be a jagged batch, with a sequence or more"
+                "njt.check: one argument must be a jagged batch with at least one sequence"
             )
         counts |= {len(x) for key, x in self.tensors if key in self.batched and _has_rows(x)}
         if len(counts) > 1:
@@ -306,7 +306,10 @@ class _Comparison:
         elif _is_comparable(got) or all(x is got for x in wanted.values()):
             for at, x in wanted.items():
                 is_same = x is got or (type(x) is type(got) and x == got)
-                _require(is_same, f"{name} of sequence {at} is not what it is alone")
+                _require(
+                    is_same,
+                    f"{name} of sequence {at} differs between the batch and the sequence alone",
+                )
         else:
             warnings.warn(f"njt.check cannot compare {name}, a {type(got).__name__}", stacklevel=2)
 
@@ -340,8 +343,9 @@ class _Comparison:
             fits += [(error, shares)] if error <= epsilon**0.5 else []
         _require(
             bool(fits) and all(x.dtype == got.dtype for x in wanted),
-            f"{name} is no sum, mean, maximum or minimum of what the sequences give alone. If it "
-            f"is meant to be none of them, leave it out.\nBatch: {got.detach()}\nAlone: {wanted}",
+            f"{name} is not the sum, mean, maximum or minimum of what the sequences give alone. If "
+            f"that is intended, leave it out of the result.\nBatch: {got.detach()}\nAlone: "
+            f"{wanted}",
         )
         least, shares = min(fits, key=lambda fit: fit[0])
         rivals = [each for error, each in fits if error <= least + 8 * epsilon]
@@ -487,7 +491,7 @@ def _scale_of(x: Tensor) -> float:
 def _compare(got: Tensor, wanted: Tensor, what: str, fn: object, floor: float = 0.0) -> None:
     """Sums run in another order, so an element may be off by a part of the whole tensor's scale."""
     advice = ". The module is in training mode" if getattr(fn, "training", False) else ""
-    start = f"{what} is not what it is alone{advice}"
+    start = f"{what} differs between the batch and the sequence alone{advice}"
     for mine, its in (got.shape, wanted.shape), (got.dtype, wanted.dtype):
         _require(mine == its, f"{start}: {mine} against {its}")
     got, is_close = got.detach(), got.detach() == wanted

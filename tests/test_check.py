@@ -34,7 +34,7 @@ def test_the_first_sequence_that_differs_is_named():
         first = x[:, 0]
         return x + first[[0] * len(first)][:, None]
 
-    with pytest.raises(AssertionError, match="result 0 of sequence 1 is not what it is alone"):
+    with pytest.raises(AssertionError, match="result 0 of sequence 1 differs between the batch"):
         njt.check(mixing, batch())
 
 
@@ -149,7 +149,7 @@ def test_a_loss_may_ignore_labels(shift):
     labels = njt.nested_tensor([[-100, -100], [0, -100, 2], [3, 1, 0, 0, -100, 1, 2]])
     x = njt.nested_tensor([torch.randn(n, 4) for n in (2, 3, 7)])
     njt.check(loss, x, labels)
-    with pytest.raises(AssertionError, match="is no sum, mean"):
+    with pytest.raises(AssertionError, match="is not the sum, mean"):
         njt.check(lambda x, labels: loss(x, labels) + 0.01 * (len(x) > 1), x, labels)
 
 

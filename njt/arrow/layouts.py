@@ -69,7 +69,10 @@ def _from_tensors(storage: Any, shape: list[int], order: list[int] | None) -> An
     if order and order != sorted(order):
         if [order[dim] for dim in order] != sorted(order):
             # Arrow's format defines it one way round, and pyarrow writes it the other.
-            raise TypeError(f"a tensor type with the permutation {order} has two readings")
+            raise TypeError(
+                f"cannot read a tensor type with the permutation {order}: it has two readings, "
+                "because pyarrow and Arrow's specification apply it in opposite directions"
+            )
         moved = torch.arange(count * size, device="cpu").view(count, *shape)
         moved = moved.permute(0, *(dim + 1 for dim in order))
         numbers, shape = numbers.take(moved.flatten().numpy()), list(moved.shape[1:])

@@ -46,7 +46,9 @@ def _one_dim_of_heads(mask: Tensor, heads: tuple[Size, ...]) -> Tensor:
     if all(guard_or_false(size == 1) for size in own):
         return mask.reshape(mask.shape[0], 1, *mask.shape[-2:])
     if not all(guard_or_false(size == 1) or size == wanted for size, wanted in zip(own, heads)):
-        raise RuntimeError(f"attn_mask has heads {tuple(own)}, and the scores {tuple(heads)}")
+        raise RuntimeError(
+            f"attn_mask has heads {tuple(own)}, but the scores have heads {tuple(heads)}"
+        )
     return mask.expand(-1, *heads, -1, -1).flatten(1, -3)
 
 

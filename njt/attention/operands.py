@@ -61,7 +61,7 @@ def _layout_of(name: str, x: Tensor, ndim: int) -> Layout | None:
         raise RuntimeError(f"{name} has too few dims for its batch dim to line up with the others")
     if layout.dims != (ndim - 2,) or layout.sequence_first:
         raise RuntimeError(
-            f"{name} must be ragged in its last dim but one, and only there, as in (B, H, j, D)"
+            f"{name} must be ragged in its second-to-last dim, and only there, as in (B, H, j, D)"
         )
     return layout
 

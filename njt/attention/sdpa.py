@@ -59,8 +59,9 @@ def _at_each_position(query: JaggedTensor, others: tuple, **options: Any) -> Ten
     """The ragged dim is one of attention's batch dims, as in (B, j, patches, D)."""
     data, layout = to_packed(query)
     refusal = RuntimeError(
-        "query is not ragged in its last dim but one, as in (B, H, j, D), so the other operands "
-        "must be ragged where it is, or broadcast along that dim and the batch"
+        "query is not ragged in its second-to-last dim, as it would be in (B, H, j, D). The other "
+        "operands must then be ragged in the same dim as query, or broadcast along both that dim "
+        "and the batch dim"
     )
 
     def lined_up(x: Tensor | None) -> Tensor | None:

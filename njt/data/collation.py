@@ -51,7 +51,9 @@ def collate(
         ([[5, 6, 7], [8]], tensor([30, 41]))
     """
     if len(samples) == 0:
-        raise ValueError("njt.data.collate: there are no samples to tell the batch's fields")
+        raise ValueError(
+            "njt.data.collate: there are no samples, so the batch's fields are unknown"
+        )
     if not isinstance(jagged_dims, Mapping):
         jagged_dims = {} if jagged_dims is None else {"": jagged_dims}
     dense = [dense] if isinstance(dense, (str, int)) else dense
@@ -97,7 +99,7 @@ class _Collator:
     def _join_values(self, items: list[Any], kind: str, path: str) -> Any:
         dtype, dims = self.dtypes.get(path), self.dims.get(path)
         if dims is not None and (kind != "a sequence" or path in self.dense):
-            raise ValueError("jagged_dims names a field that is dense, or no sequence")
+            raise ValueError("jagged_dims names a field that is dense, or is not a sequence")
         if kind == "a number":
             if all(isinstance(item, (int, float)) for item in items) and dtype is not None:
                 return torch.tensor(items, dtype=dtype)
@@ -112,7 +114,7 @@ class _Collator:
 
 def _kind(item: Any) -> str:
     if isinstance(item, TwoLevelTensor):
-        raise ValueError("a sample with two levels would give a batch three")
+        raise ValueError("a sample has two levels, so its batch would need three")
     if is_record(item):
         return "a record"
     if isinstance(item, (list, range)) or getattr(item, "ndim", 0) > 0:

@@ -46,7 +46,9 @@ def forward(model: Model, args: tuple, kwargs: Arguments) -> Output:
     arguments = {**dict(zip(names, args)), **kwargs}
     if dynamo.is_exporting():
         if arguments.get("attention_mask") is not None or _needs_no_plan(arguments):
-            raise models.refusal(model, "torch.export with a mask, on which its shapes depend")
+            raise models.refusal(
+                model, "torch.export with a mask, because the mask would decide its shapes"
+            )
         return model.njt_stock_forward(**arguments)
     is_compiling = torch.compiler.is_dynamo_compiling()
     if not is_compiling and attention.serving.server is not None:  # its head runs packed

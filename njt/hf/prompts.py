@@ -40,7 +40,7 @@ def generate(model: Model, args: tuple, kwargs: Arguments) -> Output:
     prompts._layout.ragged.require_at_least(1, "generate() needs a token in each prompt")
     settings, is_seq2seq = Settings(model, args, kwargs), model.config.is_encoder_decoder
     if (name := cache_in(kwargs)) and (is_seq2seq or not cache.has_plain_layers(kwargs[name])):
-        raise models.refusal(model, "jagged prompts with another cache than a DynamicCache")
+        raise models.refusal(model, "jagged prompts with any cache but a DynamicCache")
     if is_seq2seq:
         sees_the_padding = settings.has_any(_SEE_THE_SOURCE)
     else:
@@ -113,7 +113,7 @@ def _one_by_one(
         what = "these options of generate() on jagged prompts"
         raise models.refusal(model, f"{what} with return_dict_in_generate or tensors")
     if len(prompts) > 1 and (kwargs.get("streamer") is not None or len(args) > 1):
-        what = "a streamer, or options by position, for jagged prompts that must run one by one"
+        what = "a streamer or positional options, when jagged prompts must run one by one"
         raise models.refusal(model, what)
     allow_loop("generate()")
     sequences, name = [], cache_in(kwargs)

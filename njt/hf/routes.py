@@ -119,7 +119,7 @@ def _proven(model: Model, arguments: Arguments, device: torch.device) -> Recipe 
     proofs = _proofs.setdefault(model, _Proofs())
     proofs.misses += 1
     if proofs.misses > 2 * _MOST_PROOFS and proofs.misses.bit_count() > 1:
-        return "it changes between all its calls, so a proof would not pay"
+        return "the model changes at every call, so it would have to be checked again each time"
     outcome = stock.patched_code(model) or proof.prove(model, arguments)
     proofs[:] = [_Proof(form, stock.Snapshot(model), outcome), *proofs[: _MOST_PROOFS - 1]]
     return outcome

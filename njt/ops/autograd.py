@@ -185,7 +185,8 @@ def _backward(
         inputs = _as_tuple(inputs)
         if any(map(bypasses_of, inputs)):
             raise NotImplementedError(
-                "a fused kernel or a Function went around an input. Use torch.autograd.grad"
+                "one of the inputs was bypassed by a fused kernel or a custom Function, so "
+                "backward(inputs=...) cannot reach it. Use torch.autograd.grad"
             )
         for tensor in inputs:
             if isinstance(tensor, JaggedTensor) and not tensor.is_leaf:

@@ -35,7 +35,9 @@ def map(fn: Callable[..., Any], *batches: Any, jagged_dim: int | None = None) ->
     if len(counts) > 1:
         raise RuntimeError(f"the batches hold different numbers of sequences: {sorted(counts)}")
     if counts == {0}:
-        raise RuntimeError("an empty batch gives fn nothing to show the result's shape on")
+        raise RuntimeError(
+            "an empty batch has no sequence to call fn on, so the result's shape is unknown"
+        )
     results = []
     for at, parts in enumerate(zip(*batches)):
         with naming_sequence(at):

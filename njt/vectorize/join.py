@@ -37,8 +37,8 @@ class CannotJoin(RuntimeError):
 
 
 _NO_BATCH = (
-    "a value of the whole batch is not known to follow from those of the groups. Return the "
-    "batch, and reduce it outside"
+    "njt cannot compute a value of the whole batch from the values of the groups. Return the "
+    "batch, and reduce it outside njt.vectorize"
 )
 
 

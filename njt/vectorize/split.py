@@ -198,7 +198,8 @@ class _Splitter:
         def part(name: str | None, x: Argument) -> Argument:
             if type(x) is BatchTotal:
                 raise CannotSplit(
-                    "an argument comes from the whole batch, so groups cannot have it"
+                    "an argument was computed from the whole batch, so it cannot be split into "
+                    "groups"
                 )
             if not (differs(x) or type(x) in COUNTS):
                 if isinstance(x, Tensor) and not isinstance(x, nn.Parameter) and x.ndim:
@@ -322,7 +323,9 @@ def _sizes_or_itself(x: Argument) -> list[Argument]:
 def _some_of(x: Argument, group: Tensor, count: int) -> Argument:
     if type(x) in COUNTS:
         if x.value_for_one is None:
-            raise CannotSplit("an argument comes from the whole batch, so groups cannot have it")
+            raise CannotSplit(
+                "an argument was computed from the whole batch, so it cannot be split into groups"
+            )
         return batch_size(len(group)) * _some_of(x.value_for_one, group, count)
     if type(x) is Length:
         return Length(x.values[group])

@@ -188,7 +188,7 @@ class Tokenwise(Scope):
             if call.name in REDUCTIONS and len(own) == 1 and not any(map(_has_a_length, made)):
                 self.has_reduced = True  # harmless, for as long as the result meets no tokens
             elif not self._is_first_token(call) and not self._keeps_tokens_apart(call, own, made):
-                self._refuse(f"`{call.name}` may treat a token by its place, or by the others")
+                self._refuse(f"`{call.name}` may depend on a token's position, or on other tokens")
         elif any(type(x) is JaggedTensor for x in made):
             self._refuse(f"`{call.name}` gives a batch of other lengths")
         elif call.is_in_place and own and self._is_shared(made[0]):

@@ -277,7 +277,7 @@ class Double(torch.autograd.Function):
         (lambda x: x.values().unsqueeze(1) + x, "ragged in dim 1 alone"),
         (lambda x: x + x[..., 0], "two levels and 4 dims"),
         (lambda x: x + njt.nested_tensor_from_jagged(x.values(), [0, 1, 2, 3]), "lengths differ"),
-        (lambda x: x.sum(2, True).add_(x), "can hold a result"),
+        (lambda x: x.sum(2, True).add_(x), "must have two levels"),
         (lambda x: torch.add(x, 1, out=x), "no rule"),
         (
             lambda x: x.nonzero(),

@@ -19,7 +19,7 @@ def unsupported_reasons(facts: CallFacts, environment: Environment) -> Iterator[
     if lacking := [*lacking, *["lse"] * facts.lse]:
         yield f"it has no {' or '.join(lacking)}"
     if environment.is_capturing:
-        yield "it plans by the lengths, which a CUDA graph would keep"
+        yield "it reads the lengths on the host, so a CUDA graph could not replay it with new ones"
     yield from tiled.unsupported_reasons(facts._replace(pair_mask=False), environment)
 
 

@@ -78,8 +78,8 @@ def _register_prehook(node: Any, hook: Hook) -> Any:
         return BackwardCFunction.register_prehook(node, hook)
     if node.watched is None:
         raise RuntimeError(
-            "this grad_fn has run, or its jagged tensor has been changed in place since. Register "
-            "the hook before either"
+            "it is too late for a hook: this grad_fn has run, or its jagged tensor has been "
+            "changed in place. Register the hook earlier"
         )
 
     def on_gradient(gradient: Tensor | None) -> Tensor | None:

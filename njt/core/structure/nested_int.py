@@ -233,8 +233,8 @@ class _Node:
         if least <= length <= most:
             ragged.require(
                 lambda lengths: lengths != length,
-                f"{self} == {int(number)} has no one answer, so compare x.lengths() or use "
-                "njt.vectorize: it is false for some sequences",
+                f"{self} == {int(number)} has no single answer. Compare x.lengths() instead, or "
+                "use njt.vectorize. It is false for some sequences",
             )
 
     # Inside PyTorch it never equals a number, or a batch's form would depend on its lengths.

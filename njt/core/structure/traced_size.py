@@ -36,9 +36,9 @@ Compare = Callable[[Any, Any], Any]
 _EQUALITIES = (operator.eq, operator.ne)
 _COMPARISONS = (*_EQUALITIES, operator.lt, operator.le, operator.gt, operator.ge)
 _WRONG_GUESS = (
-    "the graph holds one outcome of a comparison with a ragged size, and these lengths give the "
-    "other, for all or some sequences. Compare x.lengths() instead, or use njt.vectorize. If "
-    "all sequences agree, leave out fullgraph=True"
+    "the graph was compiled for one outcome of a comparison with a ragged size, and at least one "
+    "of these lengths gives the other. Compare x.lengths() instead, or use njt.vectorize. If all "
+    "sequences agree, leave out fullgraph=True"
 )
 _by_symbol: weakref.WeakValueDictionary[tuple[int, Any], Ragged] = weakref.WeakValueDictionary()
 

@@ -80,7 +80,10 @@ def _grouped(rows: Tensor, outer: JaggedTensor) -> JaggedTensor:
 def _ungrouped(x: JaggedTensor, outer: JaggedTensor) -> Tensor:
     """The inverse of `grouped`, for a batch that must have the lengths of `outer`."""
     if x._layout.dims != (1,) or x._layout.sequence_first:
-        raise RuntimeError("beside two levels, an ordinary batch must be ragged in dim 1 alone")
+        raise RuntimeError(
+            "to combine with a batch that has two levels, an ordinary batch must be ragged in dim "
+            "1 alone"
+        )
     outer._layout.ragged.require_same(x._layout.ragged)
     watch_for_changes(x)
     return to_packed(x)[0].squeeze(0)

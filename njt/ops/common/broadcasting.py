@@ -65,7 +65,7 @@ def expand_unit_lengths(operand: Any, target: Layout) -> Any:
         own.require(lambda lengths: lengths <= 1, "the lengths of the batches differ")
     elif not own.has_one_at_most:
         return operand
-    requirement = "the lengths differ: only an empty sequence goes with an empty one"
+    requirement = "the lengths differ: an empty sequence can only broadcast with another empty one"
     if own.is_readable:
         wanted.require(lambda n: (n == 0) | (own.lengths_beside(n) == 1), requirement)
     else:

@@ -104,8 +104,8 @@ def _merged(inner: JaggedTensor, outer: JaggedTensor, dims: list[int]) -> Jagged
     layout = inner._layout
     if layout.grid is not None or layout.dim not in dims:
         raise RuntimeError(
-            "dim 1 can only go together with the one inner ragged dim, since the sequences of a "
-            "document do not line up"
+            "this op can only run along dim 1 together with the inner ragged dim, because the "
+            "sequences of a document do not line up"
         )
     documents = outer._layout.ragged
     host_offsets = None

@@ -144,7 +144,9 @@ def _convolve_tiles(
     if padding == "same" and max(strides) == 1:
         widths = [((span - 1) // 2, span // 2) for span in spans]
     elif isinstance(padding, str) and padding != "valid":
-        raise RuntimeError("padding must be numbers, 'valid', or with a stride of 1 'same'")
+        raise RuntimeError(
+            "padding must be numbers, 'valid' or 'same', and 'same' needs a stride of 1"
+        )
     else:
         widths = [(n, n) for n in per_dim(0 if padding == "valid" else padding, len(dims))]
     _require_valid(strides, dilations, *map(min, widths))

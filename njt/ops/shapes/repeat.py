@@ -57,7 +57,9 @@ def _repeat_interleave(
             x, lambda data: data.repeat_interleave(repeats, dim, output_size=output_size)
         )
     if dim and output_size is not None:
-        raise RuntimeError("a ragged dim has no one output_size")
+        raise RuntimeError(
+            "output_size cannot be given for a ragged dim, since each sequence has its own"
+        )
     if not isinstance(repeats, JaggedTensor) and isinstance(repeats, Tensor):
         if repeats.ndim > 1:
             raise RuntimeError("dense counts must be a vector")

@@ -149,7 +149,7 @@ def _reshape_sequences(x: JaggedTensor, sizes: list[Size], dim: int, may_copy: b
         sizes = [width // rest if _is_free(size) else size for size in sizes]
     new_leading, new_width = prod(sizes[:dim]), prod(sizes)
     if named is not None:
-        require(new_width * factor == width, lambda: "the shape has another number of elements")
+        require(new_width * factor == width, lambda: "the shape has a different number of elements")
 
     same_lengths = layout.grid is None and new_width == width
     if same_lengths and new_leading == leading:
@@ -406,7 +406,9 @@ def _flatten(op: Op, x: JaggedTensor, start_dim: int = 0, end_dim: int = -1) -> 
 def _flatten_into_batch(x: JaggedTensor, end: int) -> Tensor:
     """`(B, H, j, D)` to `(B * H, j, D)`: each head becomes a sequence."""
     if x._layout.grid is not None or x._layout.dim <= end:
-        raise RuntimeError("with two ragged dims, only both can merge into the batch dim")
+        raise RuntimeError(
+            "with two ragged dims, either both or neither must merge into the batch dim"
+        )
     x = x.flatten(1, end)  # type: ignore[assignment]
     layout, shape = x._layout, x._data.shape
     parts, dim = shape[1], layout.dim
@@ -469,7 +471,9 @@ def _split_without_elements(x: JaggedTensor, dim: int, sizes: list[Size]) -> Ten
 def _split_one_of_two(x: JaggedTensor, dim: int, sizes: list[Size]) -> Tensor:
     free = [at for at, size in enumerate(sizes) if _is_free(size)]
     if len(free) != 1 or any(type(size) is not int or size == 0 or size < -1 for size in sizes):
-        raise RuntimeError("one of two ragged dims splits into one -1 and positive numbers")
+        raise RuntimeError(
+            "to split one of two ragged dims, the sizes must be one -1 and positive ints"
+        )
     if len(sizes) == 1:
         return view_of(x, buffer_of(x).view_as(x._data), x._layout)
     return copied_view(

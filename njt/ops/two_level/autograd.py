@@ -25,7 +25,7 @@ def _inner_gradient(gradient: Any, x: Any) -> Any:
     ):
         return gradient
     if not isinstance(x, TwoLevelTensor):
-        raise RuntimeError("only a batch with two levels has a gradient with two")
+        raise RuntimeError("the gradient has two levels, so the tensor must have two levels too")
     return inner_batch(gradient, x)
 
 

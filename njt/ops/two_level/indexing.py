@@ -122,7 +122,9 @@ def _get(op: Op, x: Any, key: Any) -> Any:
 @two_level_rule("__setitem__")
 def _set(op: Op, x: Any, key: Any, value: Any) -> None:
     if not isinstance(x, TwoLevelTensor):
-        raise RuntimeError("only a batch with two levels takes an index or a value that has two")
+        raise RuntimeError(
+            "the index or value has two levels, so the tensor must have two levels too"
+        )
     if isinstance(key, TwoLevelTensor):
         x._inner[_mask_of(x, key)] = value
         return

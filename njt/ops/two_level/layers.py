@@ -32,7 +32,9 @@ def _pointwise(op: Op, *args: Any, **kwargs: Any) -> Any:
 @two_level_rule(*_names_served_by(in_place), "copy_ sgn_ normal_ uniform_ bernoulli_")
 def _in_place(op: Op, x: Any, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(x, TwoLevelTensor):
-        raise RuntimeError("only a batch with two levels can hold a result that has two")
+        raise RuntimeError(
+            "the result has two levels, so the tensor that holds it must have two levels too"
+        )
     return call_aligned(op, x, [x, *args], kwargs)
 
 

@@ -160,7 +160,7 @@ class _Fused:
 def _require(condition: bool, what: str) -> None:
     if not condition:
         raise RuntimeError(
-            f"attention ran on a fused kernel, so its weights cannot have {what}. {USE_MATH}"
+            f"attention ran on a fused kernel, so its weights do not support {what}. {USE_MATH}"
         )
 
 

@@ -114,7 +114,9 @@ def _as_python(call: Call) -> Argument:
     if is_a_number and axis_of(x) is None:
         return _of_each_sequence(call, x)
     if axis_of(x) is None:
-        raise RuntimeError("a list or an array cannot hold another value for each sequence")
+        raise RuntimeError(
+            "this tensor differs between sequences, so it cannot become one list or array"
+        )
     if is_tokens(x):
         note_a_leak(scope)
     scope.knows_the_count = True
@@ -144,7 +146,7 @@ def _of_a_total(call: Call, x: BatchTotal, is_a_number: bool) -> Argument:
 
 def _of_each_sequence(call: Call, x: PerSequence) -> Argument:
     if not all(is_literally(size, 1) or size == 1 for size in x.sizes_for_one()):
-        raise RuntimeError("only a tensor of one element is a number")
+        raise RuntimeError("only a tensor of one element can be converted to a number")
     if call.name == "__bool__" and x.truth is not None:
         return x.truth
     if x.over_the_batch is not None and not current().is_group:
@@ -238,7 +240,8 @@ def _roots(outputs: Argument, gradients: Argument) -> tuple[list[Tensor], list[A
     for x, gradient in zip(outputs, gradients):
         if isinstance(x, PerSequence) and gradient is None:
             raise RuntimeError(
-                "this has a value for each sequence: return it, and reduce it outside"
+                "this tensor has a value for each sequence. Return it, and reduce it outside "
+                "njt.vectorize"
             )
         if isinstance(x, PerSequence) and not isinstance(gradient, ScopedTensor):
             gradient = run(Tensor.add, run(torch.zeros_like, x), gradient)

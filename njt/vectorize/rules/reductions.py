@@ -40,8 +40,8 @@ from njt.vectorize.values.per_sequence import (
 )
 
 ONE_AT_A_TIME = (
-    "under njt.vectorize a batch cannot be taken apart, or one sequence's length would pass for "
-    "all. Use njt.map(fn, x), or pass split=True to njt.vectorize"
+    "under njt.vectorize a batch cannot be taken apart, because the code could then use one "
+    "sequence's length for all. Use njt.map(fn, x), or pass split=True to njt.vectorize"
 )
 _JOINS = ("cat", "concat", "concatenate")
 _REARRANGE = frozenset(

@@ -303,8 +303,8 @@ def _change_the_shape_in_place(call: Call) -> Argument:
 def _by_address(call: Call) -> Argument:
     if not is_regular(call.args[0]):
         raise RuntimeError(
-            "the strides of a batch are not those of a sequence alone, so a kernel cannot go by "
-            "them. Pass split=True to njt.vectorize"
+            "the strides of a batch differ from those of a sequence alone, so a kernel that uses "
+            "them would read the wrong elements. Pass split=True to njt.vectorize"
         )
     return on_the_whole_batch(call)
 

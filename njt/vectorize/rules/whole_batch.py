@@ -39,7 +39,7 @@ _KEEP_AN_ARANGE = CONVERSIONS | {"unsqueeze", "view", "reshape", "expand", "__ge
 _CUT_EQUALLY = frozenset("chunk unsafe_chunk tensor_split hsplit vsplit interpolate".split())
 _IN_EQUAL_PARTS = "comes from equal parts of all the batch's tokens, which are not its sequences"
 _HAS_NO_PLACE = (
-    "this op works across the batch, where a length, or a tensor made from one, has no one value. "
+    "this op works across the batch, so it cannot use a length, or a tensor made from one. "
     "Flattened tokens have no common length, so index the batch before it is flattened"
 )
 

@@ -93,7 +93,7 @@ class BatchTotal(ScopedTensor):
             raise RuntimeError("this was kept from one group of a split batch: return it instead")
         if differs(self.held) or (self.traits.mixed and self.ndim):
             raise RuntimeError(
-                f"njt.vectorize: a result {self.traits.mixed or MIXED}. So it is not what each "
+                f"njt.vectorize: a result {self.traits.mixed or MIXED}, so it is not what each "
                 "sequence gives alone. Work along dim 1, or do that step outside njt.vectorize"
             )
         return self.unwrap()

@@ -84,7 +84,9 @@ class Count:
     def beside_a_length(self) -> Number:
         """The batch size may meet a length, as it does on a dense batch."""
         if is_a_total(self):
-            raise RuntimeError("a number of the whole batch cannot meet one sequence's length")
+            raise RuntimeError(
+                "a number that counts the whole batch cannot be combined with one sequence's length"
+            )
         return self.batch_value
 
     def __reduce_ex__(self, protocol: object) -> tuple:

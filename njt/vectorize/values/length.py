@@ -116,8 +116,8 @@ class ScopedSize(ScopedBase, SymInt):
     @classmethod
     def _outside_the_scope(cls, *call: Argument) -> Argument:
         raise RuntimeError(
-            "a length is no one number, so it serves only in the thread and the call of "
-            "njt.vectorize that it comes from, and not inside njt.map"
+            "a length has its own value for each sequence, so it works only in the thread and the "
+            "call of njt.vectorize that it comes from, and not inside njt.map"
         )
 
     def _key(self, *identity: object) -> int:
