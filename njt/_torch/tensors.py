@@ -53,3 +53,8 @@ def is_reading_the_older_container() -> bool:
 
 
 jagged_to_padded = torch.ops.aten._jagged_to_padded_dense_forward.default
+
+
+def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear` by oneDNN, with no derivative. Only builds with oneDNN have it."""
+    return torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "none", [], "")

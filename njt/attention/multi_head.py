@@ -27,6 +27,7 @@ from njt.core.tensor import JaggedTensor
 from njt.kernels.attention.options import Options
 from njt.kernels.common.dtypes import autocast_to_float32
 from njt.kernels.products import pair_apply, pair_product
+from njt.kernels.products.dense import linear
 from njt.kernels.segments import segment_softmax
 
 _HIDING_BIAS = -9984.0  # -1e4, the mildest in common use, as bfloat16 rounds it
@@ -104,7 +105,7 @@ def _multi_head_attention_forward(
     head_shape = num_heads, width // num_heads
     if keys is queries and values is queries and not use_separate_proj_weight:
         assert in_proj_weight is not None
-        qkv = F.linear(queries.tokens, in_proj_weight, in_proj_bias).unflatten(1, (3, *head_shape))
+        qkv = linear(queries.tokens, in_proj_weight, in_proj_bias).unflatten(1, (3, *head_shape))
         q, k, v = qkv.unbind(1)
     else:
         separate = q_proj_weight, k_proj_weight, v_proj_weight
@@ -139,7 +140,7 @@ def _multi_head_attention_forward(
         weights = _as_batch(cells, grid, queries.length, key_count)
     else:
         out = attend(call)[0]
-    out = F.linear(out.flatten(1), out_proj_weight, out_proj_bias)
+    out = linear(out.flatten(1), out_proj_weight, out_proj_bias)
     if queries.length is not None:
         return out.unflatten(0, (q_ragged.count, queries.length)).transpose(0, 1), weights
     return wrap(out.unsqueeze(0), Layout(q_ragged, 1, sequence_first=True)), weights
@@ -152,7 +153,7 @@ def _thirds(parameter: Tensor | None) -> tuple[Tensor | None, ...]:
 def _project(tokens: Tensor, matrix: Tensor | None, bias: Tensor | None) -> Tensor:
     if matrix is None:
         raise RuntimeError("a projection's weight is missing")
-    return F.linear(tokens, matrix, bias)
+    return linear(tokens, matrix, bias)
 
 
 def _with_masks(call: Call, key_padding_mask: Tensor | None, attn_mask: Tensor | None) -> Call:

@@ -16,7 +16,7 @@ from njt.attention.masks import BandMask
 from njt.attention.varlen import varlen_attention
 from njt.core.scope import thread
 from njt.core.tensor import JaggedTensor
-from njt.hf import models
+from njt.hf import linear_layers, models
 from njt.hf.models import Arguments, Model, Output
 from njt.vectorize import Length, band_of, constant_in
 
@@ -169,7 +169,8 @@ def _attend(
     **options: Any,
 ) -> tuple[Tensor, Any]:
     if serving.server is not None and not args:
-        return serving.server.attend(module, query, key, value, attention_mask, options), None
+        with linear_layers.left_alone():
+            return serving.server.attend(module, query, key, value, attention_mask, options), None
     own, scope = own_setting(getattr(module, "config", None) or _AnySetting), thread.active
     stock_arguments = module, query, key, value, attention_mask, *args
     if scope is None or args:

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from njt.hf import cache, explanation, models
+from njt.hf import cache, explanation, linear_layers, models
 from njt.hf.arguments import OF_EACH_TOKEN
 from njt.hf.decoding import Decoder
 from njt.hf.forward import forward, generating
@@ -109,8 +109,10 @@ class Loop:
         return model is self.backbone or any(model is part for part in self.model.modules())
 
     def run(self, args: tuple, kwargs: Arguments) -> Output:
+        # The backbone would choose by itself, but the output layer is outside it.
+        is_faster = self.is_served and linear_layers.gain_on(self.model, 1)
         try:
-            with taking_steps(self):
+            with taking_steps(self), linear_layers.made_faster(is_faster):
                 result = self.model.njt_stock_generate(*args, **kwargs)
         finally:
             self._stop_watching_the_cache()

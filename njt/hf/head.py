@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from njt.core.tensor import JaggedTensor
+from njt.hf.linear_layers import FASTER
 from njt.hf.models import Arguments, Model, Output
 
 Weights = Mapping[str, Tensor]
@@ -76,6 +77,7 @@ class Head(NamedTuple):
             return weights[x.name] if type(x) is _Weight else x
 
         for op, args, kwargs in self.steps:
+            op = FASTER.get(op, op)
             rows = op(rows, *map(filled, args), **{key: filled(x) for key, x in kwargs.items()})
         return rows
 

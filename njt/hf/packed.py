@@ -13,7 +13,7 @@ from njt.core.structure.layout import Layout
 from njt.core.structure.ragged import Ragged
 from njt.core.tensor import JaggedTensor
 from njt.core.views.flat_tokens import flat_tokens
-from njt.hf import attention, explanation, models, pending
+from njt.hf import attention, explanation, linear_layers, models, pending
 from njt.hf.attention import Window
 from njt.hf.head import Head
 from njt.hf.language_model import LanguageModel
@@ -97,7 +97,11 @@ def tree_for(
 def run_plain(model: Model, plain: Arguments, recipe: Recipe, server: PackedAttention) -> Output:
     # With a mask, transformers does not look for documents, which would wait for the device.
     ones = torch.ones(1, server.ragged.total, dtype=torch.bool, device=server.ragged.device)
-    with attention.served_by(server, model.config), _also_when_run_again(recipe.checkpointed):
+    with (
+        attention.served_by(server, model.config),
+        _also_when_run_again(recipe.checkpointed),
+        linear_layers.made_faster(linear_layers.gain_on(model, server.ragged.total)),
+    ):
         return model.njt_stock_forward(**plain, attention_mask=ones)
 
 
@@ -205,8 +209,10 @@ def _checkpoint_with_the_server(
     if not isinstance(server, PackedAttention):  # another thread's call
         return checkpoint(function, *args, **kwargs)
 
+    is_faster = linear_layers.are_faster()
+
     def served(*args: object, **kwargs: object) -> object:
-        with attention.served_by(server.afresh(), config):
+        with attention.served_by(server.afresh(), config), linear_layers.made_faster(is_faster):
             return function(*args, **kwargs)
 
     return checkpoint(served, *args, **kwargs)

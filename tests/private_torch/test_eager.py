@@ -346,3 +346,12 @@ def test_a_callback_runs_when_backward_ends():
     y.register_hook(lambda _: autograd.when_backward_ends(lambda: seen.append(float(x.grad))))
     y.backward()
     assert seen == [2]
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_onednn_reads_a_weight_in_either_order():
+    rows, weight, bias = torch.randn(5, 7), torch.randn(3, 7), torch.randn(3)
+    for stored in weight, weight.T.contiguous().T:
+        torch.testing.assert_close(
+            tensors.onednn_linear(rows, stored, bias), rows @ weight.T + bias
+        )

@@ -15,6 +15,7 @@ from njt.kernels.common.dtypes import (
     autocast_to_widest,
     without_autocast,
 )
+from njt.kernels.products import dense
 from njt.ops.common.contraction import Term, contract, require_contractible
 from njt.ops.common.equations import Label
 
@@ -26,7 +27,7 @@ def _matmul(op: Op | None, a: Tensor, other: Tensor) -> Tensor:
     by_one_matrix = not isinstance(other, JaggedTensor) and 0 < other.ndim <= 2
     if by_one_matrix and isinstance(a, JaggedTensor) and a._data.ndim - 1 not in a._layout.dims:
         data, layout = to_packed(a)
-        return wrap(data @ other, layout)
+        return wrap(dense.matmul(data, other), layout)
     if a.ndim == 0 or other.ndim == 0:
         raise RuntimeError("both operands need at least one dim")
     require_contractible(a, -1, other, -min(other.ndim, 2))

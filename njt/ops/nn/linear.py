@@ -7,6 +7,7 @@ from torch import Tensor
 from njt.core.autograd.link import as_view, to_packed, wrap
 from njt.core.rules import Op, rule
 from njt.core.tensor import JaggedTensor
+from njt.kernels.products import dense
 from njt.ops.common.broadcasting import broadcast
 
 
@@ -19,7 +20,7 @@ def _linear(op: Op, x: JaggedTensor, weight: Tensor, bias: Tensor | None = None)
         raise RuntimeError("the last dim holds the features, so it cannot be ragged")
     if bias is not None and bias.ndim > 1:
         return wrap(op(data, weight), layout) + bias
-    return as_view(wrap(op(data, weight, bias), layout))  # the dense result is one too
+    return as_view(wrap(dense.linear(data, weight, bias), layout))  # the dense result is one too
 
 
 @rule("quantized.linear_dynamic quantized.linear_dynamic_fp16 quantized.linear_relu_dynamic")
