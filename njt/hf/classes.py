@@ -14,6 +14,7 @@ from njt.hf import (
     continuous,
     forward,
     generation,
+    mixers,
     models,
     parallel,
     prompts,
@@ -37,6 +38,8 @@ def _server_by_class(module: nn.Module) -> Callable[..., Any] | None:
         return forward.forward
     if parallel.is_sharded(module):
         return parallel.forward
+    if mixers.is_a_mixer(module):
+        return mixers.forward
     return quantized.forward if quantized.is_quantized(module) else None
 
 
