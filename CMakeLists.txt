@@ -49,7 +49,19 @@ add_instruction_set(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_compile_definitions(_C PRIVATE NJT_HAS_X86_SETS)
   add_instruction_set(avx2 -mavx2 -mfma -mf16c)
-  add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+  set(avx512_options -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+  add_instruction_set(avx512 ${avx512_options})
+
+  # Only attention uses the bfloat16 dot product, which older compilers do not know.
+  include(CheckCXXSourceCompiles)
+  set(CMAKE_REQUIRED_FLAGS -mavx512bf16)
+  check_cxx_source_compiles("int main() { return __builtin_cpu_supports(\"avx512bf16\"); }"
+    has_bfloat16_set)
+  if(has_bfloat16_set)
+    list(FILTER kernel_sources INCLUDE REGEX "/csrc/attention/[^/]*$")
+    target_compile_definitions(_C PRIVATE NJT_HAS_BFLOAT16_SET)
+    add_instruction_set(avx512_bf16 ${avx512_options} -mavx512bf16 -DNJT_BFLOAT16_PAIRS)
+  endif()
 endif()
 
 install(TARGETS _C LIBRARY DESTINATION njt)

@@ -87,6 +87,7 @@ _ISA_FLAGS = {
     "avx2": "-mavx2 -mfma -mf16c",
     "avx512": "-mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c",
 }
+_ISA_FLAGS["avx512_bf16"] = _ISA_FLAGS["avx512"]
 
 
 def fma_peak() -> float:

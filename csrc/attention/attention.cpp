@@ -1,6 +1,7 @@
 #include "attention/attention.h"
 
 #include <initializer_list>
+#include <vector>
 
 #include "runtime/binding.h"
 
@@ -77,8 +78,30 @@ void check_pairs(const char* name, const Array& array, const Attention& a) {
           "attention: ", name, " is too small for the longest sequence");
 }
 
-// Reads the fields of `Inputs` in njt/kernels/attention/inputs.py.
-Attention read_attention(Arguments& args) {
+// Where each sequence's block of cells starts, followed by the end of the last.
+std::vector<int64_t> cell_offsets(const Attention& a) {
+  std::vector<int64_t> offsets(a.keys.count + 1);
+  for (int64_t index = 0; index < a.keys.count; ++index) {
+    int64_t cells;
+    if (__builtin_mul_overflow(a.queries.length(index), a.keys.length(index), &cells) ||
+        __builtin_add_overflow(offsets[index], cells, &offsets[index + 1])) {
+      refuse("attention: too many cells for a pair_bias");
+    }
+  }
+  return offsets;
+}
+
+void check_cells(const char* name, const Array& array, DType dtype, const Attention& a) {
+  const int64_t cells = a.first_cells[a.keys.count];
+  require(array.size[1] == cells, "attention: the offsets describe ", cells, " cells, but ", name,
+          " has ", array.size[1]);
+  check(name, array, dtype, {a.heads, cells});
+  require(cells <= 1 || a.heads == 0 || array.stride[1] == 1, "attention: the cells of ", name,
+          " must be adjacent");
+}
+
+// Reads the fields of `Inputs` in njt/kernels/attention/inputs.py. The result points into `cells`.
+Attention read_attention(Arguments& args, std::vector<int64_t>& cells) {
   Attention a;
   a.q = args.array();
   a.k = args.array();
@@ -96,7 +119,8 @@ Attention read_attention(Arguments& args) {
   a.softcap = args.real();
   a.dropout = args.real();
   const Array key_ranges = args.array();
-  a.pair_bias = args.array();
+  const Array pairs = args.array();
+  (pairs.dims == 2 ? a.cell_bias : a.pair_bias) = pairs;
 
   const int64_t query_rows = a.q.size[0], key_rows = a.k.size[0];
   a.heads = a.q.size[1];
@@ -121,6 +145,11 @@ Attention read_attention(Arguments& args) {
   if (a.slopes.given) check("alibi_slopes", a.slopes, accumulator_of(a), {a.keys.count, a.heads});
   if (a.key_bias.given) check("key_bias", a.key_bias, accumulator_of(a), {key_rows, a.heads});
   if (a.pair_bias.given) check_pairs("pair_bias", a.pair_bias, a);
+  if (a.cell_bias.given) {
+    cells = cell_offsets(a);
+    a.first_cells = cells.data();
+    check_cells("pair_bias", pairs, pairs.dtype == a.q.dtype ? a.q.dtype : accumulator_of(a), a);
+  }
   if (key_ranges.given) a.key_ranges = checked_key_ranges(key_ranges, a);
   return a;
 }
@@ -132,10 +161,13 @@ void check_statistic(const char* name, const Array& array, const Attention& a) {
 }  // namespace
 
 NJT_FUNCTION(attention_forward) {
-  const Attention a = read_attention(args);
-  const AttentionResults results{args.array(), args.array(), args.array()};
+  std::vector<int64_t> cells;
+  const Attention a = read_attention(args, cells);
+  AttentionResults results{args.array(), args.array(), args.array()};
   const int64_t threads = args.integer();
+  results.totals = args.optional_array();
   args.finish();
+  if (results.totals.given) check_statistic("totals", results.totals, a);
   check_output("out", results.out, a.q.dtype, {a.q.size[0], a.heads, a.value_size});
   if (results.lse.given) check_statistic("lse", results.lse, a);
   if (results.max_scores.given) check_statistic("max_scores", results.max_scores, a);
@@ -144,19 +176,22 @@ NJT_FUNCTION(attention_forward) {
 }
 
 NJT_FUNCTION(attention_backward) {
-  const Attention a = read_attention(args);
+  std::vector<int64_t> cells;
+  const Attention a = read_attention(args, cells);
   require(a.page_size == 0, "attention: paged keys have no gradient");
   AttentionGradients grads;
   grads.out = args.array();
   grads.lse = args.array();
-  const AttentionResults results{args.array(), args.array(), Array{}};
+  AttentionResults results{args.array(), args.array(), Array{}};
   grads.q = args.array();
   grads.k = args.array();
   grads.v = args.array();
   grads.key_bias = args.array();
-  grads.pair_bias = args.array();
+  (a.cell_bias.given ? grads.cell_bias : grads.pair_bias) = args.array();
   const int64_t threads = args.integer();
+  results.totals = args.optional_array();
   args.finish();
+  if (results.totals.given) check_statistic("totals", results.totals, a);
   const int64_t query_rows = a.q.size[0], key_rows = a.k.size[0];
   check("out", results.out, a.q.dtype, {query_rows, a.heads, a.value_size});
   check("grad_out", grads.out, a.q.dtype, {query_rows, a.heads, a.value_size});
@@ -169,6 +204,7 @@ NJT_FUNCTION(attention_backward) {
     check("grad_bias", grads.key_bias, accumulator_of(a), {key_rows, a.heads});
   }
   if (grads.pair_bias.given) check_pairs("grad_pair_bias", grads.pair_bias, a);
+  if (grads.cell_bias.given) check_cells("grad_pair_bias", grads.cell_bias, accumulator_of(a), a);
   without_gil([&] { run_attention_backward(a, results, grads, threads); });
   return none();
 }

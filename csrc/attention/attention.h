@@ -6,6 +6,7 @@
 //   backward_kernels.cpp  runs one task, backward
 //   tile.h                a block of queries, and the keys that it sees
 //   rows.h                copies between tensors and scratch memory
+//   operand.h             the form of those copies that the products read
 //   products.h            the matrix products of a tile
 //   direct.h              the same for a sequence with very few queries
 //   prefetch.h            fetches the next rows while a product runs
@@ -79,8 +80,11 @@ struct Attention {
   Array slopes;     // (B, H), if given.
   Array key_bias;   // (Tk, H), if given.
   Array pair_bias;  // (B, H, keys, queries), if given. -inf hides a key, whatever its score.
-  const Range* key_ranges = nullptr;  // One for each row of q, if given, in place of the window.
-  const int64_t* pages = nullptr;     // If given, key n lies in page n / page_size of this table.
+  // (H, cells), if given: each sequence's (queries, keys) block, row by row. It is simply added.
+  Array cell_bias;
+  const int64_t* first_cells = nullptr;  // Where each block starts.
+  const Range* key_ranges = nullptr;     // One for each row of q, if given, in place of the window.
+  const int64_t* pages = nullptr;  // If given, key n lies in page n / page_size of this table.
   int64_t page_size = 0;
   uint64_t seed = 0;
   double scale, softcap, dropout;
@@ -135,6 +139,9 @@ struct Attention {
 
 struct AttentionResults {
   Array out, lse, max_scores;  // The last two are optional in forward.
+  // Optional: each query's sum of e^(score - max_score). Backward then takes the max_scores as its
+  // `lse`. A mask such as -1e9 on all of a query's keys would round their count out of a true one.
+  Array totals = {};
 };
 
 struct AttentionGradients {
@@ -142,6 +149,7 @@ struct AttentionGradients {
   Array q, k, v;
   Array key_bias;   // (Tk, H), optional.
   Array pair_bias;  // Optional. Only pairs that are computed are written, so it starts as zeros.
+  Array cell_bias;  // The same.
   Array partial_q;  // Sums over parts of the keys, unrounded. It is `q` if that is wide enough.
 };
 
@@ -168,5 +176,11 @@ NJT_PER_ISA(void attention_forward(const Attention&, const AttentionResults&,
                                    const AttentionTask&));
 NJT_PER_ISA(void attention_backward(const Attention&, const AttentionResults&,
                                     const AttentionGradients&, const AttentionTask&));
+
+// Only for bfloat16, and for no sequence that takes the direct route.
+namespace avx512_bf16 {
+decltype(baseline::attention_forward) attention_forward;
+decltype(baseline::attention_backward) attention_backward;
+}  // namespace avx512_bf16
 
 }  // namespace njt

@@ -21,20 +21,21 @@ class Backward {
  public:
   Backward(const Attention& a, const AttentionResults& results, const AttentionGradients& grads)
       : a_(a), results_(results), grads_(grads) {
-    for (int lane = 0; lane < kRows; ++lane) ones_[lane] = 1, scales_[lane] = a.scale;
+    for (int lane = 0; lane < kRows; ++lane)
+      ones_[lane] = shares_[lane] = 1, scales_[lane] = a.scale;
     const int64_t keys = smaller(a.most_part_keys(), a.keys.longest);
     Arena::divide([&](Arena& arena) {
       weights_ = arena.take<T>(kBlockKeys * kRows);
       grad_scores_ = arena.take<T>(kBlockKeys * kRows);
       cap_slopes_ = arena.take<T>(a.softcap > 0 ? kBlockKeys * kRows : 0);
-      queries_ = arena.take_rows<T>(kRows, a.key_size);
+      queries_ = Operand<T>::take(arena, kRows, a.key_size);
       grad_queries_ = arena.take_rows<T>(kRows, a.key_size);
-      outputs_ = arena.take_rows<T>(kRows, a.value_size);
-      grad_outputs_ = arena.take_rows<T>(kRows, a.value_size);
-      query_columns_ = arena.take<T>(kRows * queries_.width);
-      grad_output_columns_ = arena.take<T>(kRows * outputs_.width);
-      keys_ = arena.take_rows<T>(keys, a.key_size);
-      values_ = arena.take_rows<T>(keys, a.value_size);
+      outputs_ = Operand<T>::take(arena, kRows, a.value_size);
+      grad_outputs_ = Operand<T>::take(arena, kRows, a.value_size);
+      query_columns_ = arena.take<T>(kRows * queries_.rows.width);
+      grad_output_columns_ = arena.take<T>(kRows * outputs_.rows.width);
+      keys_ = Operand<T>::take(arena, keys, a.key_size);
+      values_ = Operand<T>::take(arena, keys, a.value_size);
       grad_keys_ = arena.take_rows<T>(keys, a.key_size);
       grad_values_ = arena.take_rows<T>(keys, a.value_size);
     });
@@ -46,8 +47,10 @@ class Backward {
       const Range keys = task.part.within({0, sequence.keys});
       if (grads_.key_bias.given) clear_bias_gradient(sequence, task.key_heads, keys);
       if (a_.is_direct(sequence)) {
-        for_each_head_block<T>(sequence, task.key_heads,
-                               [&](Range heads) { direct(sequence, heads); });
+        if constexpr (!kInPairs) {
+          for_each_head_block<T>(sequence, task.key_heads,
+                                 [&](Range heads) { direct(sequence, heads); });
+        }
       } else {
         for (int64_t head = task.key_heads.begin; head < task.key_heads.end; ++head) {
           tiled(sequence, head, keys, task);
@@ -60,8 +63,9 @@ class Backward {
   void tiled(const AttentionSequence& sequence, int64_t head, Range part,
              const AttentionTask& task) {
     const int64_t first_key = sequence.first_key + part.begin;
-    read_keys(keys_, a_.k, first_key, part.size(), head);
-    read_keys(values_, a_.v, first_key, part.size(), head);
+    keys_.read(a_.k, first_key, part.size(), head);
+    values_.read(a_.v, first_key, part.size(), head);
+    keys_.prepare_sums_over_rows(part.size());
     grad_keys_.clear(part.size());
     grad_values_.clear(part.size());
 
@@ -78,17 +82,20 @@ class Backward {
       prefetcher_.soon.add_queries(grads_.q, unit, own, a_.group);
       if (row > rows.begin) prefetch_queries(prefetcher_.soon, unit, {row - kRows, row});
       start(sequence, {head, head + 1}, own);
-      transpose_block(query_columns_, queries_, block_.count);
-      transpose_block(grad_output_columns_, grad_outputs_, block_.count);
+      transpose_block(query_columns_, queries_.rows, block_.count);
+      transpose_block(grad_output_columns_, grad_outputs_.rows, block_.count);
+      queries_.prepare_sums_over_rows(block_.count);
+      grad_outputs_.prepare_sums_over_rows(block_.count);
       for_each_key_block(block_.keys().within(part), [&](Range keys) {
         const Tile tile(block_, keys);
         const int64_t key = keys.begin - part.begin;
-        pair_up(weights_, tile, keys_.from(key), query_columns_, prefetcher_);
-        pair_up(grad_scores_, tile, values_.from(key), grad_output_columns_, prefetcher_);
+        pair_up(weights_, tile, keys_.from(key), query_columns_, T(a_.scale), prefetcher_);
+        pair_up(grad_scores_, tile, values_.from(key), grad_output_columns_, T(1), prefetcher_);
         differentiate_softmax(sequence, tile);
-        sum_over_queries(grad_values_.from(key), weights_, tile, block_, grad_outputs_,
+        sum_over_queries(grad_values_.from(key), weights_, weights_, tile, block_, grad_outputs_,
                          prefetcher_);
-        sum_over_queries(grad_keys_.from(key), grad_scores_, tile, block_, queries_, prefetcher_);
+        sum_over_queries(grad_keys_.from(key), grad_scores_, weights_, tile, block_, queries_,
+                         prefetcher_);
         sum_over_keys(grad_queries_, ones_, grad_scores_, tile, block_, keys_.from(key),
                       prefetcher_);
       });
@@ -103,8 +110,8 @@ class Backward {
         report_passed(*task.progress, row);
       }
     }
-    write_keys(grad_keys_, grads_.k, first_key, part.size(), head);
-    write_keys(grad_values_, grads_.v, first_key, part.size(), head);
+    write_keys(grad_keys_, grads_.k, first_key, part.size(), head, T(kInPairs ? a_.scale : 1));
+    write_keys(grad_values_, grads_.v, first_key, part.size(), head, T(1));
   }
 
   void direct(const AttentionSequence& sequence, Range heads) {
@@ -115,8 +122,8 @@ class Backward {
     // A sum over no rows writes zeros.
     const auto write_key_gradients = [&](Range keys, int64_t summed_rows) {
       if (keys.empty()) return;
-      sum_over_queries_direct(in(grads_.v, keys), weights_, grad_outputs_, summed_rows);
-      sum_over_queries_direct(in(grads_.k, keys), grad_scores_, queries_, summed_rows);
+      sum_over_queries_direct(in(grads_.v, keys), weights_, grad_outputs_.rows, summed_rows);
+      sum_over_queries_direct(in(grads_.k, keys), grad_scores_, queries_.rows, summed_rows);
     };
     start(sequence, heads, {0, rows});
     prefetch_following(a_.q, block_);
@@ -125,8 +132,8 @@ class Backward {
     prefetch_following(grads_.q, block_);
     write_key_gradients({0, block_.keys().begin}, 0);
     for_each_key_block(block_.keys(), [&](Range keys) {
-      pair_up_direct(weights_, in(a_.k, keys), queries_, rows);
-      pair_up_direct(grad_scores_, in(a_.v, keys), grad_outputs_, rows);
+      pair_up_direct(weights_, in(a_.k, keys), queries_.rows, rows);
+      pair_up_direct(grad_scores_, in(a_.v, keys), grad_outputs_.rows, rows);
       differentiate_softmax(sequence, Tile(block_, keys));
       write_key_gradients(keys, rows);
       sum_over_keys_direct(grad_queries_, grad_scores_, in(a_.k, keys), rows);
@@ -163,22 +170,29 @@ class Backward {
 
   void start(const AttentionSequence& sequence, Range heads, Range rows) {
     block_.reset(a_, sequence, heads, rows);
-    read_queries(queries_, a_.q, block_, T(a_.scale));
-    read_queries(grad_outputs_, grads_.out, block_, T(1));
-    read_queries(outputs_, results_.out, block_, T(1));
+    queries_.read(a_.q, block_, T(a_.scale));
+    grad_outputs_.read(grads_.out, block_, T(1));
+    outputs_.read(results_.out, block_, T(1));
     grad_queries_.clear(block_.count);
     store(lse_ + (block_.vectors - 1) * kLanes<T>, Vec<T>{});  // Spare lanes.
     store(mean_ + (block_.vectors - 1) * kLanes<T>, Vec<T>{});
     const auto lse = block_.template rows_in<T>(results_.lse);
-    const Rows<T> outputs = outputs_, grad_outputs = grad_outputs_;
+    const Rows<T> outputs = outputs_.rows, grad_outputs = grad_outputs_.rows;
     for_each_row<T>(block_.count, outputs.width, [&](int64_t lane, auto vectors) NJT_INLINE_LAMBDA {
       Vec<T> sum{};
       vectors([&](int64_t feature, int64_t) NJT_INLINE_LAMBDA {
-        sum += load(outputs[lane] + feature) * load(grad_outputs[lane] + feature);
+        sum = Left<T>::multiply_add(sum, load(outputs[lane] + feature),
+                                    load(grad_outputs[lane] + feature));
       });
       mean_[lane] = sum_lanes(sum);
       lse_[lane] = *lse(lane);
     });
+    if (results_.totals.given) {
+      const auto totals = block_.template rows_in<T>(results_.totals);
+      for (int64_t lane = 0; lane < block_.count; ++lane) {
+        shares_[lane] = *totals(lane) == 0 ? 0 : 1 / *totals(lane);
+      }
+    }
     if (!grads_.lse.given) return;
     const auto grad_lse = block_.template rows_in<T>(grads_.lse);
     for (int64_t lane = 0; lane < block_.count; ++lane) {
@@ -194,7 +208,7 @@ class Backward {
       const Column<T> column(a_, sequence, block_, tile, vector);
       column.modify(weights, cap_slopes_);
       const Vec<T> shift = softmax_shift(load(lse_ + column.lane));
-      const Vec<T> mean = load(mean_ + column.lane);
+      const Vec<T> mean = load(mean_ + column.lane), share = load(shares_ + column.lane);
       const auto drop = [&](T* tile) NJT_INLINE_LAMBDA {
         column.for_each_dropout([&](int64_t key, Vec<T> factors) NJT_INLINE_LAMBDA {
           store(column.at(tile, key), load(column.at(tile, key)) * factors);
@@ -202,12 +216,14 @@ class Backward {
       };
       if (a_.dropout > 0) drop(grad_scores);
       column.for_each_weight(weights, shift, [&](int64_t key, Vec<T> weight) NJT_INLINE_LAMBDA {
+        weight *= share;
         store(column.at(weights, key), weight);
         store(column.at(grad_scores, key), weight * (load(column.at(grad_scores, key)) - mean));
       });
       if (a_.dropout > 0) drop(weights);
       if (grads_.key_bias.given) add_bias_gradient(column, sequence, tile);
       if (grads_.pair_bias.given) column.write_pairs(grad_scores, grads_.pair_bias);
+      if (grads_.cell_bias.given) column.write_cells(grad_scores, grads_.cell_bias);
       if (a_.softcap > 0) {
         for (int64_t key = column.keys.begin; key < column.keys.end; ++key) {
           T* grad = column.at(grad_scores, key);
@@ -259,25 +275,26 @@ class Backward {
   Prefetcher prefetcher_;
   // For one tile.
   T *weights_, *grad_scores_, *cap_slopes_;
-  // For one block of queries, which are scaled.
+  // For one block of queries.
   QueryBlock<T> block_;
-  alignas(kVectorBytes) T lse_[kRows], mean_[kRows];
+  alignas(kVectorBytes) T lse_[kRows], mean_[kRows], shares_[kRows];
   T ones_[kRows], scales_[kRows];  // Constant factors for its rows.
-  Rows<T> queries_, grad_queries_, outputs_, grad_outputs_;
+  Operand<T> queries_, outputs_, grad_outputs_;
+  Rows<T> grad_queries_;
   T *query_columns_, *grad_output_columns_;
   // For all the task's keys.
-  Rows<T> keys_, values_, grad_keys_, grad_values_;
+  Operand<T> keys_, values_;
+  Rows<T> grad_keys_, grad_values_;
 };
 
 }  // namespace
 
 void attention_backward(const Attention& a, const AttentionResults& results,
                         const AttentionGradients& grads, const AttentionTask& task) {
-  if (a.q.dtype == DType::kFloat64) {
-    Backward<double>(a, results, grads).run(task);
-  } else {
-    Backward<float>(a, results, grads).run(task);
-  }
+#if !defined(NJT_BFLOAT16_PAIRS)
+  if (a.q.dtype == DType::kFloat64) return Backward<double>(a, results, grads).run(task);
+#endif
+  Backward<float>(a, results, grads).run(task);
 }
 
 }  // namespace njt::NJT_ISA

@@ -21,10 +21,10 @@ class Forward {
       blocks_ = arena.take<QueryBlock<T>>(rows / kRows);
       softmaxes_ = arena.take<RunningSoftmax<T>>(rows / kRows);
       scores_ = arena.take<T>(kBlockKeys * kRows);
-      queries_ = arena.take_rows<T>(kRows, a.key_size);
-      keys_ = arena.take_rows<T>(kBlockKeys, a.key_size);
-      values_ = arena.take_rows<T>(kBlockKeys, a.value_size);
-      columns_ = arena.take<T>(rows * queries_.width);
+      queries_ = Operand<T>::take(arena, kRows, a.key_size);
+      keys_ = Operand<T>::take(arena, kBlockKeys, a.key_size);
+      values_ = Operand<T>::take(arena, kBlockKeys, a.value_size);
+      columns_ = arena.take<T>(rows * queries_.rows.width);
       sums_ = arena.take_rows<T>(rows, a.value_size);
     });
   }
@@ -33,8 +33,10 @@ class Forward {
     for (int64_t index = task.sequences.begin; index < task.sequences.end; ++index) {
       const AttentionSequence sequence = a_.sequence(index);
       if (a_.is_direct(sequence)) {
-        for_each_head_block<T>(sequence, task.key_heads,
-                               [&](Range heads) { direct(sequence, heads); });
+        if constexpr (!kInPairs) {
+          for_each_head_block<T>(sequence, task.key_heads,
+                                 [&](Range heads) { direct(sequence, heads); });
+        }
       } else if (sequence.rows > 0) {
         for (int64_t head = task.key_heads.begin; head < task.key_heads.end; ++head) {
           const Unit unit{sequence, head};
@@ -52,7 +54,7 @@ class Forward {
     for (int64_t index = 0; index < count; ++index) {
       const int64_t row = rows.begin + index * kRows;
       start(index, sequence, {head, head + 1}, {row, smaller(row + kRows, rows.end)});
-      transpose_block(columns(index), queries_, blocks_[index].count);
+      transpose_block(columns(index), queries_.rows, blocks_[index].count);
     }
     const Range seen{blocks_[0].keys().begin, blocks_[count - 1].keys().end};
     prefetch_for_later(unit, rows, next);
@@ -60,14 +62,15 @@ class Forward {
       prefetcher_.soon.clear();
       prefetch_keys(prefetcher_.soon, unit, {keys.end, seen.end});
       a_.for_each_run(sequence, keys, [&](int64_t done, int64_t row, int64_t count) {
-        read_keys(keys_.from(done), a_.k, row, count, head);
-        read_keys(values_.from(done), a_.v, row, count, head);
+        keys_.from(done).read(a_.k, row, count, head);
+        values_.from(done).read(a_.v, row, count, head);
       });
+      values_.prepare_sums_over_rows(keys.size());
       for (int64_t index = 0; index < count; ++index) {
         const QueryBlock<T>& block = blocks_[index];
         const Tile tile(block, keys);
         if (tile.empty()) continue;
-        pair_up(scores_, tile, keys_, columns(index), prefetcher_);
+        pair_up(scores_, tile, keys_, columns(index), T(a_.scale), prefetcher_);
         softmaxes_[index].absorb(scores_, a_, sequence, block, tile);
         sum_over_keys(sums(index), softmaxes_[index].rescale, scores_, tile, block, values_,
                       prefetcher_);
@@ -84,7 +87,7 @@ class Forward {
     prefetch_following(results_.out, block);
     for_each_key_block(block.keys(), [&](Range keys) {
       for_each_direct_run(a_.k, sequence, keys, heads, [&](T* scores, const KeyBlock& run) {
-        pair_up_direct(scores, run, queries_, sequence.rows);
+        pair_up_direct(scores, run, queries_.rows, sequence.rows);
       });
       softmax.absorb(scores_, a_, sequence, block, Tile(block, keys));
       if (keys.begin > block.keys().begin) {
@@ -130,7 +133,7 @@ class Forward {
     block.reset(a_, sequence, heads, rows);
     softmaxes_[index].reset();
     sums(index).clear(block.count);
-    read_queries(queries_, a_.q, block, T(a_.scale));
+    queries_.read(a_.q, block, T(a_.scale));
   }
 
   void finish(int64_t index) {
@@ -154,6 +157,9 @@ class Forward {
         return highest == kInfinity<T> || total == total ? highest : total;
       });
     }
+    if (results_.totals.given) {
+      write_statistic(results_.totals, index, [](Vec<T>, Vec<T> total) { return total; });
+    }
   }
 
   template <class Compute>
@@ -168,17 +174,17 @@ class Forward {
     for (int64_t lane = 0; lane < block.count; ++lane) *place(lane) = values[lane];
   }
 
-  T* columns(int64_t block) const { return columns_ + block * kRows * queries_.width; }
+  T* columns(int64_t block) const { return columns_ + block * kRows * queries_.rows.width; }
   Rows<T> sums(int64_t block) const { return sums_.from(block * kRows); }
 
   const Attention& a_;
   const AttentionResults& results_;
   Prefetcher prefetcher_;
-  T* scores_;                        // One tile.
-  Rows<T> queries_, keys_, values_;  // One block of each.
-  QueryBlock<T>* blocks_;            // From here on, for all the task's rows.
+  T* scores_;                           // One tile.
+  Operand<T> queries_, keys_, values_;  // One block of each.
+  QueryBlock<T>* blocks_;               // From here on, for all the task's rows.
   RunningSoftmax<T>* softmaxes_;
-  T* columns_;    // The scaled queries, transposed.
+  T* columns_;    // The queries, transposed.
   Rows<T> sums_;  // The weighted values.
 };
 
@@ -186,11 +192,10 @@ class Forward {
 
 void attention_forward(const Attention& a, const AttentionResults& results,
                        const AttentionTask& task) {
-  if (a.q.dtype == DType::kFloat64) {
-    Forward<double>(a, results).run(task);
-  } else {
-    Forward<float>(a, results).run(task);
-  }
+#if !defined(NJT_BFLOAT16_PAIRS)
+  if (a.q.dtype == DType::kFloat64) return Forward<double>(a, results).run(task);
+#endif
+  Forward<float>(a, results).run(task);
 }
 
 }  // namespace njt::NJT_ISA

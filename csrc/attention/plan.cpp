@@ -108,6 +108,20 @@ void clear_gaps(const Array& grad, const Sequences& keys, int64_t features) {
   }
 }
 
+// Calls run(some, in_pairs) for runs of the task's sequences that suit one unit.
+template <class Run>
+void split_by_unit(const Attention& a, const AttentionTask& task, Run run) {
+  if (current_isa() != Isa::kAvx512Bf16 || a.q.dtype != DType::kBFloat16) return run(task, false);
+  const auto in_pairs = [&](int64_t index) { return !a.is_direct(a.sequence(index)); };
+  AttentionTask some = task;
+  for (Range& own = some.sequences; own.begin < task.sequences.end; own.begin = own.end) {
+    const bool kind = in_pairs(own.begin);
+    own.end = own.begin + 1;
+    while (own.end < task.sequences.end && in_pairs(own.end) == kind) ++own.end;
+    run(some, kind);
+  }
+}
+
 }  // namespace
 
 void run_attention_forward(const Attention& a, const AttentionResults& results, int64_t threads) {
@@ -129,8 +143,12 @@ void run_attention_forward(const Attention& a, const AttentionResults& results, 
     return true;
   };
   const std::vector<PlannedTask> tasks = plan(a, threads, split_rows);
-  const auto kernel = NJT_CURRENT_ISA(attention_forward);
-  parallel_for(tasks.size(), [&](int64_t index) { kernel(a, results, tasks[index].task); });
+  parallel_for(tasks.size(), [&](int64_t index) {
+    split_by_unit(a, tasks[index].task, [&](const AttentionTask& some, bool in_pairs) {
+      (in_pairs ? NJT_FOR_BFLOAT16(attention_forward) : NJT_CURRENT_ISA(attention_forward))(
+          a, results, some);
+    });
+  });
 }
 
 void run_attention_backward(const Attention& a, const AttentionResults& results,
@@ -173,7 +191,6 @@ void run_attention_backward(const Attention& a, const AttentionResults& results,
     grads.partial_q.stride[1] = a.q.size[0] * a.key_size;
   }
 
-  const auto kernel = NJT_CURRENT_ISA(attention_backward);
   parallel_for(tasks.size(), [&](int64_t index) {
     const AttentionTask& task = tasks[index].task;
     // Also when the kernel throws, so that no other task waits for ever.
@@ -183,7 +200,10 @@ void run_attention_backward(const Attention& a, const AttentionResults& results,
         if (progress) report_passed(*progress, 0);
       }
     } finish{task.progress};
-    kernel(a, results, grads, task);
+    split_by_unit(a, task, [&](const AttentionTask& some, bool in_pairs) {
+      (in_pairs ? NJT_FOR_BFLOAT16(attention_backward) : NJT_CURRENT_ISA(attention_backward))(
+          a, results, grads, some);
+    });
   });
 }
 

@@ -1,7 +1,6 @@
 // Copies between tensors, which have any dtype and strides, and scratch memory, where rows have
-// the accumulator's type, lie side by side and are padded with zeros to whole vectors. Only
-// these copies and attention/direct.h know a dtype, so the rest is compiled just for float and
-// double.
+// the accumulator's type, lie side by side and are padded with zeros to whole vectors. Little
+// but these copies knows a dtype, so the rest is compiled just for float and double.
 #pragma once
 
 #include "attention/tile.h"
@@ -156,13 +155,13 @@ NJT_NOINLINE NJT_FLATTEN void read_keys(Rows<T> to, const Array& array, int64_t 
 
 template <class T>
 NJT_NOINLINE NJT_FLATTEN void write_keys(Rows<T> from, const Array& array, int64_t first,
-                                         int64_t count, int64_t head) {
+                                         int64_t count, int64_t head, T factor) {
   with_stored_type<T>(array.dtype, [&](auto stored) NJT_OUTER_LAMBDA {
     auto* start = array.at<decltype(stored)>(first, head);
     const int64_t stride = array.stride[0];
     write_rows(
         from, count, [&](int64_t row) { return start + row * stride; },
-        [](int64_t) { return T(1); });
+        [=](int64_t) { return factor; });
   });
 }
 

@@ -74,6 +74,7 @@ class Column {
     if (a_.slopes.given) subtract_distances(scores);
     if (a_.key_bias.given) add_key_bias(scores);
     if (a_.pair_bias.given) add_pair_bias(scores);
+    if (a_.cell_bias.given) add_cell_bias(scores);
     if (sequence_.ranges) {
       hide_outside_ranges(scores);
     } else {
@@ -87,6 +88,23 @@ class Column {
       T* to = pairs_of(pairs, i);
       for (int64_t key = keys.begin; key < keys.end; ++key) {
         to[key * pairs.stride[2]] = at(tile, key)[i];
+      }
+    }
+  }
+
+  // The same for an (H, cells) array.
+  NJT_NOINLINE void write_cells(const T* tile, const Array& cells) const {
+    int64_t firsts[kLanes<T>];
+    find_cells(cells, firsts);
+    for (int64_t key = keys.begin; key < keys.end; key += kLanes<T>) {
+      const int64_t count = smaller(kLanes<T>, keys.end - key);
+      Vec<T> square[kLanes<T>];
+      NJT_UNROLL for (int i = 0; i < kLanes<T>; ++i) {
+        square[i] = load(at(tile, key + smaller(i, count - 1)));
+      }
+      transpose<T>(square);
+      for (int64_t i = 0; i < real_lanes(); ++i) {
+        store_some(cells.at<T>() + firsts[i] + key, square[i], count);
       }
     }
   }
@@ -214,6 +232,39 @@ class Column {
       NJT_UNROLL for (int i = 0; i < kLanes<T>; ++i) bias[i] = firsts[i][place];
       return bias;
     });
+  }
+
+  // Where each lane meets the tile's first key. Spare lanes repeat the first.
+  NJT_INLINE void find_cells(const Array& cells, int64_t* firsts) const {
+    const int64_t corner = a_.first_cells[sequence_.index] + first_key_;
+    for (int64_t i = 0; i < kLanes<T>; ++i) {
+      const int64_t own = lane + (i < real_lanes() ? i : 0);
+      const int64_t query = block_.first_position + block_.step[own];
+      firsts[i] = block_.head[own] * cells.stride[0] + corner + query * sequence_.keys;
+    }
+  }
+
+  // A query's cells lie along the keys, so a square of them is transposed at a time.
+  NJT_NOINLINE void add_cell_bias(T* scores) const {
+    int64_t firsts[kLanes<T>];
+    find_cells(a_.cell_bias, firsts);
+    for (int64_t key = keys.begin; key < keys.end; key += kLanes<T>) {
+      const int64_t count = smaller(kLanes<T>, keys.end - key);
+      Vec<T> square[kLanes<T>];
+      with_stored_type<T>(a_.cell_bias.dtype, [&](auto stored) NJT_INLINE_LAMBDA {
+        const auto* cells = a_.cell_bias.at<decltype(stored)>() + key;
+        const uintptr_t to_next_column = kLanes<T> * sequence_.keys * sizeof(stored);
+        for (int i = 0; i < kLanes<T>; ++i) {
+          square[i] = load_some(cells + firsts[i], count);
+          const uintptr_t next = reinterpret_cast<uintptr_t>(cells + firsts[i]) + to_next_column;
+          __builtin_prefetch(reinterpret_cast<const void*>(next), 0, 2);
+        }
+      });
+      transpose<T>(square);
+      NJT_UNROLL for (int i = 0; i < kLanes<T>; ++i) {
+        if (i < count) store(at(scores, key + i), load(at(scores, key + i)) + square[i]);
+      }
+    }
   }
 
   NJT_NOINLINE void hide_outside_ranges(T* scores) const {

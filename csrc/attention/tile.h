@@ -12,6 +12,14 @@ template <class T>
 constexpr int kBlockRows = kBlockVectors * kLanes<T>;
 constexpr int kBlockKeys = 128;
 
+// Whether the products take pairs of bfloat16; see operand.h. A scale would round such queries, so
+// it is applied to their products instead. Sequences for the direct route never come to that unit.
+#if defined(NJT_BFLOAT16_PAIRS)
+constexpr bool kInPairs = true;
+#else
+constexpr bool kInPairs = false;
+#endif
+
 // Scrambles 32 bits, or a vector of them. The same as _mix in njt/kernels/attention/inputs.py.
 template <class Bits>
 NJT_INLINE Bits mix(Bits bits) {
@@ -51,6 +59,11 @@ struct alignas(kVectorBytes) QueryBlock {
       const int64_t first = first_position + step[own.begin];
       const int64_t last = first_position + step[own.end - 1];
       seen[vector] = sequence.keys_seen_by({first, last + 1});
+      if constexpr (kInPairs) {  // Whole pairs of keys. The masks hide those that this adds.
+        const Range exact = seen[vector];
+        seen[vector] =
+            Range{exact.begin / 2 * 2, round_up(exact.end, 2)}.within({0, sequence.keys});
+      }
       seen_by_all[vector] = sequence.keys_seen_by({last, first + 1});
     }
     if (sequence.ranges) {

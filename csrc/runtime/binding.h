@@ -51,6 +51,7 @@ class Arguments {
   bool flag();
   std::string text();
   Array array();  // What native.array() returns: None, or (address, dtype, sizes, strides).
+  Array optional_array() { return position_ < count_ ? array() : Array{}; }  // A last argument.
   void finish() const;
 
  private:

@@ -15,7 +15,9 @@
 
 namespace njt {
 
-enum class Isa { kBaseline, kAvx2, kAvx512 };  // Baseline is SSE2 on x86 and NEON on Arm.
+// Baseline is SSE2 on x86 and NEON on Arm. Only attention is built for the last set, which adds
+// the bfloat16 dot product. Other kernels run their AVX-512 code there.
+enum class Isa { kBaseline, kAvx2, kAvx512, kAvx512Bf16 };
 
 Isa current_isa();
 
@@ -33,11 +35,18 @@ Isa current_isa();
 
 #ifdef NJT_HAS_X86_SETS
 #define NJT_CURRENT_ISA(name)                   \
-  (current_isa() == Isa::kAvx512 ? avx512::name \
+  (current_isa() >= Isa::kAvx512 ? avx512::name \
    : current_isa() == Isa::kAvx2 ? avx2::name   \
                                  : baseline::name)
 #else
 #define NJT_CURRENT_ISA(name) baseline::name
+#endif
+
+// The kernel of Isa::kAvx512Bf16, which is never current if the compiler could not build it.
+#ifdef NJT_HAS_BFLOAT16_SET
+#define NJT_FOR_BFLOAT16(name) avx512_bf16::name
+#else
+#define NJT_FOR_BFLOAT16(name) baseline::name
 #endif
 
 }  // namespace njt

@@ -27,6 +27,10 @@ template <class T>
 struct LeftOperand {
   const T* data;
   int64_t row_stride, depth_stride;
+
+  // A subclass may give the elements another meaning.
+  NJT_INLINE static Vec<T> spread(const T* element) { return broadcast(*element); }
+  NJT_INLINE static Vec<T> multiply_add(Vec<T> sum, Vec<T> a, Vec<T> b) { return sum + a * b; }
 };
 
 // The right side of a product. Its rows are read in whole vectors.
@@ -81,9 +85,9 @@ struct StoreSums {
 // One tile of Rows x Vectors vectors of a @ b. Each sum begins as start(place, row), given its
 // place in `out`, and all go to finish(TileSums&). Terms are added in order of depth, so a result
 // does not depend on the shape of its tile.
-template <int Rows, int Vectors, class T, class Start, class Finish>
-NJT_OUTER void multiply_tile(LeftOperand<T> a, RightOperand<T> b, Output<T> out, int64_t depth,
-                             int64_t row, int64_t column, Start start, Finish finish) {
+template <int Rows, int Vectors, class A, class T, class Start, class Finish>
+NJT_OUTER void multiply_tile(A a, RightOperand<T> b, Output<T> out, int64_t depth, int64_t row,
+                             int64_t column, Start start, Finish finish) {
   TileSums<Rows, Vectors, T> tile;
   tile.corner = {out.data + row * out.stride + column, out.stride};
   tile.for_each([&](Vec<T>& sum, T* place, int r, bool)
@@ -95,8 +99,10 @@ NJT_OUTER void multiply_tile(LeftOperand<T> a, RightOperand<T> b, Output<T> out,
     Vec<T> rights[Vectors];
     NJT_UNROLL for (int v = 0; v < Vectors; ++v) rights[v] = load(right + v * kLanes<T>);
     NJT_UNROLL for (int r = 0; r < Rows; ++r) {
-      const Vec<T> factor = broadcast(left[r * a.row_stride]);
-      NJT_UNROLL for (int v = 0; v < Vectors; ++v) tile.sums[r][v] += factor * rights[v];
+      const Vec<T> factor = A::spread(left + r * a.row_stride);
+      NJT_UNROLL for (int v = 0; v < Vectors; ++v) {
+        tile.sums[r][v] = A::multiply_add(tile.sums[r][v], factor, rights[v]);
+      }
     }
   }
   finish(tile);
@@ -107,9 +113,9 @@ struct DoNothing {
 };
 
 // All `rows` of a panel of a @ b that is `Vectors` wide and begins at `column`.
-template <int Vectors, class T, class Start, class Finish, class BeforeTile = DoNothing>
-NJT_OUTER void multiply_panel(LeftOperand<T> a, RightOperand<T> b, Output<T> out, int64_t rows,
-                              int64_t depth, int64_t column, Start start, Finish finish,
+template <int Vectors, class A, class T, class Start, class Finish, class BeforeTile = DoNothing>
+NJT_OUTER void multiply_panel(A a, RightOperand<T> b, Output<T> out, int64_t rows, int64_t depth,
+                              int64_t column, Start start, Finish finish,
                               BeforeTile before_tile = {}) {
   constexpr int kRows = kTileRows<Vectors>;
   for (int64_t row = 0; row < rows;) {
@@ -126,11 +132,10 @@ NJT_OUTER void multiply_panel(LeftOperand<T> a, RightOperand<T> b, Output<T> out
 
 // (rows x depth) @ (depth x columns). The rows of `b` must be readable up to a whole vector.
 // This expands to every shape of tile, so call it from an NJT_FLATTEN function that is not inlined.
-template <int MaxVectors = kTileVectors, class T, class Start, class Finish,
+template <int MaxVectors = kTileVectors, class A, class T, class Start, class Finish,
           class BeforeTile = DoNothing>
-NJT_OUTER void multiply(LeftOperand<T> a, RightOperand<T> b, Output<T> out, int64_t rows,
-                        int64_t columns, int64_t depth, Start start, Finish finish,
-                        BeforeTile before_tile = {}) {
+NJT_OUTER void multiply(A a, RightOperand<T> b, Output<T> out, int64_t rows, int64_t columns,
+                        int64_t depth, Start start, Finish finish, BeforeTile before_tile = {}) {
   for (int64_t column = 0; column < columns; column += MaxVectors * kLanes<T>) {
     const int64_t vectors = divide_up(columns - column, kLanes<T>);
     with_constant<MaxVectors>(vectors, [&](auto width) NJT_OUTER_LAMBDA {

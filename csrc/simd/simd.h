@@ -150,9 +150,14 @@ NJT_INLINE Vec<float> widen(HalfBits bits, BFloat16) {
 }
 
 NJT_INLINE HalfBits narrow(Vec<float> vector, BFloat16) {
+#if defined(NJT_BFLOAT16_PAIRS)
+  return bit_cast<HalfBits>(
+      _mm512_cvtneps_pbh(vector));  // Subnormals become 0, as in its products.
+#else
   const auto bits = bit_cast<Vec<uint32_t>>(vector);
   const auto rounded = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
   return __builtin_convertvector(vector != vector ? broadcast(0x7fc0u) : rounded, HalfBits);
+#endif
 }
 
 NJT_INLINE Vec<float> widen(HalfBits bits, Float16) {

@@ -9,6 +9,8 @@ from njt.kernels import attention as kernels
 from njt.kernels.common import native
 
 KERNELS = [*native.instruction_sets(), "reference"]
+if "avx512_bf16" in KERNELS:  # it runs the other's code for all but tiles of bfloat16
+    KERNELS.remove("avx512")
 # Relative to the largest expected value. Outputs are rounded once, and backward reads them.
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 

@@ -17,7 +17,7 @@ from njt.kernels.segments import (
     segment_softmax,
 )
 
-BACKENDS = ("reference", *native.instruction_sets())
+BACKENDS = ("reference", *native.instruction_sets()[:3])  # only attention has a fourth
 FLOATS = native.FLOATING_DTYPES
 INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 COMPLEX = (torch.complex64, torch.complex128)
