@@ -14,6 +14,7 @@ A column "x peer" is the peer's time over njt's, so above 1 njt is the faster. T
 
 import functools
 import importlib.util
+import itertools
 import math
 import warnings
 from collections.abc import Callable
@@ -298,6 +299,78 @@ def options(report: Report) -> None:
         table.add(f"{name} causal", {"% more": 100 * (seconds["asking"] / seconds["njt"] - 1)})
 
 
+def bfloat16(report: Report) -> None:
+    table = report.table("Attention in bfloat16")
+    if report.device != "cpu":
+        table.note("Only for the CPU.")
+        return
+    minilm = Workload(uniform_lengths(64, 8, 128), 12, 32)
+    for name, workload in {**WORKLOADS, "64 of 8 to 128, 12 x 32": minilm}.items():
+        for causal, backward in itertools.product((False, True), repeat=2):
+            narrow, wide = (
+                Case(workload, "cpu", causal, dtype=torch.bfloat16),
+                Case(workload, "cpu", causal),
+            )
+            ways = {"njt": narrow.njt(), "float32": wide.njt(), "loop": narrow.loop()}
+            check_agreement("loop", *(runner(ways[way], False)() for way in ("njt", "loop")))
+            seconds = report.time({way: runner(ways[way], backward) for way in ways})
+            cells: dict[str, Cell] = {"njt ms": seconds["njt"] * 1e3}
+            cells |= {f"x {peer}": ratio(seconds, peer) for peer in ("float32", "loop")}
+            label = f"{name} {'causal' if causal else 'full'}"
+            table.add(label + (", with backward" if backward else ""), cells)
+
+
+def pair_masks(report: Report) -> None:
+    table = report.table("Attention with a mask or a bias for each pair")
+    longer = Workload(uniform_lengths(8, 128, 512), 8, 64)
+    for name, workload in {"text": WORKLOADS["text"], "8 of 128 to 512": longer}.items():
+        for kind in ("bool mask", "bias", "learned bias"):
+            ways = with_pairs(Case(workload, report.device), kind)
+            check_agreement("loop", *(runner(ways[way], False)() for way in ("njt", "loop")))
+            for backward in (True,) if kind == "learned bias" else (False, True):
+                seconds = report.time({way: runner(ways[way], backward) for way in ways})
+                cells: dict[str, Cell] = {"njt ms": seconds["njt"] * 1e3}
+                cells |= {f"x {peer}": ratio(seconds, peer) for peer in ("loop", "padding")}
+                table.add(f"{name}, {kind}" + (", with backward" if backward else ""), cells)
+
+
+def with_pairs(case: Case, kind: str) -> dict[str, Prepared]:
+    """A bool mask serves all heads, and a bias has its own for each. Each way has them ready."""
+    lengths, heads = case.lengths.tolist(), 1 if kind == "bool mask" else case.workload.heads
+    blocks = [torch.randn(heads, n, n, dtype=case.dtype, device=case.device) for n in lengths]
+    rows, real, _ = case._pad(torch.arange(len(lengths)))
+    padded = torch.stack([F.pad(x, (0, case.longest - x.shape[1]) * 2) for x in blocks])
+    padded = padded.masked_fill(~real[:, None, None], -math.inf)
+    if kind == "bool mask":
+        blocks = [
+            (x > 0) | torch.eye(x.shape[1], dtype=torch.bool, device=x.device) for x in blocks
+        ]
+        padded = padded >= 0
+    packed, learned = njt.nested_tensor(blocks), kind == "learned bias"
+
+    def jagged(x: Tensor) -> Tensor:
+        return njt.nested_tensor_from_jagged(x, case.offsets, max_seqlen=case.longest).transpose(
+            1, 2
+        )
+
+    def ours(q: Tensor, k: Tensor, v: Tensor, mask: Tensor = packed) -> Tensor:
+        out = F.scaled_dot_product_attention(jagged(q), jagged(k), jagged(v), mask)
+        return out.transpose(1, 2).values()
+
+    def loop(q: Tensor, k: Tensor, v: Tensor, *masks: Tensor) -> Tensor:
+        pieces = zip(*(x[None].split(lengths, 1) for x in (q, k, v)), masks or blocks)
+        return torch.cat([case._fused(*qkv, mask[None]) for *qkv, mask in pieces], 1).squeeze(0)
+
+    def padding(q: Tensor, k: Tensor, v: Tensor, mask: Tensor = padded) -> Tensor:
+        return case._fused(q, k, v, mask)
+
+    return {
+        "njt": ([*case.qkv, *[packed] * learned], ours),
+        "loop": ([*case.qkv, *blocks * learned], loop),
+        "padding": ([*(x[rows] for x in case.qkv), *[padded] * learned], padding),
+    }
+
+
 def flex(report: Report) -> None:
     table = report.table("flex_attention with backward, in times the fused call's time")
     workload = WORKLOADS["text"]
@@ -358,4 +431,4 @@ def decode(report: Report, table: Table, key_heads: int) -> None:
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", module="torch.nested")
     sections = {"workloads": workloads, "threads": scaling, "shapes": shapes, "options": options}
-    main(sections | {"flex": flex}, __doc__)
+    main(sections | {"bfloat16": bfloat16, "pairs": pair_masks, "flex": flex}, __doc__)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from njt.core.structure.grid import Grid
 from njt.core.structure.ragged import Ragged
 from njt.kernels.attention.inputs import paged_rows
 from njt.kernels.attention.options import Options
@@ -26,6 +27,14 @@ class Call(NamedTuple):
     sinks: Tensor | None = None  # (H,)
     page_table: Tensor | None = None  # flat. `key_starts` then counts along its pages
     page_size: int = 0
+
+    def with_one_bias(self) -> "Call":
+        """Adds a bias for each key to that for each pair, if there are both."""
+        if self.key_bias is None or self.pair_bias is None:
+            return self
+        keys = Grid.of(self.queries, self.keys, self.pair_bias.shape[1]).minor_rows
+        pair_bias = self.pair_bias + self.key_bias.mT.index_select(1, keys)
+        return self._replace(key_bias=None, pair_bias=pair_bias)
 
     def without_gaps(self) -> "Call":
         assert self.key_starts is not None

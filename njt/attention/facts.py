@@ -168,24 +168,32 @@ def _common_length(call: Call) -> int:
     return queries.max_length if queries.max_length * queries.count == queries.total else 0
 
 
+def _unfused(call: Call) -> tuple[str, ...]:
+    is_used = {
+        "softcap": bool(call.options.softcap),
+        "alibi_slopes": call.alibi_slopes is not None,
+        "attn_mask": call.pair_bias is not None or call.key_bias is not None,
+        "max_scores": call.options.want_max_scores,
+        TRANSFORMS: functorch_is_active() or forward_ad_is_active(),
+    }
+    return tuple([name for name, used in is_used.items() if used])
+
+
 def describe(call: Call, environment: Environment) -> CallFacts:
     slopes = call.alibi_slopes
     pair_mask = call.pair_bias is not None
     learns_slopes = slopes is not None and slopes.requires_grad and torch.is_grad_enabled()
     common_length = _common_length(call) if environment.matrix_units else 0
     if environment.device_type == "cpu" and not (common_length or environment.triton.passed):
-        return CallFacts(pair_mask, learns_slopes, call.q.dtype)
+        facts = CallFacts(pair_mask, learns_slopes, call.q.dtype)
+        if not pair_mask:
+            return facts
+        has_sinks = call.sinks is not None
+        return facts._replace(lse=call.options.want_lse, unfused=_unfused(call), sinks=has_sinks)
     q, k, v, queries, keys, options, *_ = call
     same_lengths = queries is keys
     either_corner = same_lengths or (options.left < 0 and options.right < 0)
     padded_size = max(q.shape[2], v.shape[2]) + 7
-    unfused = {
-        "softcap": bool(options.softcap),
-        "alibi_slopes": slopes is not None,
-        "attn_mask": pair_mask or call.key_bias is not None,
-        "max_scores": options.want_max_scores,
-        TRANSFORMS: functorch_is_active() or forward_ad_is_active(),
-    }
     return CallFacts(
         pair_mask,
         learns_slopes,
@@ -203,7 +211,7 @@ def describe(call: Call, environment: Environment) -> CallFacts:
         may_have_empty=not queries.traced and (queries.may_have_empty or keys.may_have_empty),
         dropout=bool(options.dropout_p),
         lse=options.want_lse,
-        unfused=tuple([name for name, used in unfused.items() if used]),
+        unfused=_unfused(call),
         too_many_rows=any(guard_or_false(t.shape[0] > MOST_TOKENS) for t in (q, k)),
         too_many_elements=environment.cudnn_requested
         and any(guard_or_false(t.shape[0] * q.shape[1] * padded_size > MAX_ROWS) for t in (q, k)),

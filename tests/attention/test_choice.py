@@ -109,7 +109,7 @@ def test_explanations_on_the_cpu():
         assert "not native: njt's C++ kernels" in str(njt.explain_attention(q, k, v))
     with sdpa_kernel(SDPBackend.MATH):
         assert njt.explain_attention(q, k, v).backend == "math"
-    assert njt.explain_attention(q, k, v, attn_mask=q @ k.mT).backend == "math"
+    assert njt.explain_attention(q, k, v, attn_mask=q @ k.mT).backend == "native"
 
 
 def test_the_order_given_to_sdpa_kernel_is_followed(monkeypatch):

@@ -314,6 +314,28 @@ def attention_qkvpacked_backward(draw):
     return backward_of(attention_qkvpacked, draw)
 
 
+def pair_attention(draw):
+    dtype, key_heads, group = draw.choice(FLOATS), draw.randint(1, 2), draw.choice([1, 1, 3])
+    rows = draw.lengths(draw.choice([2, 150, 300]), draw.size(4))
+    cols = draw.choice([rows, draw.lengths(600, len(rows))])
+    size, value_size, heads = draw.size(70), draw.size(70), key_heads * group
+    q = draw.tensor((sum(rows), heads, size), dtype)
+    k, v = (draw.tensor((sum(cols), key_heads, width), dtype) for width in (size, value_size))
+    shape = draw.choice([1, heads]), sum(height * width for height, width in zip(rows, cols))
+    bias = draw.tensor(shape, draw.choice([dtype, torch.promote_types(dtype, torch.float32)]))
+    if draw.flag():
+        bias = bias.masked_fill(bias > 0, -math.inf)
+    options = attention_options(draw, dtype, len(rows), len(k), heads)[2:]
+    return q, k, v, bias, draw.offsets(rows), draw.offsets(cols), *options
+
+
+def pair_attention_backward(draw):
+    args = pair_attention(draw)
+    with native.use("reference"):
+        results = [draw.strided(result) for result in ops.pair_attention(*args)]
+    return draw.tensor(results[0].shape, results[0].dtype), *results, *args, draw.flag()
+
+
 def flex_attention(draw):
     """Key ranges and biases for pairs, which reach the kernel by no op."""
     dtype, key_heads, group = draw.choice(FLOATS[:2]), draw.randint(1, 2), draw.choice([1, 1, 3])
@@ -348,7 +370,7 @@ CASES = [
     *(image_conv, image_conv_weight, image_max_pool),
     *(segment_matmul, segment_contract, pair_product, pair_apply),
     *(attention, attention_backward, attention_qkvpacked, attention_qkvpacked_backward),
-    flex_attention,
+    *(pair_attention, pair_attention_backward, flex_attention),
 ]
 
 

@@ -9,22 +9,29 @@ from dataclasses import dataclass
 from typing import Any
 
 from njt.attention.call import Call
-from njt.attention.facts import CallFacts, Environment, trains
-from njt.kernels.attention import attention, attention_qkvpacked
+from njt.attention.facts import TRANSFORMS, CallFacts, Environment, trains
+from njt.kernels.attention import attention, attention_qkvpacked, pair_attention
 from njt.kernels.attention.ops import Results, needs_grad
 from njt.kernels.attention.regimes import MOST_HEAD_SIZE
 from njt.kernels.common import triton_switch
+
+_NOT_WITH_PAIRS = "alibi_slopes", "max_scores", TRANSFORMS
 
 
 @dataclass
 class _OwnBackend:
     kernel_reasons: Callable[[CallFacts, Environment], Iterable[str]]
     needs_adjacent_features: bool = False  # or it copies the operand, gaps and all
+    takes_pair_masks: bool = False
 
     def unsupported_reasons(self, facts: CallFacts, environment: Environment) -> Iterator[str]:
         yield from self.kernel_reasons(facts, environment)
-        if facts.pair_mask:
+        if facts.pair_mask and not self.takes_pair_masks:
             yield "it has no attn_mask that varies with the query"
+        elif facts.pair_mask:
+            lacking = [name for name in facts.unfused if name in _NOT_WITH_PAIRS]
+            if lacking := [*lacking, *["lse"] * facts.lse, *["sinks"] * facts.sinks]:
+                yield f"with a mask for each pair it has no {' or '.join(lacking)}"
         if facts.learns_slopes:
             yield "it gives no gradient for alibi_slopes"
 
@@ -34,9 +41,12 @@ class _OwnBackend:
         # Backward has no pages, and makes gradients of the buffers' size even if none is wanted.
         if trains(call) and (call.page_table is not None or not needs_grad(call.k, call.v)):
             return False
-        return call.key_bias is None  # which has a row for each real key
+        return call.key_bias is None and call.pair_bias is None  # which hold only the real keys
 
     def run(self, call: Call) -> Results:
+        if (bias := call.with_one_bias().pair_bias) is not None:
+            offsets = call.queries.offsets, call.keys.offsets
+            return pair_attention(call.q, call.k, call.v, bias, *offsets, call.options), None, None
         extras: dict[str, Any] = {
             "alibi_slopes": call.alibi_slopes,
             "key_bias": call.key_bias,
@@ -68,6 +78,6 @@ def _triton_reasons(facts: CallFacts, environment: Environment) -> Iterator[str]
         yield "it takes fewer than 2^30 rows"
 
 
-native = _OwnBackend(_native_reasons)
+native = _OwnBackend(_native_reasons, takes_pair_masks=True)
 triton = _OwnBackend(_triton_reasons, needs_adjacent_features=True)
 tiled = _OwnBackend(lambda facts, environment: ())

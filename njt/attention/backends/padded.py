@@ -7,7 +7,6 @@ import torch
 from njt.attention.backends.own import tiled
 from njt.attention.call import Call
 from njt.attention.facts import TRANSFORMS, CallFacts, Environment
-from njt.core.structure.grid import Grid
 from njt.kernels.attention import padded_attention
 from njt.kernels.attention.ops import Results
 
@@ -29,16 +28,12 @@ def reads_gaps(call: Call) -> bool:
 
 def run(call: Call) -> Results:
     operands = call.q, call.k, call.v, call.queries.offsets, call.keys.offsets, call.options
-    key_bias, pair_bias = call.key_bias, call.pair_bias
-    if key_bias is not None and pair_bias is not None:
-        keys = Grid.of(call.queries, call.keys, pair_bias.shape[1]).minor_rows
-        pair_bias = pair_bias + key_bias.mT.index_select(1, keys)
-        key_bias = None
+    call = call.with_one_bias()
     out = padded_attention(
         *operands,
         alibi_slopes=call.alibi_slopes,
-        key_bias=key_bias,
-        pair_bias=pair_bias,
+        key_bias=call.key_bias,
+        pair_bias=call.pair_bias,
         sinks=call.sinks,
     )
     return out, None, None

@@ -5,6 +5,7 @@ from njt.kernels.attention.differentiable import differentiable_attention
 from njt.kernels.attention.ops import attention, attention_qkvpacked
 from njt.kernels.attention.options import Options
 from njt.kernels.attention.padded import padded_attention
+from njt.kernels.attention.pairs import pair_attention
 
 __all__ = [
     "Options",
@@ -13,4 +14,5 @@ __all__ = [
     "cuda_attention",
     "differentiable_attention",
     "padded_attention",
+    "pair_attention",
 ]

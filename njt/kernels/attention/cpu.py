@@ -13,13 +13,14 @@ from njt.kernels.common.native import array
 
 
 class Pattern(NamedTuple):
-    """What flex attention adds to the options.
+    """What flex attention and a mask of pairs add to the options.
 
     Attributes:
         key_ranges: int64 (Tq, 2), contiguous: the first key that each query sees, and one past its
             last. Within a sequence neither may fall. They take the window's place.
         pair_bias: (B, H, keys, queries) for the longest sequences, in the accumulator's dtype. It
-            is read fastest with adjacent queries. -inf hides a key.
+            is read fastest with adjacent queries. -inf hides a key. Or (H, cells), with adjacent
+            cells, as `pair_attention` takes it.
     """
 
     key_ranges: Tensor | None = None
@@ -30,12 +31,17 @@ _NO_PATTERN = Pattern()
 
 
 def forward(
-    inputs: Inputs, out: Tensor, lse: Tensor, max_scores: Tensor, pattern: Pattern = _NO_PATTERN
+    inputs: Inputs,
+    out: Tensor,
+    lse: Tensor,
+    max_scores: Tensor,
+    pattern: Pattern = _NO_PATTERN,
+    totals: Tensor | None = None,
 ) -> None:
-    """Fills `out`, `lse` and `max_scores`, as if there were no sinks."""
+    """Fills `out`, `lse`, `max_scores` and the `totals` of the weights, as if without sinks."""
     options = inputs.options
     statistics = lse if options.want_lse else None, max_scores if options.want_max_scores else None
-    _run(native.C.attention_forward, inputs, *pattern, out, *statistics)
+    _run(native.C.attention_forward, inputs, *pattern, out, *statistics, totals=totals)
 
 
 def heads_first(
@@ -75,15 +81,17 @@ def backward(
     *grads: Tensor | None,
     pattern: Pattern = _NO_PATTERN,
     for_pairs: Tensor | None = None,
+    totals: Tensor | None = None,
 ) -> None:
     """Fills the gradients of q, k, v and, unless that is None, `key_bias`.
 
-    `for_pairs` must hold zeros, and gets the gradient of `pair_bias`.
+    `for_pairs` must hold zeros, and gets the gradient of `pair_bias`. With `totals`, the `lse` of
+    `incoming` holds the highest scores.
     """
-    _run(native.C.attention_backward, inputs, *pattern, *incoming, *grads, for_pairs)
+    _run(native.C.attention_backward, inputs, *pattern, *incoming, *grads, for_pairs, totals=totals)
 
 
-def _run(kernel: Any, inputs: Inputs, *tensors: Tensor | None) -> None:
+def _run(kernel: Any, inputs: Inputs, *tensors: Tensor | None, totals: Tensor | None) -> None:
     """In the order of `read_attention` in csrc/attention/attention.cpp."""
     q, k, v, q_offsets, k_offsets, k_lengths, slopes, bias, seed, options = inputs[:10]
     pages, page_size = (inputs.page_table, inputs.page_size)
@@ -108,4 +116,5 @@ def _run(kernel: Any, inputs: Inputs, *tensors: Tensor | None) -> None:
         options.dropout_p,
         *map(array, tensors),
         torch.get_num_threads(),
+        array(totals),
     )

@@ -43,8 +43,9 @@ def differentiable_attention(
     """
     seed = draw_seed(options.dropout_p, q)
     inputs = Inputs(q, k, v, q_offsets, k_offsets, k_lengths, alibi_slopes, key_bias, seed, options)
-    inputs._replace(sinks=sinks, pair_bias=pair_bias).check()
-    out, lse, max_scores = _attend(inputs, pair_bias)
+    inputs = inputs._replace(sinks=sinks, pair_bias=pair_bias)
+    inputs.check()
+    out, lse, max_scores = attend_to_all_scores(inputs)
     if sinks is not None:
         out, lse = absorb(out, lse, sinks)
     out = out.to(q.dtype).contiguous()
@@ -86,11 +87,11 @@ def _cells(inputs: Inputs, k_offsets: Tensor, count: int | None) -> _Cells:
     return once_for_batch([q_offsets, k_offsets], key, plan, lambda c: 4 * len(c.row) <= MOST_KEPT)
 
 
-def _attend(inputs: Inputs, pair_bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    """The output, lse and max_scores, all in the accumulator's dtype."""
+def attend_to_all_scores(inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
+    """The output, lse and max_scores, all in the accumulator's dtype, without sinks."""
     q, k, v, q_offsets, k_offsets = inputs[:5]
     rows, heads, _ = q.shape
-    key_bias = inputs.key_bias
+    key_bias, pair_bias = inputs.key_bias, inputs.pair_bias
     if inputs.k_lengths is not None:
         k_offsets = offsets_of(inputs.key_lengths())
         owners = segment_ids(k_offsets, read_size(k_offsets[-1]))

@@ -100,6 +100,12 @@ def forward(inputs: Inputs) -> Results:
     )
 
 
+def forward_with_totals(inputs: Inputs) -> Results:
+    tile, queries, _ = _whole_tile(inputs)
+    out, highest, totals = map(queries.packed, tile.forward_with_totals())
+    return out, highest.squeeze(2), totals.squeeze(2)
+
+
 def backward(inputs: Inputs, incoming: Incoming, want_bias_grad: bool) -> Results:
     tile, queries, keys = _whole_tile(inputs)
     spare: list[Any] = [None if tensor is None else _with_spare_row(tensor) for tensor in incoming]

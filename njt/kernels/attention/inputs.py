@@ -31,7 +31,7 @@ class Inputs(NamedTuple):
     sinks: Tensor | None = None
     page_table: Tensor | None = None
     page_size: int = 0
-    pair_bias: Tensor | None = None  # (H or 1, cells). Only `padded_attention` reads it
+    pair_bias: Tensor | None = None  # (H or 1, cells). `attention` itself has none
 
     @property
     def key_count(self) -> int:

@@ -199,8 +199,8 @@ class _OpPair:
         inputs.check()
         q, accumulator = inputs.q, inputs.accumulator
         rows, heads, _ = q.shape
-        _check_results((rows, heads, inputs.v.shape[2]), q.dtype, incoming.grad_out, incoming.out)
-        _check_results((rows, heads), accumulator, incoming.grad_lse, incoming.lse)
+        check_results((rows, heads, inputs.v.shape[2]), q.dtype, incoming.grad_out, incoming.out)
+        check_results((rows, heads), accumulator, incoming.grad_lse, incoming.lse)
         operands = args[len(incoming) : len(incoming) + self.grad_count]
         bias_shape = inputs.k.shape[0] if want_bias_grad else 0, heads
         return [*((operand.shape, q.dtype) for operand in operands), (bias_shape, accumulator)]
@@ -273,7 +273,7 @@ class _PackedOpPair(_OpPair):
         return torch.stack(for_qkv, 1), for_bias
 
 
-def _check_results(
+def check_results(
     shape: tuple[int, ...], dtype: torch.dtype, grad: Tensor | None, result: Tensor
 ) -> None:
     def message() -> str:

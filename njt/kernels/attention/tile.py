@@ -83,11 +83,16 @@ class ScoreTile:
 
     def forward(self) -> tuple[Tensor, Tensor, Tensor]:
         """The output, lse and max_scores."""
+        out, highest, total = self.forward_with_totals()
+        return out, torch.where(highest == math.inf, highest, highest + total.log()), highest
+
+    def forward_with_totals(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The output, max_scores, and the sums of e^(score - max_score)."""
         highest = self.scores.amax(-1, keepdim=True)
         weights = self._weights(highest)
         total = weights.sum(-1, keepdim=True)
         out = self._dropped(weights) @ self.keys.v / torch.where(total == 0, 1, total)
-        return out, torch.where(highest == math.inf, highest, highest + total.log()), highest
+        return out, highest, total
 
     def backward(
         self, grad_out: Tensor, grad_lse: Tensor | None, out: Tensor, lse: Tensor
