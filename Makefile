@@ -12,7 +12,8 @@ export NJT_REQUIRE_KERNELS := 1
 
 .PHONY: demo test test-core test-compile-all test-inductor test-properties test-programs test-install \
   test-triton test-triton-all gpu-report test-waits test-clang test-abi3 sweep sweep-models \
-  sweep-modalities lint sanitize neon bench
+  sweep-modalities lint sanitize neon bench \
+  test-release docs
 
 demo: $(VENV)/njt-$(TORCH).stamp
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -60,6 +61,10 @@ test-programs: $(VENV)/test-$(TORCH).stamp
 test-install: $(VENV)/torch-$(TORCH).stamp
 	tests/install/run.sh no-compiler $(BIN)/python
 
+# Installs the last commit from a wheel and from a git URL, and runs the tutorial with each.
+test-release: $(VENV)/test-$(TORCH).stamp
+	tests/install/run.sh release $(BIN)/python
+
 CLANG ?= clang++
 test-clang: $(VENV)/test-$(TORCH).stamp
 	CXX=$(CLANG) tests/install/run.sh kernels $(BIN)/python
@@ -95,6 +100,10 @@ lint: $(VENV)/lint-$(TORCH).stamp
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	git ls-files '*.cpp' '*.h' | xargs $(BIN)/clang-format --dry-run --Werror
+
+# The searchable site, in build/site. A broken link or anchor fails the build.
+docs: $(VENV)/docs-$(TORCH).stamp
+	$(BIN)/python -m mkdocs build
 
 FUZZ_SECONDS ?= 120
 sanitize: $(VENV)/test-$(TORCH).stamp

@@ -10,7 +10,7 @@ import torch
 import njt
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 PUBLIC = {
     f"{module.__name__}.{name}": getattr(module, name)
     for module in (njt, njt.data, njt.distributed, njt.hf)
@@ -61,4 +61,4 @@ def test_each_public_name_has_an_example_that_runs(name):
 
 def test_the_reference_lists_every_public_name():
     reference = (ROOT / "docs" / "api.md").read_text()
-    assert [name for name in njt.__all__ if f"`njt.{name}" not in reference] == []
+    assert [name for name in PUBLIC if f"`{name}`" not in reference] == []

@@ -70,7 +70,7 @@ OPS = [
     *(Op(cast, given(), differentiable=cast in CASTS[:4], domain=(0, 9)) for cast in CASTS),
     *(Op(cast, given(), differentiable=False) for cast in ("cfloat", "cdouble")),
     Op("chalf", given(), title="chalf", call=lambda x: x.chalf().cfloat(), differentiable=False),
-    Op("__iter__", iterate, title="iteration", call=lambda x: [*x], marks=[SEVERAL_VIEWS]),
+    Op("__iter__", iterate, title="iter(x)", call=lambda x: [*x], marks=[SEVERAL_VIEWS]),
     Op("contiguous", alone, layouts=EVERY_ORDER),
     Op("clone", alone, layouts=EVERY_ORDER),
     Op("to_padded_tensor", to_padded, call=lambda x, *args: x.to_padded_tensor(*args),

@@ -146,7 +146,7 @@ WITH_MAX_SEQLEN = [
     Allowed(
         "`x[i]`, `unbind`, iteration, and ops that run once per sequence",
         "Each sequence gets a shape of its own",
-        "x[i]; x[i] = v; select; unbind; iteration; fft; linalg.factorizations",
+        "x[i]; x[i] = v; select; unbind; iter(x); fft; linalg.factorizations",
         _ONCE + r"sequences\.",
     ),
     Allowed(

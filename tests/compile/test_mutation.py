@@ -139,7 +139,7 @@ def test_a_change_that_a_graph_makes_with_other_strides(name, build, target):
     check = partial(assert_like_dense, lambda x: graph(x * 2), lambda x: inner(x * 2), build=build)
     unseen = (name, build) in (("values", strided), ("transposed values", packed))
     if unseen and target == "input" and WHOLE and torch.__version__ >= "2.14":
-        with pytest.raises(AssertionError, match="wrapped outputs"):  # see docs/compile.md
+        with pytest.raises(AssertionError, match="wrapped outputs"):  # see docs/limits.md
             check()
     elif "values" in name and target == "input" and not WHOLE:
         with pytest.raises(Exception, match="Use the out-of-place op"):

@@ -4,6 +4,7 @@
 #   tests/install/run.sh no-compiler PYTHON   without a compiler; PYTHON has torch
 #   tests/install/run.sh kernels PYTHON       with $CXX, then tests/kernels; PYTHON has pytest too
 #   tests/install/run.sh abi3 NEW OLD         a wheel built on the Python NEW, and run on OLD
+#   tests/install/run.sh release PYTHON       the tutorial, from a wheel and from a git URL
 set -eu
 cd "$(dirname "$0")/../.."
 work=$(mktemp -d)
@@ -62,8 +63,22 @@ case ${1-} in
     install "$work"/njt-*-abi3-*.whl
     "$python" -I tests/install/check_extension.py
     ;;
+  release)
+    borrow_packages "$2"
+    git clone --quiet . "$work/clone"
+    url=git+file://$PWD@$(git rev-parse HEAD)
+    cd "$work"
+    "$python" -m pip wheel --no-deps --wheel-dir . ./clone
+    for source in njt-*.whl "$url"; do
+      install "$source"
+      "$python" -I clone/tests/install/check_tutorial.py clone/docs/tutorial.md
+      # Python that starts in a clone imports the source folder, and must still find the kernels.
+      (cd clone && "$python" -c 'from njt.kernels.common import native; assert native.available()')
+      "$python" -m pip uninstall --yes njt
+    done
+    ;;
   *)
-    sed -n '2,6s/^# \{0,1\}//p' "tests/install/run.sh" >&2
+    sed -n '2,7s/^# \{0,1\}//p' "tests/install/run.sh" >&2
     exit 2
     ;;
 esac

@@ -51,7 +51,7 @@ class LanguageModel(nn.Module):
 
 
 def assert_single_process_gradients(model, prepare):
-    """Trains on each rank's own batch, with the loss weighted as docs/integrations.md shows."""
+    """Trains on each rank's own batch, with the loss weighted as docs/distributed.md shows."""
     alone = copy.deepcopy(model)
     parallel = prepare(model)
     for step in STEPS:
