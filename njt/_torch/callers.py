@@ -181,9 +181,14 @@ def users_line() -> str:
     return ""
 
 
+def users_frame() -> FrameType:
+    """The frame of the code that called njt."""
+    return next(_outside_njt())[0]
+
+
 def users_instruction() -> str:
     """The name of the bytecode that called njt, such as "CONTAINS_OP"."""
-    frame, _ = next(_outside_njt())
+    frame = users_frame()
     return dis.opname[frame.f_code.co_code[frame.f_lasti]]
 
 

@@ -1,5 +1,6 @@
 """Sends a call to its rule, or else its decomposition, or else runs it for each sequence."""
 
+import contextlib
 import dataclasses
 
 import torch
@@ -24,7 +25,7 @@ from njt.vectorize.call import (
 )
 from njt.vectorize.containers import leaves, mapped
 from njt.vectorize.copies import after_a_change, before_a_change
-from njt.vectorize.rules import constants, distributed, masks, scores, whole_batch
+from njt.vectorize.rules import constants, distributed, loops, masks, scores, whole_batch
 from njt.vectorize.rules.fallback import without_a_rule
 from njt.vectorize.rules.questions import QUESTIONS
 from njt.vectorize.state import ANOTHER_CALL, ScopeState, current
@@ -76,6 +77,9 @@ def dispatch(scope: ScopeState, op: Op, args: tuple, kwargs: dict[str, Argument]
 
 
 def _on_shared_tensors(scope: ScopeState, call: Call) -> Argument:
+    if scope.taken_apart:
+        with contextlib.suppress(Declined):
+            return loops.join(call)
     targets = _targets(call)
     if targets:
         return _changing(scope, targets, lambda _: call.op(*call.args, **call.kwargs), call)
@@ -229,6 +233,11 @@ def _by_the_rules(call: Call) -> Argument:
     )
     if distributed.is_a_collective(call) and (call.is_in_place or any(map(differs, call.found))):
         return distributed.collective(call)
+    if name in loops.TAKE_APART or current().taken_apart:
+        try:
+            return loops.in_a_loop(call)
+        except Declined:
+            loops.require_no_foreign_write(call)
     if has_totals:
         rules = RULES_WITH_TOTALS.get(name, [])
     else:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from njt.vectorize.call import Argument
     from njt.vectorize.copies import Copy
     from njt.vectorize.values.base import ScopedTensor
-    from njt.vectorize.values.batch_total import Traits
+    from njt.vectorize.values.batch_total import Owner, Traits
     from njt.vectorize.values.length import Length
 
 ANOTHER_CALL = (
@@ -84,6 +84,9 @@ class ScopeState:
         self.leak: str | None = None  # how a count of all tokens became a plain number
         self.knows_the_count = False  # the batch size, or a total, became a plain number
         self.reads_as_alone = False  # `x.max()` or `x[0]` gave each sequence its own
+        self.has_read_the_first = False  # it was `x[0]`
+        self.taken_apart: set[int] = set()  # the sizes of the batches that Python has looped over
+        self.read: dict[int, set[int]] = {}  # by those, the sequences whose lengths it has seen
         self.has_unnamed_rows = False  # so a dim of B rows may be the batch dim, or not
         self.counts: list[Size] = []  # of the batches that sequences were taken from or put in
         self.is_reordered = False  # two of those are equally large, so the count tells nothing
@@ -99,12 +102,25 @@ class ScopeState:
     def note_a_question(self, size: Argument, other: Argument) -> None:
         """Python compares a size with `other`, or with None takes its value."""
 
+    def note_a_read(self, owner: Owner) -> None:
+        """Python gets plain numbers from one sequence, which may tell its length."""
+        if any(not _has_equal_lengths(batch) for batch in owner.batches):
+            self.read.setdefault(owner.count, set()).add(owner.index)
+
     def reopened(self) -> Current:
         """For njt's own code: this scope's values may be used, and no call is redirected."""
         return Current(self)
 
     def require_keys_kept(self) -> None:
-        """A size equals no plain int as a key. That suits a cache, but not a table of cases."""
+        """When the code has run. It may have used a length in a way that no call has shown."""
+        for count, read in self.read.items():
+            if len(read) < count:
+                raise RuntimeError(
+                    f"njt.vectorize: Python read the sizes or values of sequence {min(read)}, but "
+                    f"not of sequence {min(set(range(count)) - read)}, so one length could pass "
+                    "for all. Take the length from x.shape, or pass split=True"
+                )
+        # A size equals no plain int as a key. That suits a cache, but not a table of cases.
         self.lengths.clear()
         is_kept = all(any(size() is not None for size in sizes) for sizes in self.keys.values())
         if not (is_kept and all(self.looked_for.values())):
@@ -116,6 +132,11 @@ class ScopeState:
     def require_the_whole_batch(self, what: str) -> None:
         if self.is_group:
             raise CannotSplit(f"{what}, so njt.vectorize cannot run the sequences in groups")
+
+
+def _has_equal_lengths(batch: Argument) -> bool:
+    parts = map(batch._layout.ragged_at, batch._layout.dims)
+    return all(ragged.min_length == ragged.max_length for ragged in parts)
 
 
 def current() -> ScopeState:

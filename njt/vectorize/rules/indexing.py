@@ -327,6 +327,7 @@ def _prepared(call: Call) -> tuple[Argument, list[Argument], bool]:
     is_itself = type(item) is int and item in (0, -1) and is_literally(size, 1)
     is_itself = is_itself and (not is_regular(x) or is_literally(x.count, 1))
     current().reads_as_alone |= is_itself
+    current().has_read_the_first |= is_itself
     return x, items, is_itself and not any(map(axis_of, items))
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from njt._torch.autograd import any_requires_grad, in_backward
+from njt._torch.bytecode import caller_is_in_a_loop
 from njt._torch.dispatch import without_any_torch_function
 from njt.core.tensor import JaggedTensor
 from njt.vectorize import checkpoint
@@ -48,13 +49,19 @@ def _answers(names: str) -> Callable[[Rule], Rule]:
     return register
 
 
+def _sizes_for_python(x: Tensor) -> list[Argument]:
+    if type(x) is BatchTotal and x.traits.owner is not None:
+        current().note_a_read(x.traits.owner)
+    return shape_of(x)
+
+
 def size_of(x: Tensor, dim: int | None = None) -> Argument:
-    sizes = shape_of(x)
+    sizes = _sizes_for_python(x)
     return torch.Size(sizes) if dim is None else sizes[dim]
 
 
 QUESTIONS["shape"] = QUESTIONS["size"] = lambda call: size_of(call.args[0], call.argument(1, "dim"))
-QUESTIONS["numel"] = QUESTIONS["nelement"] = lambda call: math.prod(shape_of(call.args[0]))
+QUESTIONS["numel"] = QUESTIONS["nelement"] = lambda call: math.prod(_sizes_for_python(call.args[0]))
 QUESTIONS["dim"] = QUESTIONS["ndimension"] = QUESTIONS["ndim"] = lambda call: call.args[0].ndim
 QUESTIONS["is_nested"] = lambda call: False
 QUESTIONS["is_same_size"] = lambda call: shape_of(call.args[0]) == shape_of(call.args[1])
@@ -93,7 +100,7 @@ def _of_the_memory(call: Call) -> Argument:
 def _len(call: Call) -> int:
     if call.args[0].ndim == 0:
         raise TypeError("len() of a 0-d tensor")
-    size = shape_of(call.args[0])[0]
+    size = _sizes_for_python(call.args[0])[0]
     current().has_unnamed_rows |= is_count(size)
     if getattr(call.args[0], "is_known_as_packed", False) and not current().is_group:
         return batch_value(size)
@@ -128,6 +135,9 @@ def _as_python(call: Call) -> Argument:
 
 def _of_a_total(call: Call, x: BatchTotal, is_a_number: bool) -> Argument:
     scope, traits, value = current(), x.traits, call.run_on(dense_form)
+    if x.owner is not None and (x.owner.batches or caller_is_in_a_loop()):
+        scope.note_a_read(x.owner)
+        return value
     if traits.is_positions and not traits.is_arange:
         return value
     if call.name == "item" and type(value) in (int, float):

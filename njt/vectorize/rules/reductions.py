@@ -40,8 +40,8 @@ from njt.vectorize.values.per_sequence import (
 )
 
 ONE_AT_A_TIME = (
-    "under njt.vectorize a batch cannot be taken apart, because the code could then use one "
-    "sequence's length for all. Use njt.map(fn, x), or pass split=True to njt.vectorize"
+    "a batch cannot be taken apart in a compiled graph, or in one group of a split batch. Call "
+    "the function eagerly, or use njt.map(fn, x)"
 )
 _JOINS = ("cat", "concat", "concatenate")
 _REARRANGE = frozenset(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from torch import Tensor
 from njt.core.scope import thread
 from njt.core.structure.sizes import guard_or_false
 from njt.vectorize.call import Argument, Call
-from njt.vectorize.values.base import ScopedTensor, changes_to, linked
+from njt.vectorize.values.base import ScopedTensor, changes_to, linked, memory_of
 from njt.vectorize.values.count import counted
 from njt.vectorize.values.length import Length
 from njt.vectorize.values.per_sequence import differs, shape_of
@@ -35,6 +35,21 @@ class Origins(NamedTuple):
 SEVERAL, NONE = -1, -2
 
 
+class Owner(NamedTuple):
+    """The one sequence that a total depends on, as `x[i]` does.
+
+    Attributes:
+        index, count: Its place in the batch, and the number of sequences there.
+        batches: The jagged tensors that the total was taken from. Its sizes may be their lengths.
+        view_of: Whose memory the total has, unless that is its own.
+    """
+
+    index: int  # type: ignore[assignment]
+    count: int  # type: ignore[assignment]
+    batches: tuple[Tensor, ...] = ()
+    view_of: Literal["batch", "shared"] | None = None
+
+
 @dataclasses.dataclass(frozen=True, slots=True)
 class Traits:
     """How a total came about.
@@ -47,6 +62,7 @@ class Traits:
         mixed: It looks like a result for each sequence, and is none. This says why. It may go
             into a loss, but cannot be returned.
         is_a_sum: It is the sum of what each sequence gives alone.
+        owner: It comes from this sequence only.
     """
 
     is_pooled: bool = False
@@ -55,6 +71,7 @@ class Traits:
     is_arange: bool = False
     mixed: str | None = None
     is_a_sum: bool = False
+    owner: Owner | None = dataclasses.field(default=None, compare=False)
 
 
 class BatchTotal(ScopedTensor):
@@ -78,6 +95,15 @@ class BatchTotal(ScopedTensor):
         is_fresh = self._origins is not None and self._origins[1] == changes_to(self)
         return self._origins[0] if is_fresh else None  # type: ignore[index]
 
+    @property
+    def owner(self) -> Owner | None:
+        """None once another sequence's data has been written to its memory."""
+        owner, written = self.traits.owner, self.scope.totals_in
+        if owner is None or self.traits.mixed:
+            return None
+        with self.scope.reopened():
+            return None if written and memory_of(self) in written else owner
+
     def note_origins(self, origins: Origins | None) -> None:
         self._origins = None if origins is None else (origins, changes_to(self))
 
@@ -99,6 +125,8 @@ class BatchTotal(ScopedTensor):
         return self.unwrap()
 
     def size(self, dim: int | None = None) -> Argument:
+        if thread.active is self.scope and self.traits.owner is not None:
+            self.scope.note_a_read(self.traits.owner)
         if thread.scope is not self.scope:
             with self.scope.reopened():
                 return self.size(dim)

@@ -1,0 +1,225 @@
+"""Python loops over the batch."""
+
+import itertools
+
+import numpy
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.utils.rnn import pad_sequence
+from torch.testing import assert_close
+
+import njt
+from tests.support.alone import LENGTH_SETS, assert_as_alone, gradients_of, is_served
+
+WEIGHT = torch.randn(4, 3, generator=torch.Generator().manual_seed(0), requires_grad=True)
+
+
+def sequences(lengths=LENGTH_SETS[0]):
+    return [torch.randn(n, 4, requires_grad=True) for n in lengths]
+
+
+def log_probabilities(logits):
+    """As TRL computes them, to save memory."""
+    labels, picked = logits.argmin(-1), []
+    for row, row_labels in zip(logits, labels, strict=True):
+        picked.append(F.log_softmax(row, dim=-1).gather(-1, row_labels.unsqueeze(-1)).squeeze(-1))
+    return torch.stack(picked) - torch.stack([torch.logsumexp(row, dim=-1) for row in logits])
+
+
+def rotary_positions(x):
+    """As Qwen-VL numbers the runs of text and of patches."""
+    kinds, mask = (x[..., 0] > 0).long(), torch.ones(x.shape[:2])
+    positions, ends = torch.zeros(3, x.shape[0], x.shape[1]), []
+    for i, row in enumerate(x):
+        runs = itertools.groupby(kinds[i][mask[i] == 1].tolist())
+        own = torch.cat([torch.arange(len(list(run))).float() for _, run in runs])
+        positions[..., i, mask[i] == 1] = own.expand(3, -1)
+        ends.append(own.max() + 1 - len(row))
+    return x * positions.sum(0)[..., None] + torch.tensor(ends)[:, None, None] * x
+
+
+def assigned(x):
+    out = torch.zeros_like(x)
+    for i in range(x.shape[0]):
+        out[i] = x[i].cumsum(0) / len(x[i])
+        out[i, 1:] += x[i, :-1]
+        out[i][0] *= 2
+    return out
+
+
+def changed_in_place(x):
+    y = x * 2
+    for i in range(len(x)):
+        y[i].mul_(y[i].shape[0])
+    return y.sum(1) + y[:, -1]
+
+
+def through_a_buffer_of_rows(x):
+    out = torch.zeros(len(x), 4)
+    for i, row in enumerate(x):
+        out[i] = row.mean(0)
+    return x - out[:, None]
+
+
+def with_a_helper(x):
+    def one(i):
+        return x[i].flip(0) * x.mean(1)[i]
+
+    return torch.stack([one(i) for i in range(len(x))])
+
+
+def up_to_a_count(x):
+    counts = (x[..., 0] > 0).sum(1).clamp(min=1)
+    return torch.stack([x[i, : counts[i]].sum(0) * counts[i].item() for i in range(len(x))])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        log_probabilities,
+        rotary_positions,
+        assigned,
+        changed_in_place,
+        through_a_buffer_of_rows,
+        with_a_helper,
+        up_to_a_count,
+        lambda x: torch.stack([row @ WEIGHT for row in x.unbind(0)]).softmax(1),
+        lambda x: torch.stack([row @ row.T for row in x]).softmax(-1).amax(1),
+        lambda x: x + torch.stack([row.sum(0) for row in x])[:, None],
+        lambda x: x + torch.stack([row.flip(0) for row in x], 1).transpose(0, 1),
+        lambda x: x + torch.cat([row[None] * 2 for row in x]),
+        lambda x: x + torch.cat([row.cumsum(0) for row in x]).view(x.shape),
+        lambda x: x + pad_sequence([row.tanh() for row in x], batch_first=True),
+        lambda x: x * torch.tensor([row.max() for row in x.detach()])[:, None, None],
+        lambda x: x + torch.stack([torch.arange(len(row)) for row in x])[..., None],
+        lambda x: torch.stack([row / x.shape[1] + torch.arange(x.shape[1])[:, None] for row in x]),
+        lambda x: torch.stack([torch.cat([WEIGHT.T, row]) for row in x]),
+        lambda x: torch.stack([sum(token * at for at, token in enumerate(row)) for row in x]),
+        lambda x: torch.stack([x.transpose(0, 1)[:, i] for i in range(len(x))]),
+        lambda x: torch.stack([x[i] * 2 for i in torch.arange(x.shape[0])]),
+        lambda x: torch.stack([x[i] * 2 for i in numpy.arange(len(x))]),
+        lambda x: torch.stack([x.select(0, i) for i in range(len(x))]),
+        lambda x: x + torch.stack([torch.from_numpy(r.numpy().cumsum(0)) for r in x.detach()]),
+        lambda x: sum(x + x[0] * step for step in range(2)),  # a constant 0 is each sequence
+    ],
+)
+def test_a_loop_gives_what_each_sequence_gives_alone(function):
+    for lengths in LENGTH_SETS:
+        given = sequences(lengths)
+        assert_as_alone(function, given, [WEIGHT, *given])
+    with torch.inference_mode():
+        assert_as_alone(function, [torch.randn(n, 4) for n in LENGTH_SETS[0]])
+
+
+def written_to_the_next(x):
+    out = torch.zeros(x.shape[0], x.shape[1], 4)
+    for i in range(len(x)):
+        out[i] = x[(i + 1) % len(x)].mean(0)
+    return out
+
+
+def added_to_the_next(x):
+    y = x.clone()
+    for i in range(len(x)):
+        y[i].add_(x[(i + 1) % len(x)].mean(0))
+    return y
+
+
+def with_a_running_total(x):
+    total, rows = 0, []
+    for row in x:
+        total += row.sum(0)
+        rows.append(row + total[:1])
+    return torch.stack(rows)
+
+
+def with_a_view_of_a_running_total(x):
+    total = x.unbind()[0].sum(0)
+    view = total[:]
+    for row in x.unbind()[1:]:
+        total += row.sum(0)
+    return x + torch.stack([view, *[row.sum(0) for row in x][1:]])[:, None]
+
+
+def against_the_first(x):
+    first = x[0].mean(0)
+    return torch.stack([row - first for row in x])
+
+
+def through_a_shared_buffer(x):
+    buffer = torch.zeros(4)
+    for row in x:
+        buffer += row.sum(0)
+    return x + buffer
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        written_to_the_next,
+        added_to_the_next,
+        with_a_running_total,
+        with_a_view_of_a_running_total,
+        against_the_first,
+        through_a_shared_buffer,
+        lambda x: x / len(x.unbind()[0]),
+        lambda x: x / next(iter(x)).shape[0],
+        lambda x: x / list(x)[-1].numel(),
+        lambda x: x * len(x.unbind()[0].tolist()),
+        lambda x: x * len(x.unbind()[0].unbind()),
+        lambda x: x - x.unbind()[0].mean(),
+        lambda x: x - sum(row.mean() for row in x),
+        lambda x: x + torch.stack([row.mean(0) for row in x][::-1])[:, None],
+        lambda x: torch.stack(list(x)[::-1]),
+    ],
+)
+def test_one_sequence_does_not_reach_another(function):
+    assert not is_served(function, sequences())
+
+
+def test_a_loss_that_a_loop_adds_up_is_that_of_all_sequences():
+    def loss_of(x):
+        loss = 0
+        for row in x:
+            loss += (row @ WEIGHT).square().mean()
+        return loss / len(x)
+
+    given = sequences()
+    got, expected = njt.vectorize(loss_of)(njt.as_nested_tensor(given)), loss_of(given)
+    assert_close(got, expected)
+    assert_close(*(gradients_of([loss], [WEIGHT, *given]) for loss in (got, expected)))
+
+
+def test_sequences_are_returned_as_plain_tensors():
+    given = sequences()
+    rows, second = njt.vectorize(lambda x: ([row * 2 for row in x], x[1]))(
+        njt.as_nested_tensor(given)
+    )
+    assert {type(x) for x in (*rows, second)} == {torch.Tensor}
+    assert_close([*rows, second], [*(x * 2 for x in given), given[1]])
+
+
+def test_features_of_all_images_are_dealt_out_by_a_running_offset():
+    def with_features(x, features):
+        out, start = x.clone(), 0
+        for i in range(len(x)):
+            places = (x[i, :, 0] > 0).nonzero()[:, 0]
+            out[i, places] = features[start : start + len(places)]
+            start += len(places)
+        return out
+
+    given = sequences()
+    features = [torch.randn(int((x[:, 0] > 0).sum()), 4) for x in given]
+    got = njt.vectorize(with_features)(njt.as_nested_tensor(given), torch.cat(features))
+    assert_close(
+        list(got.unbind()), [with_features(x[None], f)[0] for x, f in zip(given, features)]
+    )
+
+
+def test_images_keep_both_of_their_sizes():
+    def resized(x):
+        return torch.stack([F.avg_pool2d(image, 2) * image.shape[-1] for image in x]).mean((2, 3))
+
+    images = [torch.randn(3, *sides, requires_grad=True) for sides in ((4, 6), (8, 2), (6, 6))]
+    assert_as_alone(resized, images, images)
