@@ -138,7 +138,7 @@ class _Call:
         self.sequences = range(counts.pop())
 
     def readings(self) -> list[_Reading]:
-        """The ways in which the tensors can be dealt out, the likeliest first."""
+        """Each way to treat the tensors as shared or batched, the likeliest first."""
         count, choices = len(self.sequences), dict[tuple[str | int, int], list[int | None]]()
         for key, x in self.tensors:
             if isinstance(x, JaggedTensor) or (key in self.batched and x.ndim):
@@ -194,7 +194,7 @@ def _mapped(change: Callable[..., Tensor], value: object) -> object:
 
 
 def _once(change: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """So that a tensor that is given twice stays one object."""
+    """Makes a tensor that is given twice stay one object."""
     done: dict[tuple[object, ...], Tensor] = {}
     return lambda x, *rest: done.setdefault((id(x), *rest), change(x, *rest))
 
@@ -330,7 +330,7 @@ class _Comparison:
     def _compare_total(
         self, got: Tensor, wanted: list[Tensor], places: dict[int, int], name: str
     ) -> None:
-        """Compares a result of the whole batch with each usual way to reduce those alone."""
+        """Compares a result of the whole batch with each usual reduction of those alone."""
         wide = torch.complex128 if got.is_complex() else torch.float64
         value, values = got.detach().cpu().to(wide), torch.stack(wanted).cpu().to(wide)
         epsilon, fits = _epsilon_of(got), []
@@ -356,7 +356,7 @@ class _Comparison:
 
 
 def _is_comparable(value: object) -> bool:
-    """Whether it equals its like. A ragged size has no one value to compare."""
+    """Whether `==` can compare this value. A ragged size has no single value to compare."""
     is_a_size = isinstance(value, (torch.SymInt, int)) and not isinstance(value, enum.Enum)
     is_constant = value is None or isinstance(value, (enum.Enum, torch.dtype, type))
     return is_constant or (not is_a_size and type(value).__eq__ is not object.__eq__)
@@ -477,7 +477,7 @@ def _largest(x: Tensor) -> float:
 
 
 def _scale_of(x: Tensor) -> float:
-    """The largest magnitude, but for a few large constants far above the rest, as a mask leaves."""
+    """The largest magnitude, ignoring a few constants far above the rest, such as a mask's."""
     sizes = x.detach().abs().nan_to_num(0, 0, 0)
     scale = top = _largest(sizes)
     for _ in range(4):

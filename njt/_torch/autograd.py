@@ -104,7 +104,7 @@ def running_node_number() -> int | None:
 
 
 def held_by_running_node() -> list[Tensor]:
-    """The tensors that it saved as they were, and not through a pack hook."""
+    """The tensors that the running node saved directly, without a pack hook."""
     node = torch._C._current_autograd_node()
     found = [getattr(node, name) for name in dir(node) if name.startswith("_raw_saved_")]
     saved = itertools.chain.from_iterable(s if isinstance(s, tuple) else (s,) for s in found)
@@ -125,7 +125,7 @@ def change_counter(tensor: Tensor) -> Tensor:
 
 
 def is_registering_a_multi_grad_hook() -> bool:
-    """Whether that function is among the nearest callers."""
+    """Whether `register_multi_grad_hook` is among the nearest callers."""
     registers = torch.autograd.graph.register_multi_grad_hook.__code__
     frames = itertools.islice(traceback.walk_stack(sys._getframe()), 8)
     return any(frame.f_code is registers for frame, _ in frames)
@@ -137,7 +137,7 @@ def saved_tensors_hooks() -> tuple[Callable, Callable] | None:
 
 
 def replace_saved_tensors_hooks(pack: Callable, unpack: Callable) -> None:
-    """Whoever set the present ones removes these in their place."""
+    """Swaps in other hooks. The code that set the current ones will remove these instead."""
     torch._C._autograd._pop_saved_tensors_default_hooks()
     torch._C._autograd._push_saved_tensors_default_hooks(pack, unpack)
 
@@ -166,7 +166,7 @@ def replace_backward(ctx: Any, around: Callable[..., object]) -> None:
 
 
 def expected_shape(node: Any, place: int) -> list[int]:
-    """Of the gradient that a node takes."""
+    """The shape of the gradient that a node takes."""
     return node._input_metadata[place].shape
 
 
@@ -180,7 +180,7 @@ def node_number(node: Any) -> int:
 
 
 def is_njt_s(node: Any) -> bool:
-    """Of a custom Function's node."""
+    """Whether a custom Function's node belongs to one of njt's own Functions."""
     return node._forward_cls.__module__.startswith(("njt.", "torch._functorch."))
 
 

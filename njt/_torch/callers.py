@@ -36,7 +36,7 @@ _GO_BETWEENS = ("functools", "torch.overrides", "torch._tensor", "torch.nn.funct
 
 
 def weight_of_l1_loss() -> Tensor | None:
-    """The weight given to the `F.l1_loss` that is running, which it keeps from a subclass."""
+    """The `weight` of the running `F.l1_loss`, which PyTorch does not pass on to a subclass."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         # Each torch function mode adds a call without it.
         if frame.f_code is F.l1_loss.__code__ and frame.f_locals["weight"] is not None:
@@ -69,12 +69,12 @@ def _nearest_module_outside() -> str:
 
 
 def is_outside_torch_and_njt(frame: FrameType) -> bool:
-    """Generated code, which has no module, is PyTorch's."""
+    """Whether a frame lies outside both. Generated code has no module, and counts as PyTorch's."""
     return frame.f_globals.get("__name__", "torch").partition(".")[0] not in ("torch", "njt")
 
 
 def looking_for_tensors(frame: FrameType) -> Literal["function", "hooks", "checkpoint"] | None:
-    """What `frame` serves, if it is one by which autograd picks the tensors out of arguments.
+    """Names the part of autograd that is searching arguments for tensors in `frame`, if any.
 
     Where `Function.apply` has no frame, only `if_a_function_is_asking` can tell.
     """

@@ -35,7 +35,7 @@ def recomputing() -> Iterator[tuple[object, list[object]]]:
 
 
 def check_before_recomputing(check: Callable[[], None]) -> None:
-    """For the checkpoint that is saving its arguments."""
+    """Adds a check to the checkpoint that is saving its arguments, to run before it recomputes."""
     checkpoint = next(_locals_of(_GENERATOR, "new_frame"))["new_frame"]
     recompute = checkpoint.recompute_fn
 

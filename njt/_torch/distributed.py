@@ -14,7 +14,7 @@ _DTENSOR = "torch.distributed.tensor"
 
 
 def _library_frames() -> Iterator[FrameType]:
-    """Those between this call and the nearest code outside PyTorch and njt."""
+    """The frames between this call and the nearest code outside PyTorch and njt."""
     frame: FrameType | None = sys._getframe(2)
     while frame is not None:
         if not frame.f_globals.get("__name__", "torch.").startswith(("torch.", "njt.")):
@@ -41,7 +41,7 @@ def is_below_autograd() -> bool:
 
 
 def dims_to_be_sharded() -> list[int] | None:
-    """Those of the `from_local` or the redistribution that is running. None if there is none."""
+    """The dims that the running `from_local` or redistribution shards, or None if none runs."""
     for frame in filter(_is_in_dtensor, _library_frames()) if _DTENSOR in sys.modules else ():
         name = frame.f_code.co_name
         if name == function_named(f"{_DTENSOR}._api", "from_local", "placements"):
@@ -83,7 +83,10 @@ def is_dtensor_node(node: object) -> bool:
 
 
 def local_tensor_of(x: Tensor) -> Tensor:
-    """That of a DTensor, with no link to autograd. Any other tensor is its own."""
+    """A DTensor's local tensor, with no link to autograd.
+
+    Other tensors are returned as they are.
+    """
     return getattr(x, "_local_tensor", x)
 
 

@@ -87,7 +87,7 @@ def compiled_backwards(tensors: list[Tensor]) -> set[Any]:
 
 
 def is_compiling() -> bool:
-    """Whether this thread is. `torch.compiler.is_compiling` is true while any thread is."""
+    """Whether this thread is compiling. PyTorch's own function is true while any thread is."""
     guards = torch._guards
     return (
         guards.TracingContext.try_get() is not None or guards.CompileContext.try_get() is not None
@@ -171,7 +171,10 @@ def export_is_taking_a_result() -> bool:
 
 
 def aot_is_cloning_an_input() -> bool:
-    """It does so before a graph changes one, and counts on the clone having the same metadata."""
+    """Whether AOTAutograd is cloning an input that a graph changes.
+
+    The clone must have the same metadata.
+    """
     return _is_called_from("maybe_to_fresh_input")
 
 
@@ -183,7 +186,7 @@ def assume(fact: Any) -> None:
 
 
 def allow_unused_symbol(size: SymInt) -> None:
-    """Dynamo otherwise demands that a size read from data appears bare in the op's result."""
+    """Lifts Dynamo's demand that a size read from data appears in the op's result."""
     size.node.shape_env.ignorable_fresh_unbacked_symbols.append(size.node.expr)
 
 
@@ -204,7 +207,10 @@ def assume_constant_result(function: Callable[..., Any]) -> None:
 
 
 def is_exporting() -> bool:
-    """For code that Dynamo traces, where PyTorch's own is always true on torch 2.11."""
+    """Whether export is running.
+
+    Under Dynamo on torch 2.11, PyTorch's own answer is always true.
+    """
     return torch.compiler.is_exporting()
 
 
@@ -227,7 +233,10 @@ COMPILES_TRACKED_CHANGES_TO_INPUTS = (2, 13) <= TORCH_VERSION < (2, 15)
 
 
 def backend_needs_saved_tensors_counted() -> bool:
-    """Inductor always does. False once Dynamo has handed its graph on."""
+    """Whether the backend counts saved tensors, as Inductor does.
+
+    False once Dynamo has handed its graph on.
+    """
     if aot_is_tracing():
         return False
     if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None:
@@ -248,7 +257,10 @@ def wrap_backend(wrapper: Callable[..., Any]) -> None:
 
 
 def keep_torch_functions_on() -> None:
-    """Torch 2.13 runs a graph with them off once Dynamo has inlined a `__torch_function__`."""
+    """Keeps torch functions on in a graph.
+
+    Torch 2.13 turns them off once Dynamo has inlined a `__torch_function__`.
+    """
     _dynamo_output().torch_function_subclass_inlined = False
 
 
@@ -320,7 +332,7 @@ def current_call(function: object) -> tuple[torch.fx.Node, Callable[[str], objec
 
 
 def may_break_graph() -> bool:
-    """False under `fullgraph=True` and its kin."""
+    """Whether a graph break is allowed, which it is not under `fullgraph=True`."""
     frame = _dynamo_output().current_tx
     return not (frame.one_graph or frame.error_on_graph_break)
 
@@ -350,7 +362,7 @@ def is_building_a_graph() -> bool:
 
 
 def is_making_a_size_static() -> bool:
-    """The compiler does so by `sympy.Integer(size)`."""
+    """Whether the compiler is making a size static, which it does by `sympy.Integer(size)`."""
     nearest = itertools.islice(traceback.walk_stack(sys._getframe()), 4)
     return any(frame.f_globals.get("__name__") == "sympy.core.numbers" for frame, _ in nearest)
 
@@ -412,7 +424,7 @@ def run_eagerly(function: Callable[[], Any]) -> Any:
 
 @contextlib.contextmanager
 def eager_stance() -> Iterator[None]:
-    """What is compiled runs as it was written."""
+    """A context in which compiled functions run eagerly."""
     if "torch._dynamo" not in sys.modules:
         yield
         return

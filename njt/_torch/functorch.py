@@ -56,7 +56,7 @@ def without_functorch_wrappers(tensor: Tensor) -> Tensor:
 
 
 def below_wrappers(tensor: Tensor) -> Tensor:
-    """The tensor that has the memory, and counts the changes, of one under `torch.func`."""
+    """Unwraps a tensor of `torch.func`, down to the one that holds its memory and version."""
     while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         tensor = torch._C._functorch.get_unwrapped(tensor)
     return tensor

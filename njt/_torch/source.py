@@ -10,7 +10,7 @@ import torch
 
 
 def code_in(module: str) -> Iterator[CodeType]:
-    """That of the module and of all its functions, nested ones too. It need not be imported."""
+    """The code of a module and of all its functions, found without importing it."""
     spec = importlib.util.find_spec(module)
     loader = spec and spec.loader
     whole = loader.get_code(module) if isinstance(loader, InspectLoader) else None

@@ -23,7 +23,7 @@ def torch_nested_ragged_dim(nested: Tensor) -> int:
 
 
 def torch_nested_values(nested: Tensor) -> Tensor:
-    """Unlike `values()`, this runs no op."""
+    """The values of a `torch.nested` tensor. Unlike `values()`, this runs no op."""
     return nested._values  # type: ignore[return-value]
 
 
@@ -47,7 +47,7 @@ def format_elements(tensor: Tensor) -> str:
 
 
 def is_reading_the_older_container() -> bool:
-    """There `torch.load` fills the storages only after it has made every object."""
+    """Whether `torch.load` is reading the older container, whose storages are filled last."""
     loader = torch.serialization._legacy_load.__code__
     return any(frame.f_code is loader for frame, _ in traceback.walk_stack(sys._getframe()))
 

@@ -30,7 +30,10 @@ def _nothing() -> Callable[[], object]:
 
 
 def size_reads(graph: object) -> Iterator[SizeRead]:
-    """But for `a.size(dim) != b.size(dim)`, and the branch in which those differ."""
+    """Where a graph reads sizes.
+
+    It skips `a.size(dim) != b.size(dim)`, and the branch in which those differ.
+    """
     assert isinstance(graph, Graph)
     nodes = dict.fromkeys(_nodes_of(graph, graph.return_node()))
     for node in nodes:
@@ -55,7 +58,7 @@ def _nodes_of(block: Graph | Block, end: Node) -> Iterator[Node]:
 
 
 def _is_the_user_s(node: Node) -> bool:
-    """The fuser and its derivatives read sizes too. They come from no file."""
+    """Whether a size is read by the user's code. The fuser's own reads come from no file."""
     source = str(node.sourceRange()).lstrip()
     return source.startswith("File") and not source.startswith('File "<string>"')
 
@@ -76,7 +79,7 @@ def _sizes_from(node: Node) -> Iterator[tuple[int | None, Value, Node]]:
 
 
 def _dim_of(node: Node) -> int | None:
-    """If it is `x.size(dim)` or `x.shape[dim]`."""
+    """The `dim` of `x.size(dim)` or `x.shape[dim]`, if the value is one of those."""
     is_indexed = node.kind() == "aten::__getitem__"
     read = node.inputsAt(0).node() if is_indexed else node
     is_one_size = read.kind() == "aten::size" and node.inputsSize() == 2

@@ -33,7 +33,9 @@ def _is_a(value: Any, library: str, name: str) -> bool:
 
 
 def _from_dataset(column: Any) -> Any:
-    """Through the data set, whose table knows nothing of `shuffle`, `select` or a transform."""
+    """Reads a column through its data set, since the table ignores `shuffle`, `select` and
+    transforms.
+    """
     source = column
     path: list[str] = []
     while _is_a(source, "datasets", "Column"):

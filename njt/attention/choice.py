@@ -88,7 +88,10 @@ def choose(facts: CallFacts, environment: Environment) -> Choice:
 
 
 def simplified(call: Call) -> Call:
-    """A lone query at the bottom right sees every key, and more kernels can do without a mask."""
+    """Drops the causal mask of a single query at the bottom right, which sees every key anyway.
+
+    More kernels can then run the call.
+    """
     options = call.options
     if options.bottom_right and options.right >= 0 and options.left < 0:
         longest = call.queries.max_length_bound

@@ -95,13 +95,13 @@ def _cuda_capability(device: torch.device) -> tuple[int, int] | None:
 
 
 def gpu_capability(device: torch.device) -> tuple[int, int] | None:
-    """Tests replace this, to send CPU tensors down the CUDA route."""
+    """The GPU's compute capability. Tests replace this, to send CPU tensors down the CUDA route."""
     return _cuda_capability(device) if device.type == "cuda" else None
 
 
 @functools.cache
 def has_matrix_units() -> bool:
-    """Tests replace this too."""
+    """Whether the CPU has AMX for bfloat16. Tests replace this."""
     return bool(torch.cpu.get_capabilities().get("amx_bf16"))
 
 

@@ -187,7 +187,7 @@ def _later_keys(grid: Grid) -> Tensor:
 
 
 def _require_causal(call: Call, mask: Tensor | BandMask, hides_more: bool) -> None:
-    """Raise unless the hint can stand for `mask`."""
+    """Raise unless `is_causal=True` means the same as `mask`."""
     if isinstance(mask, BandMask):
         if (mask.left, mask.right) != (-1, 0) or mask.alibi_slopes is not None:
             raise RuntimeError(_NOT_CAUSAL)

@@ -52,7 +52,10 @@ def repeater(call: Call, backend: Backend) -> Attend:
 
 
 def _flash(call: Call) -> Attend:
-    """With so few options PyTorch's own derivative is right, and it runs no Python."""
+    """Calls flash directly.
+
+    With so few options PyTorch's derivative is right, and runs no Python.
+    """
     queries, keys, options, size = call.queries, call.keys, call.options, call.q.shape[2]
     starts, used = keys.offsets32, None
     if call.key_starts is not None:  # such a call has no gradient

@@ -56,7 +56,7 @@ def _scaled_dot_product_attention(
 
 
 def _at_each_position(query: JaggedTensor, others: tuple, **options: Any) -> Tensor:
-    """The ragged dim is one of attention's batch dims, as in (B, j, patches, D)."""
+    """Attention whose ragged dim is one of its batch dims, as in (B, j, patches, D)."""
     data, layout = to_packed(query)
     refusal = RuntimeError(
         "query is not ragged in its second-to-last dim, as it would be in (B, H, j, D). The other "

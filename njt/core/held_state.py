@@ -49,7 +49,7 @@ def _names_in(code: CodeType) -> list[str]:
 
 
 def attributes_of(value: object) -> dict[str, object]:
-    """Those in slots too."""
+    """An object's attributes, including those in slots."""
     members = (item for base in type(value).__mro__ for item in vars(base).items())
     has_slots = hasattr(type(value), "__slots__")
     slots = [name for name, x in members if inspect.ismemberdescriptor(x)] if has_slots else []

@@ -197,7 +197,10 @@ def _attributes(x: JaggedTensor) -> dict[str, Any]:
 
 
 def _is_the_user_s(name: str) -> bool:
-    """What njt keeps on a tensor is declared on its class, apart from these."""
+    """Whether the user set this attribute.
+
+    njt's own are declared on the class, apart from these.
+    """
     return name not in ("_data", "_layout", "_is_param") and not hasattr(JaggedTensor, name)
 
 

@@ -406,7 +406,7 @@ def _unrecorded(view: Tensor) -> Tensor:
 
 
 def _without_rule(called: Any, args: tuple, kwargs: dict) -> Any:
-    """Deny a call, unless Python code defines it by other ops: that sees the true shapes."""
+    """Deny a call, unless Python code defines it by other ops. Such code sees the true shapes."""
     if isinstance(called, OpOverloadPacket) and called.overloads() == ["default"]:
         called = called.default
     if isinstance(called, OpOverload) and is_python_composite(called):

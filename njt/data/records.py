@@ -38,7 +38,7 @@ def record_like(model: Any, fields: dict[Any, Any]) -> Any:
 
 
 def dataclass_batch(kind: type, fields: dict[str, Any]) -> Any:
-    """Made without `__init__`, since each sample has been through it. Pickles name this."""
+    """Builds a dataclass without `__init__`, which each sample has run. Pickles name this."""
     batch: Any = object.__new__(kind if hasattr(kind, "pin_memory") else _pinnable(kind))
     for name, value in fields.items():
         object.__setattr__(batch, name, value)  # it may be frozen

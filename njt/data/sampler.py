@@ -94,7 +94,9 @@ class TokenBatchSampler(Sampler[list[int]]):
 
     @property
     def sampler(self) -> "TokenBatchSampler":
-        """Itself: Lightning and accelerate call `batch_sampler.sampler.set_epoch`."""
+        """The sampler itself, because Lightning and accelerate call
+        `batch_sampler.sampler.set_epoch`.
+        """
         return self
 
     @property
@@ -124,7 +126,10 @@ class TokenBatchSampler(Sampler[list[int]]):
         return operator.index(rank), operator.index(world_size)
 
     def _current_ranks(self) -> tuple[int, int]:
-        """With no process group, as in a rank's child process, the last ones hold."""
+        """The rank and world size.
+
+        With no process group, as in a worker, the last known ones hold.
+        """
         if _is_grouped() and (ranks := self._find_ranks()) != self._ranks:
             self._ranks, self._planned, self._step_count = ranks, None, None
         return self._ranks
@@ -148,7 +153,10 @@ class TokenBatchSampler(Sampler[list[int]]):
         return self._planned[1]
 
     def _steps(self) -> list[_Step]:
-        """As many as epoch 0 has. Lightning and Trainer ask once, and cut longer epochs short."""
+        """Epoch 0's number of steps.
+
+        Lightning and Trainer ask once, and cut longer epochs short.
+        """
         order, generator = self._order(self.epoch)
         steps = self._plan(order)
         if self._step_count is None:
@@ -196,7 +204,7 @@ class TokenBatchSampler(Sampler[list[int]]):
             redone *= 2
 
     def _deal_evenly(self, sequences: list[int], ranks: int) -> _Step:
-        """Dealt from the longest down, sequences spread more evenly. Empty if they do not fit."""
+        """Deals from the longest sequence down, which is more even. Empty if they do not fit."""
         by_length = sorted(sequences, key=self._lengths.__getitem__, reverse=True)
         step, dealt = self._deal(by_length, 0, ranks)
         return step if dealt == len(by_length) else []

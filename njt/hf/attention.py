@@ -64,7 +64,10 @@ def register() -> None:
 
 @contextlib.contextmanager
 def in_use(config: Any) -> Iterator[None]:
-    """Only for a call, since other models may share the config and the stock path needs its own."""
+    """Names njt's attention in the config for one call.
+
+    Other models may share the config, and the stock path needs its own attention.
+    """
     with _lock:
         calls = _replaced.setdefault(id(config), [])
         calls.append(calls[0] if calls else config._attn_implementation)
@@ -95,7 +98,7 @@ def can_serve(model: Model) -> bool:
 
 
 def has_stock_attention(model: Model) -> bool:
-    """A user may register a function under a new name, or under a stock one."""
+    """Whether attention is stock. A user may register a function under a new or a stock name."""
     own = own_setting(model.config)
     functions = [table.get(own) for table in _tables()]
     if own == "eager":
@@ -121,7 +124,7 @@ def own_setting(config: Any) -> str:
 
 
 class LastQuery(NamedTuple):
-    """The mask of a step of decoding. It is no tensor, so other uses of it fail."""
+    """The mask of a step of decoding. It is not a tensor, so other uses of it fail."""
 
     band: BandMask
 
@@ -226,7 +229,7 @@ def sinks_in(options: Arguments) -> Tensor | None:
 
 
 def is_causal(module: nn.Module, options: Arguments, own: str) -> bool:
-    """For a call without a mask."""
+    """Whether attention is causal, in a call without a mask."""
     causal = options.get("is_causal")
     return own != "eager" and (getattr(module, "is_causal", True) if causal is None else causal)
 

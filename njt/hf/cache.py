@@ -33,7 +33,7 @@ def _recorder_class() -> type:
 
 
 def grows(stock_cache: object) -> bool:
-    """Whether it is the default kind, or None."""
+    """Whether the cache is None, or of the default kind that grows."""
     from transformers.cache_utils import DynamicCache
 
     return stock_cache is None or isinstance(stock_cache, DynamicCache)

@@ -63,7 +63,7 @@ class Head(NamedTuple):
     ignored: int | None
 
     def weights_of(self, model: Model) -> Weights | None:
-        """None if they have been converted since."""
+        """The head's weights, or None if their dtypes have changed since the proof."""
         found = {}
         for name, dtype in self.weights.items():
             owner, _, own = name.rpartition(".")
@@ -85,7 +85,10 @@ class Head(NamedTuple):
 def read_head(
     model: Model, arguments: Arguments, output: Output, inner: tuple, calls: list[Seen]
 ) -> Head | None:
-    """From a proof, in which the backbone's one call was `inner`. None for another kind of head."""
+    """Reads the head off a proof, whose backbone call was `inner`.
+
+    None for another kind of head.
+    """
     backbone, given, results = inner
     given = {name: x for name, x in given.items() if x is not None and name != "attention_mask"}
     passed = tuple(name for name, x in given.items() if type(x) is JaggedTensor)

@@ -35,7 +35,10 @@ class History:
         setattr(stock_cache, _NAME, self)
 
     def describes(self, stock_cache: Output) -> bool:
-        """A cache that has only been cropped is still a view of those keys."""
+        """Whether these notes fit the cache.
+
+        A cache that was only cropped still views the same keys.
+        """
         own, keys = self.keys, _first_keys(stock_cache)
         if own is None or keys is None:
             return False
@@ -87,7 +90,7 @@ def history_of(stock_cache: Output) -> History | None:
 def note_call(
     stock_cache: Output, history: History | None, ids: Output, positions: Output, mask: Output
 ) -> None:
-    """After a call."""
+    """Records a call on the cache, after it has run."""
     has_a_form = ids is not None and (positions is None or positions.ndim == 2)
     if history is not None and has_a_form and (mask is None or getattr(mask, "ndim", 0) == 2):
         history.add(ids, positions, mask)

@@ -81,7 +81,7 @@ class PackedAttention:
 
 
 def _without_an_idle_window(call: Call) -> Call:
-    """More kernels can do without one."""
+    """Drops a window that hides no key, so that more kernels can run the call."""
     options, longest = call.options, call.keys.max_length
     left, right = (-1 if n and n >= longest - 1 else n for n in (options.left, options.right))
     return call._replace(options=options._replace(left=left, right=right))

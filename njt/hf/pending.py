@@ -131,7 +131,7 @@ def _computed(value: Output) -> Output:
 
 @functools.cache
 def output_class(stock: Output) -> type:
-    """Its logits are an ordinary tensor, by every way to them but `items()`."""
+    """An output class whose logits are an ordinary tensor, unless they are read by `items()`."""
 
     def store(self: Output, value: object) -> None:
         self.__dict__["logits"] = value

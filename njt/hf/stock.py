@@ -44,7 +44,7 @@ def _is_stock(code: object) -> bool:
 
 
 def has_a_global_hook() -> bool:
-    """That of PyTorch's FLOP counter only notes which module runs."""
+    """Whether a hook runs for all modules. The FLOP counter's is harmless, and is ignored."""
     hooks = (hook for table in global_hooks() for hook in table.values())
     return any(_home(getattr(x, "__func__", x)) != "torch.utils.module_tracker" for x in hooks)
 
@@ -80,7 +80,7 @@ def foreign_part(model: nn.Module) -> str | None:
 
 
 def _own_state(model: nn.Module) -> list[tuple[str, object]]:
-    """The model's numbers and functions, but for those that lie around its forward."""
+    """The model's numbers and functions, except those that wrap its forward."""
     return [
         (key, x)
         for key, x in vars(model).items()
@@ -89,7 +89,7 @@ def _own_state(model: nn.Module) -> list[tuple[str, object]]:
 
 
 def _namespaces(model: nn.Module) -> Iterator[tuple[str, types.MappingProxyType | dict]]:
-    """Those of its classes, and of the files that define the architecture."""
+    """The namespaces of a model's classes, and of the files that define its architecture."""
     kinds = dict.fromkeys(kind for part in model.modules() for kind in type(part).__mro__[:-1])
     for kind in kinds:
         yield kind.__name__, vars(kind)

@@ -83,7 +83,7 @@ def define_op(
         kernels[device_type] = _first_of(triton, kernels.get(device_type))
 
     def completed(function: Callable[..., Any], skip: int = 0) -> Callable[..., Any]:
-        """The dispatcher leaves out the trailing arguments that have their default."""
+        """Restores the trailing default arguments, which the dispatcher leaves out."""
         return lambda *args: function(*args, *defaults[len(args) - skip :])
 
     def checked_meta(*args: Any) -> Any:

@@ -25,7 +25,7 @@ _USE_ALL_GATHER = "To join batches of any lengths, use njt.distributed.all_gathe
 
 
 def _dist_rule(*names: str) -> Callable[[Op], Op]:
-    """For the functions that this build and version of PyTorch have."""
+    """Registers a rule for those of the functions that this build of PyTorch has."""
     return rule(*(f"dist.{name}" for name in names if hasattr(dist, name)))
 
 

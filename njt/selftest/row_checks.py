@@ -33,7 +33,7 @@ else:
 
 
 def _draw(dtype: torch.dtype, *shape: int) -> Tensor:
-    """With a gap after each row."""
+    """Random values, with a gap after each row."""
     shape = *shape[:-1], shape[-1] + 16
     if dtype.is_floating_point:
         return torch.randn(shape, dtype=torch.float64).to(dtype)[..., :-16]

@@ -48,7 +48,7 @@ def _like(value: tuple | list, items: list[Tree]) -> tuple | list:
 
 
 def parts_of(value: Tree, opens_objects: bool) -> dict[Tree, Tree] | None:
-    """None for a leaf."""
+    """The parts of a container, or None for a leaf."""
     if isinstance(value, (tuple, list)):
         return dict(enumerate(value))
     if isinstance(value, MutableMapping):
@@ -128,7 +128,7 @@ def leaves_of(value: Tree, *, opens_objects: bool = False) -> list[Tree]:
 
 
 def is_an_array(value: Tree) -> bool:
-    """Whether it is one of NumPy's, with dims."""
+    """Whether it is a NumPy array with at least one dim."""
     return type(value).__name__ == "ndarray" and value.ndim > 0
 
 

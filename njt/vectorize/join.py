@@ -272,7 +272,7 @@ class DenseResults(_Results):
         return batch_total(total, Traits(is_pooled=True))
 
     def _weights(self, total: Argument) -> list[float] | None:
-        """Of the groups' values, if `total` is a sum or a mean over the sequences."""
+        """The weight of each group's value, if `total` is a sum or a mean over the sequences."""
         if type(total) is not BatchTotal or total.recipe is None:
             return None
         call, own = (

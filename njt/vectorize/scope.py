@@ -78,7 +78,7 @@ class Scope(ScopeState, TorchFunctionMode):
                 table.clear()
 
     def open_late(self) -> None:
-        """The call had only dense arguments, and now has a batch."""
+        """Opens the scope for a call that began with dense arguments, and has now met a batch."""
         if not is_compiling():
             self.has_unnamed_rows = True  # of any dense argument, since the count was not known
             self.late.enter_context(eager_stance())
@@ -88,7 +88,7 @@ class Scope(ScopeState, TorchFunctionMode):
             self.late.callback(remove_mode, self)
 
     def close(self) -> None:
-        """When the call has returned. What hooks and modules have kept becomes a plain tensor."""
+        """Ends the call. Values that hooks and modules have kept become plain tensors."""
         kept = [] if self.is_needed_in_backward or self.is_group else list(self.wrappers.values())
         self.wrappers.clear()
         if not self.is_needed_in_backward:
@@ -157,7 +157,7 @@ class Scope(ScopeState, TorchFunctionMode):
             return value.after_its_call() if type(value) is BatchTotal else for_the_caller(value)
 
     def returned(self, value: Argument) -> Argument:
-        """The same for a result. Flattened tokens go on remembering their batch."""
+        """As `ordinary`, for a result. Flattened tokens go on remembering their batch."""
         is_used_inside = type(value) is PerSequence and value.is_read
         result = self.ordinary(value)
         if is_used_inside and type(result) is Tensor and value.scope is self and not self.totals_in:
@@ -175,7 +175,7 @@ class Scope(ScopeState, TorchFunctionMode):
         return result
 
     def call_njt(self, function: Callable[..., Argument], args: tuple, kwargs: dict) -> Argument:
-        """One of njt's own functions and methods, which take ordinary batches."""
+        """Calls one of njt's own functions or methods, which take ordinary batches."""
         with self.reopened(), without_mode(self):
             call, name = Call(function, args, kwargs), function.__name__
             results = call.run_on(self.ordinary)

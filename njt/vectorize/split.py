@@ -54,7 +54,10 @@ _COST_OF_A_SCOPE = 10  # on small ops, against dense code
 
 
 def is_a_list_of_items(value: Argument) -> bool:
-    """Of a `batched=` argument. A tuple of tensors, such as a state, has rows in each of them."""
+    """Whether a `batched=` argument has an item for each sequence.
+
+    A tuple of tensors, such as a state, has rows in each tensor instead.
+    """
     if isinstance(value, (list, tuple)):
         return not any(map(differs if isinstance(value, list) else torch.is_tensor, value))
     return is_an_array(value)
@@ -297,7 +300,7 @@ class _NeedsDenseGroups(Exception):
 
 
 class _NeedsScopes(Exception):
-    """Only their recipes can join these results."""
+    """These results can only be joined by their recipes, which need a scope."""
 
 
 def _is_mixed(x: Argument) -> bool:

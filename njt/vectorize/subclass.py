@@ -41,7 +41,7 @@ class Options:
 
 
 def same_name_subclass(options: Options, members: dict[str, object]) -> type:
-    """Of `options.parent`. It keeps that name, since libraries tell models apart by it."""
+    """A subclass of `options.parent` with the same name, since libraries go by a model's name."""
     parent = options.parent
     assert parent is not None
     names = {name: getattr(parent, name) for name in ("__module__", "__qualname__", "__doc__")}

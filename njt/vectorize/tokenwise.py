@@ -53,7 +53,7 @@ _TAKE_INDICES = {"embedding": (0, "input"), "cross_entropy": (1, "target")}
 
 
 class Unproven(Exception):
-    """The code may treat a token by its place, or by the others. The message says where."""
+    """The code may depend on a token's position, or on other tokens. The message says where."""
 
 
 class Tokenwise(Scope):
@@ -132,7 +132,7 @@ class Tokenwise(Scope):
         return super().call_njt(function, args, kwargs)
 
     def token_dim(self, x: Argument) -> int | None:
-        """None unless `x` is tokens."""
+        """The dim that has the tokens, or None if `x` holds no tokens."""
         axis = axis_of(x)
         if axis is None or type(axis.outer) is Length:
             return None

@@ -35,7 +35,10 @@ def head_size(kernel: str, facts: CallFacts) -> int:
 
 
 def reads_gaps(kernel: str, call: Call) -> bool:
-    """Backward cannot skip gaps, and padding or aligning the heads would copy the gaps too."""
+    """Whether the kernel reads keys with gaps in place.
+
+    Backward cannot skip gaps, and padding or aligning the heads would copy the gaps too.
+    """
     sizes = call.k.shape[2], call.v.shape[2]
     if call.page_table is not None and kernel != "flash":
         return False

@@ -71,7 +71,10 @@ class _AsReplayed(TorchFunctionMode):
 
 
 def can_trace() -> bool:
-    """A graph that is stored would be run without its functions."""
+    """Whether flex attention can go into this graph.
+
+    A stored graph would run without its functions.
+    """
     return not torch.compiler.is_exporting() and not dynamo.graph_is_stored()
 
 
@@ -81,7 +84,7 @@ dynamo.assume_constant_result(can_trace)
 def trace(
     q: Tensor, k: Tensor, v: Tensor, score_mod: Mod | None, mask_mod: Mod | None, scale: Any
 ) -> list[Tensor]:
-    """For Dynamo to inline. It gives the output, lse and max scores."""
+    """Flex attention for Dynamo to inline. It gives the output, lse and max scores."""
     subgraphs = dynamo.subgraph_calls()
     with torch.autocast("cpu", enabled=False):
         scores = [] if score_mod is None else _probe(score_mod, _score_probe(q, k))

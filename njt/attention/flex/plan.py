@@ -58,7 +58,7 @@ class FlexTile(NamedTuple):
 
 
 class FlexPlan(NamedTuple):
-    """One call, but for the tensors that may have gradients."""
+    """Everything about one call, except the tensors that may have gradients."""
 
     q_offsets: Tensor
     k_offsets: Tensor
@@ -106,7 +106,7 @@ class FlexPlan(NamedTuple):
         captured: Sequence[Tensor],
         least_rows: int = 8,
     ) -> Iterator[FlexTile]:
-        """The tiles of one group, but for those in which no key is seen."""
+        """The tiles of one group, except those in which no key is seen."""
         h = torch.arange(self.heads, device=members.device)
         step = self.tile_cells // (self.heads * keys.rows.numel())
         step = min(max(step, least_rows), self.max_tile_rows)

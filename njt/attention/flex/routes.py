@@ -66,7 +66,7 @@ def route_for(plan: FlexPlan, *tensors: Tensor) -> ModuleType:
 def gradients(
     plan: FlexPlan, operands: Sequence[Tensor], incoming: Incoming, needed: Sequence[bool]
 ) -> list[Tensor | None]:
-    """Those of q, k, v and the captured tensors, of which `needed` tells those that have one."""
+    """The gradients of q, k, v and the captured tensors. `needed` says which tensors get one."""
     q, k, v, *saved = operands
     captured = [t.detach().requires_grad_(need) for t, need in zip(saved, needed)]
     sums = {t: torch.zeros_like(t, dtype=wide_dtype(t.dtype)) for t in captured if t.requires_grad}

@@ -206,7 +206,7 @@ class Recording:
         return self._result in shifted and not self._changes_values
 
     def uses_the_head(self) -> bool:
-        """For a `mask_mod`."""
+        """Whether a `mask_mod` reads its head index."""
         return 1 in _slots_in([step.arguments for step in self._steps])
 
     def signature(self) -> tuple | None:

@@ -12,7 +12,7 @@ from njt.core.tensor import JaggedTensor
 
 
 class Bypass(Protocol):
-    """A result that dense code computes from some tensors, and a kernel without them."""
+    """A result that a kernel computed without some tensors that the dense code goes through."""
 
     def edge(self) -> GradientEdge | None:
         """Where the gradient of the result arrives. None if the result is gone.

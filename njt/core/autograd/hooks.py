@@ -21,7 +21,7 @@ Hook = Callable[[Any], Any]
 
 
 def is_a_hidden_view(data: Tensor, layout: Layout, is_a_view: bool) -> bool:
-    """Whether a rule made the data as a view, though the dense result is none."""
+    """Whether a rule made the data as a view, although the dense op's result is not a view."""
     base = base_of(data)
     is_transformed = layout.ragged.traced or functorch_is_active()
     return not (is_a_view or is_transformed) and base is not data and base.dtype is data.dtype

@@ -184,7 +184,7 @@ def _has_unlinked_grad_fn(x: JaggedTensor) -> bool:
 
 
 def refresh(x: JaggedTensor) -> None:
-    """Give `x` a `grad_fn` if such a change has made its data require grad."""
+    """Give `x` a `grad_fn` if a change in place has made its data require grad."""
     if x._catch_up is not None:
         x._catch_up(x)
     if _has_unlinked_grad_fn(x) and forward_grad_is_enabled():

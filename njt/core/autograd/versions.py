@@ -67,7 +67,7 @@ def record_versions(x: JaggedTensor) -> None:
 
 
 def watch_for_changes(x: JaggedTensor) -> None:
-    """A dense tensor now shares the memory of `x`, and so of its views."""
+    """Call this when a dense tensor starts to share the memory of `x`, and so of its views."""
     if x._versions is not None or x._layout.ragged.traced or x._data.is_inference():
         return
     for member in (x, *(ref() for ref in x._views or ())):
@@ -80,7 +80,7 @@ def watch_for_changes(x: JaggedTensor) -> None:
 
 
 def count_unseen_change(x: JaggedTensor) -> None:
-    """Before a watched `x` is read. Raises if backward is about to use it in its changed state."""
+    """Call this before a watched `x` is read. Raises if backward would use it after a change."""
     assert x._versions is not None
     data_version, own_version, refill = x._versions
     if raw_version_of(x._data) == data_version:

@@ -193,7 +193,7 @@ def _prepare_backward(module: GraphModule, inputs: list[Tensor], results: Sequen
 
 
 def _counters(tensors: list[Tensor]) -> Iterable[tuple[int, Tensor, int]]:
-    """For each one its memory, an empty tensor that counts its changes, and the count so far."""
+    """For each tensor: its memory, an empty tensor that counts changes, and the count so far."""
     for tensor in tensors:
         data = tensor._data if isinstance(tensor, JaggedTensor) else tensor
         if _is_plain(data) and not data.is_inference():

@@ -34,7 +34,7 @@ _SPLITS = "split split_with_sizes chunk tensor_split narrow".split()
 
 
 class _Mark(NamedTuple):
-    """Of a node whose value has tokens.
+    """Marks a node whose value has tokens.
 
     Attributes:
         source: The batch, mask or dense input that they are from.
@@ -141,7 +141,7 @@ def _follow(module: GraphModule, marks: dict[Node, _Mark]) -> list[_Cut]:
 
 
 def _subgraphs(module: GraphModule, node: Node) -> list[GraphModule]:
-    """Those of a checkpoint, a custom Function or the like."""
+    """The subgraphs of a checkpoint, a custom Function or the like."""
     names = [each.target for each in node.all_input_nodes if each.op == "get_attr"]
     parts = (getattr(module, str(name), None) for name in names)
     return [part for part in parts if isinstance(part, GraphModule)]
@@ -265,7 +265,7 @@ def _cuts(node: Node, given: Node, mark: _Mark) -> list[_Cut]:
 
 
 def _rows_of_each(batch: JaggedTensor, is_a_mask: bool) -> Tensor:
-    """Or a multiple of those."""
+    """The number of rows of each sequence, or a multiple of it."""
     return batch.flatten(1).sum(1) if is_a_mask else batch._layout.blocks.lengths.clone()
 
 

@@ -17,7 +17,10 @@ def _is_same_memory(a: Tensor, b: Tensor) -> bool:
 
 
 def refuse_tracked_change_to_an_input(data: Tensor) -> None:
-    """AOTAutograd then miscounts the saved tensors. Dynamo breaks the graph at this error."""
+    """Refuses a change after which AOTAutograd miscounts its saved tensors.
+
+    Dynamo breaks the graph at this error.
+    """
     if dynamo.backend_needs_saved_tensors_counted() and any(
         _is_same_memory(x._inner_data, data) for x in _jagged_inputs()
     ):
@@ -28,7 +31,7 @@ def refuse_tracked_change_to_an_input(data: Tensor) -> None:
 
 
 def refuse_tracked_changes_through_dense_views() -> None:
-    """AOTAutograd miscounts after these too, but njt sees them too late to break the graph."""
+    """Refuses such changes through dense views too. njt sees them too late to break the graph."""
     if dynamo.backend_needs_saved_tensors_counted() and any(
         was_changed_through_a_view(x._data) for x in _jagged_inputs()
     ):

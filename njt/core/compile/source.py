@@ -17,7 +17,7 @@ _PACKAGE = Path(sys.modules["njt"].__file__ or "").parent
 
 @functools.cache
 def source_hash() -> str:
-    """Goes into the key of each cached graph, since the graph has njt's rules traced into it."""
+    """A hash of njt's source, for the key of each cached graph, which has njt's rules traced in."""
     digest = hashlib.sha256()
     for path in sorted(_PACKAGE.rglob("*.py")):
         digest.update(path.read_bytes())
@@ -25,7 +25,7 @@ def source_hash() -> str:
 
 
 def hide_from_dynamo(*packages: str) -> None:
-    """When a user's frame falls back to eager, Dynamo would go on to compile njt's own frames."""
+    """Stops Dynamo from compiling njt's own frames when a user's frame falls back to eager."""
     spaces: list[Any] = [
         vars(module) for name, module in list(sys.modules.items()) if name.startswith(packages)
     ]
@@ -62,5 +62,5 @@ class _OwnMethod:
 
 
 def own_method(function: _F) -> _F:
-    """For a method that `Tensor` lacks, so that `hasattr` finds it in compiled code too."""
+    """Decorates a method that `Tensor` lacks, so that `hasattr` finds it in compiled code too."""
     return _OwnMethod(function)  # type: ignore[return-value]

@@ -56,7 +56,7 @@ def from_sequences(
 
 
 def _leave_the_host(sequences: Sequence[object], device: torch.device) -> bool:
-    """Whether all must be copied from the host to a device. They then make the trip together."""
+    """Whether all tensors must go from the host to a device. They are then copied together."""
     if device.type == "cpu" or torch.compiler.is_dynamo_compiling():
         return False
     tensors = [sequence for sequence in sequences if isinstance(sequence, Tensor)]
@@ -95,7 +95,7 @@ def _as_tensor(sequence: Any, dtype: torch.dtype | None, device: Any) -> Tensor:
 
 
 def _from_python_lists(lists: list[Any], dtype: torch.dtype | None, device: Any) -> Any:
-    """Converted together, so that an empty list takes the others' dtype and shape."""
+    """Converts the lists together, so that an empty one takes the others' dtype and shape."""
     try:
         values = checked_tensor([*itertools.chain(*lists)], dtype, device)
     except ValueError:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def checked_tensor(data: Any, dtype: torch.dtype | None = None, device: Any = None) -> Tensor:
-    """`torch.as_tensor`, which alone would make `[[], [1, 2]]` a `(2, 0)` tensor, with no error."""
+    """`torch.as_tensor` with a check. PyTorch silently makes `[[], [1, 2]]` a `(2, 0)` tensor."""
     if isinstance(data, list) and not torch.compiler.is_dynamo_compiling() and _holds_arrays(data):
         data = sys.modules["numpy"].array(data)  # PyTorch would read them number by number
     tensor = torch.as_tensor(data, dtype=dtype, device=device)
@@ -47,5 +47,8 @@ def plain_row(row: object) -> object:
 
 
 def _is_a(value: object, library: str, name: str) -> bool:
-    """A library that is not imported has made no value."""
+    """`isinstance` for an optional library.
+
+    If that is not imported, the value cannot be from it.
+    """
     return isinstance(value, getattr(sys.modules.get(library), name, ()))

@@ -38,7 +38,7 @@ class derived_on_host(Generic[_T]):
 
 
 class derived(derived_on_host[_T]):
-    """The same for what lives on the structure's device, where each stream has its own copy."""
+    """As `derived_on_host`, for a value on the structure's device. Each stream has its own copy."""
 
     def cached(self, structure: Any) -> _T:
         if structure.device.type == "cpu":

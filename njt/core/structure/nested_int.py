@@ -148,7 +148,10 @@ class NestedInt(SymInt):
         return not self._equals(0, caller)
 
     def __hash__(self) -> int:
-        """That of an equal int. Otherwise unlike any int's, so that no lookup compares the two."""
+        """The hash of an equal int.
+
+        If there is none, no int has this hash, so no lookup compares them.
+        """
         ragged = self.node.ragged
         count, total = ragged.count, ragged.total * self.node.coeff
         is_whole = count and total % count == 0
@@ -222,7 +225,7 @@ class _Node:
         return number == 0 or ragged.max_length * self.coeff == number
 
     def require_never(self, number: float) -> None:
-        """For a `number` that some of the lengths are known not to equal."""
+        """Raises if any length equals `number`, which some lengths are known not to equal."""
         ragged = self.ragged
         if not (ragged.count and self.coeff and (number / self.coeff).is_integer()):
             return

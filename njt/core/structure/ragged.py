@@ -96,14 +96,17 @@ class Ragged:
     def from_lengths(
         cls, lengths: Tensor, total: Size | None = None, bound: int | None = None
     ) -> Ragged:
-        """From trusted lengths, none above `bound`. Unless `total` is given, they are read."""
+        """Builds a structure from trusted lengths, none above `bound`.
+
+        It reads them unless `total` is given.
+        """
         if total is None:
             return cls.from_offsets(_summed(lengths))
         return cls(_summed(lengths), total, max_length_bound=bound)
 
     @classmethod
     def from_offsets(cls, offsets: Tensor) -> Ragged:
-        """From trusted offsets, which are read for their total."""
+        """Builds a structure from trusted offsets, and reads them for their total."""
         if offsets.is_cpu or offsets.is_meta or is_traced(offsets):
             return cls(offsets, read_size(offsets[-1]))
         with outside_transforms():
@@ -168,7 +171,10 @@ class Ragged:
         return {"offsets": self.offsets.detach(), "total": self.total}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickled shape holds one. Only these two fields count, so the others may change."""
+        """A pickled shape holds a structure.
+
+        Only these two fields count, so the others may change.
+        """
         Ragged.__init__(self, state["offsets"], state["total"])
 
     # Indices. Callers must not change them.
@@ -407,7 +413,10 @@ class Ragged:
 
 
 class HostCopy:
-    """What kernel ops are told of a structure, which itself would make a reference cycle."""
+    """What kernel ops are told of a structure.
+
+    The structure itself would make a reference cycle.
+    """
 
     def __init__(self, offsets: Tensor | Callable[[], Tensor] | None, bound: int | None) -> None:
         self._offsets, self._bound = offsets, bound

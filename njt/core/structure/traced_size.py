@@ -144,7 +144,7 @@ class TracedSize(SymInt):
 
 
 def _guess_truth(size: TracedSize) -> bool:
-    """That no sequence is empty, unless the compiler knows that all are."""
+    """Guesses that no sequence is empty, unless the compiler knows that all are."""
     total = ragged_of(size)[0].total
     return not (type(total) is int and total == 0)
 
@@ -191,7 +191,7 @@ def _equality(compare: Compare, size: TracedSize, other: Any) -> tuple[Any, bool
 
 
 def _are_seen_to_differ(*sizes: Any) -> bool:
-    """Whether they do in the example that is being traced."""
+    """Whether the sizes differ in the example that is being traced."""
     first, second = (size.node.hint if isinstance(size, SymInt) else size for size in sizes)
     return first is not None and second is not None and first != second
 

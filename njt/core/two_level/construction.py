@@ -73,7 +73,7 @@ def from_documents(
 
 
 def _joined(documents: list[JaggedTensor], dims: list[int]) -> Tensor:
-    """An empty document decides nothing."""
+    """Joins the documents. An empty one has no effect on the result's form."""
     filled = [(at, one) for at, one in enumerate(documents) if len(one)] or [(0, documents[0])]
     first, model = filled[0]
     for at, document in filled:

@@ -61,7 +61,7 @@ def copied_dense_view(
     take: Callable[[JaggedTensor], Tensor],
     put: Callable[[JaggedTensor, Tensor], object],
 ) -> Tensor:
-    """The same where `take(base)` is dense, as `x[:, 0]` is."""
+    """As `copied_view`, where `take(base)` is dense, as `x[:, 0]` is."""
     if thread.scope is not None:  # a scope follows its copies itself
         return take(base)
 
@@ -168,7 +168,7 @@ class _CopiedView:
         self.record_versions()
 
     def write_back_uncounted(self) -> None:
-        """After a write that autograd is not meant to see, as through `data`."""
+        """Writes back a change that autograd is not meant to see, such as one through `data`."""
         original = None if self.original is None else self.original()
         is_in_step = original is not None and original.is_in_step()
         with torch.no_grad():

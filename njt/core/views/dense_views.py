@@ -41,7 +41,10 @@ _ENGINE_CALLS = torch.autograd.grad, torch.autograd.backward, Tensor.backward
 
 
 class DenseView(DenseBase):
-    """To its user a plain tensor. Only its views are of this class too."""
+    """A dense view of a copy, which users see as a plain tensor.
+
+    Only its views have this class too.
+    """
 
     _copy: JaggedTensor | None
 
@@ -186,7 +189,7 @@ def as_plain(value: _T) -> _T | Tensor:
 
 @contextlib.contextmanager
 def kept_in_step(views: Iterable[DenseView]) -> Iterator[None]:
-    """Around whatever may read or change these."""
+    """Wrap any code that may read or change these tensors in this context."""
     linked = [(view, view._copy) for view in views if view._copy is not None]
     for _, copy in linked:
         catch_up(copy)

@@ -81,7 +81,7 @@ class Tokens(NamedTuple):
     outer: tuple[Callable[[], Ragged], int] | None = None
 
     def cut_into(self, parts: int) -> Ragged | None:
-        """The structure whose sequences so many equal parts would mix, if `parts` is its size."""
+        """If `parts` is the batch size, the structure whose sequences equal parts would mix."""
         for structure, count in filter(None, [(self.structure, self.batch_size), self.outer]):
             if parts == count > 1:
                 ragged = structure()
@@ -110,7 +110,10 @@ def _require_on_the_path(tensors: object) -> None:
 
 
 class FlatTokens(DenseView):
-    """To its user a plain tensor. What is computed from it token by token is of this class too."""
+    """Flattened tokens, which users see as a plain tensor.
+
+    Results that are computed token by token have this class too.
+    """
 
     _tokens: Tokens
 

@@ -186,7 +186,7 @@ def change_shared_buffer(x: JaggedTensor, change: Callable[[Tensor], object]) ->
 
 @contextlib.contextmanager
 def changed_unseen(batches: list[JaggedTensor]) -> Iterator[None]:
-    """Around a graph that changes these. Inductor does so behind the back of the data's counter."""
+    """Wraps a graph that changes these tensors. Inductor does not update their version counters."""
     unseen = [x for x in batches if not (is_grad_enabled() and x.requires_grad)]
     for x in unseen:
         refresh(x)

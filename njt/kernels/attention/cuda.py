@@ -65,7 +65,7 @@ def _launch(
     unpaired: bool,
     want_lse: bool = False,
 ) -> Launch:
-    """From the ops' arguments."""
+    """Builds a launch from the ops' arguments."""
     bottom_right = kernel == "flash"
     options = Options(scale, left, right, bottom_right, dropout_p=dropout_p, want_lse=want_lse)
     return Launch(kernel, q_offsets, k_offsets, k_lengths, max_q, max_k, unpaired, options)

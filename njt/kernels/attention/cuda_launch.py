@@ -95,7 +95,7 @@ def _carrier(grad_lse: Tensor, dtype: torch.dtype, size: int) -> tuple[Tensor, T
 
 
 def _prepared(q: Tensor, k: Tensor, launch: Launch) -> Launch:
-    """With int32 indices, and the kernel and longest lengths that suit what the host knows."""
+    """Makes the indices int32, and fits the kernel and longest lengths to what the host knows."""
     if max(q.shape[0], k.shape[0]) > MAX_ROWS:
         raise RuntimeError(
             f"PyTorch's attention kernels take at most {MAX_ROWS} rows, got {q.shape[0]} queries "

@@ -147,7 +147,7 @@ class _OpPair:
         )
 
     def inputs(self, args: tuple) -> Inputs:
-        """From the forward op's arguments."""
+        """Builds `Inputs` from the forward op's arguments."""
         first, last = self.tensor_count, self.tensor_count + _OPTION_COUNT
         return Inputs(*args[:first], Options(*args[first:last]), *args[last:])  # type: ignore[call-arg]
 

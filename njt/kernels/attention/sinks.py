@@ -33,7 +33,7 @@ def forward(attend: Callable[[Inputs], tuple[Tensor, ...]], inputs: Inputs) -> t
 def gradient(
     sinks: Tensor, grad_out: Tensor, grad_lse: Tensor | None, out: Tensor, lse: Tensor
 ) -> Tensor:
-    """That of the sinks, from the results of `absorb` and their gradients."""
+    """The gradient of the sinks, from the results of `absorb` and their gradients."""
     change = -(grad_out.to(lse.dtype) * out).sum(2)
     change = change if grad_lse is None else change + grad_lse
     shares = (sinks - lse.masked_fill(lse == -math.inf, 0)).exp()

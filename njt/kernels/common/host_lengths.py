@@ -37,7 +37,10 @@ def attached_to(offsets: Tensor) -> HostLengths | None:
 
 
 def host_lengths_of(offsets: Tensor) -> HostLengths | None:
-    """None while a graph is captured, since it may be replayed on other offsets."""
+    """The host's copy of the lengths.
+
+    None during a capture, since a replay may have other offsets.
+    """
     known = attached_to(offsets)
     return None if known is None or is_capturing(offsets.device) else known
 

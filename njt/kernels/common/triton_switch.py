@@ -103,7 +103,10 @@ _imported = functools.cache(importlib.import_module)
 
 
 def machine(device: torch.device) -> dict[str, str]:
-    """All that an outcome holds for. The digest tells apart commits that share a version."""
+    """Everything that an outcome depends on.
+
+    The digest tells apart commits that share a version.
+    """
     sources = sorted(
         path
         for path in Path(__file__).parents[1].rglob("*.py")

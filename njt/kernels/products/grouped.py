@@ -19,7 +19,7 @@ _MOST_ELEMENTS = 2**31 - 1
 
 @functools.cache
 def has_fast_kernel(device: torch.device) -> bool:
-    """Tests replace this, to send CPU tensors down this route."""
+    """Whether `F.grouped_mm` is fast here. Tests replace this, to run the route on a CPU."""
     is_nvidia = device.type == "cuda" and torch.version.hip is None
     return is_nvidia and torch.cuda.get_device_capability(device)[0] in (9, 10)
 

@@ -63,7 +63,10 @@ def gather_with_counts(x: Any, group: Group) -> tuple[JaggedTensor, list[int]]:
 
 
 def _agree(x: Any, group: Group) -> list[list[int]]:
-    """Each rank's count, total and need of a gradient. No rank may raise alone: others hang."""
+    """Each rank's count, total and need of a gradient.
+
+    If one rank raised alone, the rest would hang.
+    """
     form, sizes = _NOT_A_BATCH, [0, 0, 0]
     if isinstance(x, JaggedTensor) and x._layout.grid is None and not x._layout.sequence_first:
         layout = x._layout

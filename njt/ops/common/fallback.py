@@ -79,7 +79,7 @@ def naming_sequence(at: int) -> Iterator[None]:
 
 
 def batch_results(results: list[Any], inputs: Sequence[Any], jagged_dim: int | None = None) -> Any:
-    """Batch what code that njt cannot see into gave for each sequence of `inputs`."""
+    """Batches the results that opaque code gave for each sequence of `inputs`."""
     first = results[0]
     if isinstance(first, (tuple, list)):
         parts = [

@@ -43,7 +43,7 @@ def inner_dim(dim: Any, ndim: int) -> Any:
 
 
 def inner_batch(operand: Any, x: TwoLevelTensor) -> JaggedTensor:
-    """That of an operand which must have the documents of `x`."""
+    """The inner batch of an operand, which must have the same documents as `x`."""
     if not isinstance(operand, TwoLevelTensor) or operand.ndim != x.ndim:
         raise RuntimeError(f"the operands must all have two levels and {x.ndim} dims")
     if operand._outer is not x._outer:

@@ -74,13 +74,13 @@ def on_a_sharded_batch(call: Call) -> Argument:
 
 
 def is_a_collective(call: Call) -> bool:
-    """By where it is defined, since `gather` and `scatter` are also ops of tensors."""
+    """Goes by the function's module, since `gather` and `scatter` are also ops of tensors."""
     home = getattr(call.op, "__module__", None) or ""
     return home == "torch.distributed.distributed_c10d" or "c10d" in home.partition("_ops.")[2]
 
 
 def collective(call: Call) -> Argument:
-    """Never once for each sequence: the ranks may hold different numbers of them."""
+    """Runs a collective once for the batch. The ranks may hold different numbers of sequences."""
     x = call.args[0]
     if not call.is_in_place:
         if any(isinstance(x, ScopedTensor) for x in call.tensors) or call.name != "all_reduce":

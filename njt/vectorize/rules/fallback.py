@@ -97,7 +97,7 @@ def without_a_rule(call: Call) -> Argument:
 
 
 def _as_alone_if_it_is(call: Call, results: Argument) -> Argument:
-    """The op may mix the sequences or not. Running it on each alone tells."""
+    """Finds out whether the op mixes the sequences, by also running it on each one alone."""
     count, found = count_among(call.found), leaves([results])
     can_tell = not is_strict() and all(isinstance(x, Tensor) and x.ndim for x in found)
     if not can_tell or is_traced(data_of(found[0])) or count == 0:

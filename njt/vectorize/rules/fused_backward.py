@@ -118,7 +118,7 @@ class _Fused:
             yield
 
     def _recomputed(self, saved: Sequence[Tensor], gradient: Tensor) -> _Gradients:
-        """By the calls that were put off, which have derivatives of any order."""
+        """Computes the result again by the calls that were put off, which have all derivatives."""
         self.was_recomputed = True
         own = [x.view_as(x) for x in saved]  # one of them may depend on another
         with self._as_in_forward():

@@ -332,7 +332,7 @@ def _prepared(call: Call) -> tuple[Argument, list[Argument], bool]:
 
 
 def _stop_of(item: Argument) -> Argument:
-    """Of a slice that takes everything up to there. ALL if it has no end."""
+    """The end of a slice that starts at the beginning. ALL if it has no end."""
     if type(item) is not slice or not (item.start is None or is_literally(item.start, 0)):
         return None
     if item.step is not None and not is_literally(item.step, 1):
@@ -431,7 +431,7 @@ def _across_the_batch(call: Call, x: Tensor, items: list[Argument]) -> Argument:
 
 @rule("__getitem__ __setitem__ index_select", with_totals=True)
 def _by_positions_in_the_batch(call: Call) -> Argument:
-    """Such as `x[torch.where(mask)]`, or `x[lengths.argsort()]`."""
+    """Indexes across the batch, as in `x[torch.where(mask)]` or `x[lengths.argsort()]`."""
     x = call.args[0]
     is_dense = all(
         has_a_dense_form(t) and not differs(t.held if type(t) is BatchTotal else None)
@@ -526,7 +526,7 @@ def _set_in_a_shared_tensor(call: Call, items: list[Argument]) -> None:
 
 @rule("masked_scatter masked_scatter_")
 def _masked_scatter(call: Call) -> Argument:
-    """As a model puts the features of images among its tokens."""
+    """Serves models that put the features of images among their tokens."""
     x, mask, source = call.tensors
     if not all(has_one_row_each(t) and t.ndim == x.ndim for t in (x, mask)):
         raise Declined

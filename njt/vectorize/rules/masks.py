@@ -142,7 +142,7 @@ def found_constant(mask: Tensor) -> float | None:
 
 
 def _expanded_constant(call: Call) -> Argument:
-    """Such as `padding[:, None, None].expand_as(scores)`, where nothing is padding."""
+    """Recognises an expanded constant, such as `padding[:, None, None].expand_as(scores)`."""
     x = call.args[0]
     if axis_of(x) != FIRST or is_traced(data_of(x)):
         raise Declined
@@ -165,7 +165,7 @@ def _expanded_constant(call: Call) -> Argument:
 
 
 def _of_two_aranges(call: Call) -> Argument:
-    """Such as `i[:, None] - j`, or `j <= i`."""
+    """Recognises a mask made of two aranges, such as `i[:, None] - j` or `j <= i`."""
     firsts = [first for x in call.found if (first := first_of_arange(x)) is not None]
     if len(call.found) != 2 or len(firsts) != 2:
         raise Declined
@@ -188,7 +188,7 @@ def _of_two_aranges(call: Call) -> Argument:
 
 
 def _slice_of_a_table(call: Call) -> Argument:
-    """Such as `self.bias[:, :, :T, :T]`."""
+    """Recognises a mask that is sliced from a table, such as `self.bias[:, :, :T, :T]`."""
     table = call.args[0]
     if type(table) is not Tensor or table.ndim < 2 or table.requires_grad:
         raise Declined

@@ -87,13 +87,13 @@ def ready_for_a_write(call: Call, operands: Operands) -> bool:
 
 
 def first_of_arange(x: Argument) -> int | None:
-    """If `x` is known to be `arange(T) + first` along one dim."""
+    """The number `first`, if `x` is known to be `arange(T) + first` along one dim."""
     is_known = type(x) is PerSequence and x.arange is not None and x.arange[1] == changes_to(x)
     return x.arange[0] if is_known else None
 
 
 def as_arange(result: Argument, first: int | None) -> Argument:
-    """Notes that, if the shape and dtype of `result` allow it."""
+    """Notes that `result` is an arange, if its shape and dtype allow that."""
     if first is not None and type(result) is PerSequence and result.dtype in _EXACT_DTYPES:
         sizes = [size for size in result.sizes_for_one() if not is_literally(size, 1)]
         if len(sizes) == 1 and type(sizes[0]) is Length:
@@ -162,7 +162,7 @@ def pointwise(call: Call) -> Argument:
 
 
 def _device_of(call: Call) -> torch.device:
-    """Where a pointwise op runs. A CPU tensor without dims has no say, unless it is written."""
+    """Where a pointwise op runs. A 0-dim CPU tensor does not count, unless it is written to."""
     for x in call.tensors:
         if x.ndim or call.is_in_place or x.device.type != "cpu":
             return x.device
@@ -175,7 +175,7 @@ def beside(stack: Tensor, device: torch.device) -> Tensor:
 
 
 def _give_an_axis(target: PerSequence, operands: Operands) -> None:
-    """Such as `zeros(len(x), T)`, which now shows that its dim 0 is the batch's."""
+    """Records that dim 0 of a tensor such as `zeros(len(x), T)` is the batch dim."""
     assert operands.axis is not None
     memory = memory_of(target)
     has_views = any(
@@ -239,7 +239,7 @@ def fitted(stack: Tensor, target: Tensor) -> Tensor:
 
 
 def at_one_length(stack: JaggedTensor) -> Tensor:
-    """As a dense tensor. The sequences must agree on their lengths."""
+    """The stack as a dense tensor. The sequences must agree on their lengths."""
     sizes = [int(size) for size in sizes_of(stack)]
     return to_packed(stack.flatten(1))[0].view(sizes)  # type: ignore[arg-type]
 

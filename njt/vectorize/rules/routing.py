@@ -128,7 +128,7 @@ def _dims(call: Call) -> Argument:
 
 
 def _as_rows(index: Tensor) -> Tensor | None:
-    """Of an index of `gather` or `scatter`, if it moves whole rows."""
+    """The rows that an index of `gather` or `scatter` names, if it moves whole rows."""
     is_expanded = all(n == 1 or step == 0 for n, step in zip(index.shape[1:], index.stride()[1:]))
     return index.as_strided(index.shape[:1], index.stride()[:1]) if is_expanded else None
 

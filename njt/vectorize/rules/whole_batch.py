@@ -220,7 +220,7 @@ def is_unchanged(total: BatchTotal) -> bool:
 
 
 def after_a_change_to(total: BatchTotal) -> None:
-    """Once the change has been counted."""
+    """Call this once the change has been counted."""
     (origins, call), total.pending = total.pending, (None, None)
     total.note_origins(origins)
     if current().is_group and call is not None:
@@ -287,7 +287,7 @@ def rearranged(call: Call) -> Argument:
 
 
 def require_in_order(call: Call) -> None:
-    """After a reordering, only a ragged dim shows whose a sequence is."""
+    """Raises if a reordering may have moved rows. Only a ragged dim shows whose a row is then."""
     batches = [x for x in call.found if axis_of(x) is not None]
     lengths = [n for x in batches for n in sizes_for_one(x) if type(n) is Length]
     for x in call.found if batches else ():

@@ -240,7 +240,7 @@ def memory_of(tensor: Tensor) -> int:
 
 
 def changes_to(tensor: Tensor) -> int:
-    """It grows with each change in place, also through `.data` and in inference mode."""
+    """A count of changes in place, including those through `.data` and in inference mode."""
     return version_of(data_of(tensor)) + current().writes[memory_of(tensor)]
 
 
@@ -249,7 +249,7 @@ def note_constant(x: Tensor, number: float) -> None:
 
 
 def constant_in(x: Tensor) -> float | None:
-    """The number that all of `x` is known to be, without a question to a device."""
+    """The number that every element of `x` is known to equal, without reading a device."""
     _, version, number = current().constants.get(id(x), (None, None, None))
     is_known = number is not None and version == changes_to(x) and not data_of(x).requires_grad
     return number if is_known else None

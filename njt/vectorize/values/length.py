@@ -62,12 +62,12 @@ def is_a_number(value: object) -> bool:
 
 
 def is_literally(size: Number, number: int) -> bool:
-    """`size == number` for an int. A length is never compared, and nor is a graph's symbol."""
+    """`size == number` for a plain int. False for a length or a graph's symbol."""
     return type(size) is int and size == number
 
 
 def are_surely_equal(a: Number, b: Number) -> bool:
-    """For all sequences. False where a graph cannot tell."""
+    """Whether the sizes are equal for all sequences. False where a graph cannot tell."""
     if type(a) is Length or type(b) is Length:
         return a.is_surely(b) if type(a) is Length else b.is_surely(a)
     return guard_or_false(a == b)
@@ -311,7 +311,7 @@ class Length(ScopedSize):
             return guess
 
     def _outcome_when_traced(self, op: Callable, other: Number, what: str) -> bool:
-        """By the batch that is traced. Without one, all lengths are taken for 2."""
+        """The outcome for the batch that is traced. Without one, every length counts as 2."""
         with outside_transforms():
             sides = [x._example() if type(x) is Length else x for x in (self, other)]
             if all(side is not None and not isinstance(side, SymInt) for side in sides):
@@ -374,7 +374,7 @@ def read_numbers(values: Tensor) -> Length:
 
 
 def _require_no_overflow(name: str, left: Number, right: Number) -> None:
-    """Python's ints have no limit, and these have."""
+    """Raises if a value leaves 64 bits. Python's ints would not overflow, but these would."""
     if name in ("mul", "pow", "lshift"):
         left, right = (torch.as_tensor(x, dtype=torch.float64) for x in (left, right))
         size = left * right if name == "mul" else left**right if name == "pow" else left * 2**right

@@ -17,7 +17,9 @@ from njt._torch.guards import IMPURE_FUNCTIONS, TRACER_PACKAGES, WRAPPER_MODULES
 
 
 class UnguardableError(BaseException):
-    """Stops a trace. It is no `Exception`, so that the traced code does not catch it.
+    """Stops a trace.
+
+    It is not an `Exception`, so that the traced code does not catch it.
 
     Its text completes "cannot compile a function that".
     """

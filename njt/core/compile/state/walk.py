@@ -185,7 +185,9 @@ class GuardedState:
             raise UnguardableError(f"keeps a tensor in the cache of {code.co_name}")
 
     def _on_set_up(self) -> Callable[[], None]:
-        """Returns a function that takes the changes made since for part of the original state."""
+        """Returns a function that accepts the changes made since then as part of the original
+        state.
+        """
         undos = [save() for save in self._savers]
 
         def accept() -> None:

@@ -20,7 +20,7 @@ def needs_a_loop(x: JaggedTensor) -> bool:
 
 
 def may_use_cpu_kernels(*operands: Tensor | None) -> bool:
-    """An exported program gets PyTorch's own ops instead, which other runtimes know."""
+    """Whether njt's kernels may run. Export gets PyTorch's ops, which other runtimes know."""
     given = [operand for operand in operands if operand is not None]
     if any(not operand.is_cpu or operand.dtype is not torch.float32 for operand in given):
         return False
