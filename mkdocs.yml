@@ -1,7 +1,7 @@
 site_name: njt
 site_description: A jagged tensor for PyTorch
 site_dir: build/site
-use_directory_urls: false # so that the pages also open as files
+use_directory_urls: false
 strict: true
 validation:
   omitted_files: warn
@@ -14,6 +14,7 @@ theme:
   font: false
   features: [navigation.sections, navigation.footer, content.code.copy, search.highlight]
 
+extra_css: [site.css]
 hooks: [docs/mkdocs_hooks.py]
 exclude_docs: |
   *.py

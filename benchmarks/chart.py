@@ -11,7 +11,7 @@ WAYS = {
     "nested": "torch.nested",
 }
 PANELS = {"short": "512 short sequences", "text": "64 texts", "long": "8 long sequences"}
-LABELS, PANEL, BAR, ROW, TOP = 110, 230, 170, 24, 74
+LABELS, PANEL, BAR, ROW, TOP = 110, 230, 155, 24, 74
 LONGEST_BAR = 10  # in multiples; a longer bar is cut, and its figure tells the rest
 
 
