@@ -229,6 +229,35 @@ def test_padding_never_cuts_a_sequence():
         packed(sequences()).to_padded_tensor(0, (4, 4, 8))
 
 
+@pytest.mark.parametrize("dims", [(2, 3), (1, 3), (-2, 1)])
+def test_from_padded_takes_a_rectangle_anywhere(dims):
+    padded, mask = (
+        torch.randn(3, 6, 6, 6, requires_grad=True),
+        torch.zeros(3, 6, 6, dtype=torch.int),
+    )
+    boxes = [(slice(2), slice(5)), (slice(3, 6), slice(1, 3)), (slice(0), slice(0))]
+    first, second = sorted(dim % 4 - 1 for dim in dims)
+    expected = []
+    for at, box in enumerate(boxes):
+        mask[at][box] = 1
+        key = [dict(zip((first, second), box)).get(dim, slice(None)) for dim in range(3)]
+        expected.append(padded[at][tuple(key)])
+    images = njt.from_padded(padded, mask=mask, jagged_dim=dims)
+    assert_sequences(images, expected)
+    losses = images.square().sum(), sum(x.square().sum() for x in expected)
+    assert_close(*(torch.autograd.grad(loss, padded) for loss in losses))
+
+
+def test_from_padded_refuses_what_is_no_rectangle():
+    padded, mask = torch.randn(2, 3, 2, 2), torch.tensor([[[1, 1], [0, 0]], [[1, 1], [1, 0]]])
+    with pytest.raises(ValueError, match=r"rectangle.*sequence 1"):
+        njt.from_padded(padded, mask=mask, jagged_dim=(2, 3))
+    with pytest.raises(ValueError, match=r"must have shape \[2, 2, 2\]"):
+        njt.from_padded(padded, mask=mask[:, :1], jagged_dim=(2, 3))
+    with pytest.raises(ValueError, match="need a mask"):
+        njt.from_padded(padded, [1, 2], jagged_dim=(2, 3))
+
+
 def test_left_padding():
     mask = torch.tensor([[0, 1, 1], [0, 0, 1]])
     assert njt.from_padded(torch.arange(6).view(2, 3), mask=mask).tolist() == [[1, 2], [5]]

@@ -15,6 +15,7 @@ from njt.core.construction.dense import (
     from_jagged,
     from_lengths,
     from_mask,
+    from_rectangles,
     from_windows,
 )
 from njt.core.construction.joining import from_sequences
@@ -186,7 +187,11 @@ def masked_select(tensor: Tensor, mask: Tensor) -> JaggedTensor:
 
 @public
 def from_padded(
-    padded: Tensor, lengths: Any = None, mask: Tensor | None = None, *, jagged_dim: int = 1
+    padded: Tensor,
+    lengths: Any = None,
+    mask: Tensor | None = None,
+    *,
+    jagged_dim: int | Sequence[int] = 1,
 ) -> JaggedTensor:
     """Copy the real elements out of a padded batch. Gradients flow through.
 
@@ -194,7 +199,8 @@ def from_padded(
         lengths: The length of each sequence, if the padding is on the right.
         mask: In place of `lengths`, a `(B, L)` mask that is True or 1 on real elements. It may
             have any pattern, such as that of left padding.
-        jagged_dim: The dim that is padded.
+        jagged_dim: The dim that is padded, or two of them, as `(2, 3)` for images. With two, the
+            mask is `(B, H, W)` and has a rectangle of ones for each image, in any place.
 
     Examples:
         >>> padded = torch.tensor([[7, 8, 9], [0, 0, 5]])
@@ -204,11 +210,18 @@ def from_padded(
     check_dense("padded", padded)
     if (lengths is None) == (mask is None):
         raise ValueError("give either lengths or mask")
+    dims = named_dims(jagged_dim)
+    if not dims:
+        raise TypeError("jagged_dim must be an int or a pair of ints, got None")
+    if len(dims) == 2:
+        if mask is None:
+            raise ValueError("two ragged dims need a mask of three dims, in place of lengths")
+        return from_rectangles(padded, _optional_tensor(mask), dims)
     if mask is not None:
-        return from_mask(padded, _optional_tensor(mask), jagged_dim)
+        return from_mask(padded, _optional_tensor(mask), dims[0])
     if torch.compiler.is_dynamo_compiling():
         lengths = _optional_tensor(lengths)
-    return from_lengths(padded, lengths, jagged_dim)
+    return from_lengths(padded, lengths, dims[0])
 
 
 @public

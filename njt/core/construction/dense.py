@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from njt._torch.symbolic import is_traced
-from njt.core.autograd.link import as_view, buffer_of
+from njt.core.autograd.link import as_view, buffer_of, wrap
 from njt.core.compile.graph_op import graph_op
 from njt.core.construction.arguments import check_dense, padded_dim, ragged_dims
 from njt.core.construction.trusted import from_rows, from_values, packed_layout
@@ -153,21 +153,48 @@ def _copy_by_lengths(padded: Tensor, lengths: Any, dim: int) -> JaggedTensor:
     return from_rows(rows, ragged, dim)
 
 
-def _copy_by_mask(padded: Tensor, mask: Tensor, dim: int) -> JaggedTensor:
-    dim = padded_dim(dim, padded)
+def _checked_mask(mask: Tensor, padded: Tensor, dims: Sequence[int]) -> Tensor:
     if mask.is_floating_point():
         raise TypeError(f"mask must be boolean or integer, got {mask.dtype}")
-    expected = (padded.shape[0], padded.shape[dim])
+    expected = tuple(padded.shape[dim] for dim in (0, *dims))
     if mask.shape != expected:
         raise ValueError(f"mask must have shape {list(expected)}, got {list(mask.shape)}")
-    mask = validation.readable(mask != 0)
+    return validation.readable(mask != 0)
+
+
+def _counted(mask: Tensor, device: torch.device) -> Ragged:
     lengths = mask.sum(1)
-    ragged = Ragged.from_lengths(lengths, read_size(lengths.sum())).to(padded.device)
-    # The rank of each real element finds it with no second size that depends on data.
-    ranks = mask.flatten().cumsum(0)
-    flat = torch.searchsorted(ranks, torch.arange(ragged.total, device=mask.device), right=True)
-    rows = padded.movedim(dim, 1).flatten(0, 1).index_select(0, upload(flat, padded.device))
-    return from_rows(rows, ragged, dim)
+    return Ragged.from_lengths(lengths, read_size(lengths.sum())).to(device)
+
+
+def _real_places(mask: Tensor, total: Size, device: torch.device) -> Tensor:
+    """The rank of each real element finds it with no second size that depends on data."""
+    ranks = torch.arange(total, device=mask.device)
+    return upload(torch.searchsorted(mask.flatten().cumsum(0), ranks, right=True), device)
+
+
+def _copy_by_mask(padded: Tensor, mask: Tensor, dim: int) -> JaggedTensor:
+    dim = padded_dim(dim, padded)
+    mask = _checked_mask(mask, padded, [dim])
+    ragged = _counted(mask, padded.device)
+    places = _real_places(mask, ragged.total, padded.device)
+    return from_rows(padded.movedim(dim, 1).flatten(0, 1).index_select(0, places), ragged, dim)
+
+
+def _copy_by_rectangles(padded: Tensor, mask: Tensor, dims: Sequence[int]) -> JaggedTensor:
+    dims = ragged_dims(dims, padded.ndim)
+    mask = _checked_mask(mask, padded, dims)
+    rows, columns, cells = mask.any(2), mask.any(1), mask.sum((1, 2))
+    validation.require_each(
+        cells == rows.sum(1) * columns.sum(1),
+        "each mask must be a rectangle of ones among zeros",
+        lambda at: f"that of sequence {at} is not",
+    )
+    raggeds = [_counted(side, padded.device) for side in (rows, columns)]
+    total, start = read_size(cells.sum()), dims[0] - 1
+    slots = padded.movedim([0, *dims], [start, start + 1, start + 2]).flatten(start, start + 2)
+    values = slots.index_select(start, _real_places(mask, total, padded.device))
+    return wrap(values.unsqueeze(dims[1] - 1).unsqueeze(0), packed_layout(raggeds, dims, total))
 
 
 from_dense = graph_op("jagged_from_dense(Tensor dense) -> Tensor", _view_of_dense)
@@ -188,4 +215,7 @@ from_lengths = graph_op(
 )
 from_mask = graph_op(
     "jagged_from_mask(Tensor padded, Tensor mask, int dim) -> Tensor", _copy_by_mask
+)
+from_rectangles = graph_op(
+    "jagged_from_rectangles(Tensor padded, Tensor mask, int[] dims) -> Tensor", _copy_by_rectangles
 )
