@@ -14,6 +14,7 @@ from njt.vectorize.compile import call_in_a_graph, register
 from njt.vectorize.containers import leaves_of, zipped
 from njt.vectorize.rules.bands import band_of, read_band
 from njt.vectorize.rules.distributed import on_each_token
+from njt.vectorize.spec_augment import overriding as masking_each_clip
 from njt.vectorize.state import CannotSplit
 from njt.vectorize.subclass import Options, same_name_subclass
 from njt.vectorize.tokenwise import Tokenwise, Unproven
@@ -35,6 +36,7 @@ __all__ = [
     "for_the_caller",
     "leaves_of",
     "length_of",
+    "masking_each_clip",
     "note_constant",
     "on_each_token",
     "outside_the_scope",

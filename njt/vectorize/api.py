@@ -15,7 +15,7 @@ from njt._torch.dynamo import run_eagerly
 from njt.core.scope import thread, waiting_scopes
 from njt.core.structure.sizes import guard_or_false
 from njt.core.tensor import JaggedTensor
-from njt.vectorize import checkpoint
+from njt.vectorize import checkpoint, spec_augment
 from njt.vectorize.call import Argument, Op
 from njt.vectorize.compile import call_in_a_graph, register
 from njt.vectorize.containers import leaves_of, zipped
@@ -65,7 +65,7 @@ def vectorize(
     parent: type = type(fn_or_module)
     parent = parent.njt_options.parent if "njt_is_vectorized" in vars(parent) else parent  # type: ignore[attr-defined]
     _require_names(fn_or_module, (*shared, *batched), _methods_of(parent).values())
-    module = _new_module(parent, split, shared, batched)
+    module = _new_module(parent, split, shared, batched, spec_augment.is_within(fn_or_module))
     object.__setattr__(module, "__dict__", fn_or_module.__dict__)
     return module
 
@@ -297,7 +297,7 @@ def _eagerly(function: Op, args: tuple, kwargs: dict[str, Argument], options: Op
 
 @functools.cache
 def _vectorized_class(
-    parent: Argument, split: bool, shared: tuple[str, ...], batched: tuple[str, ...]
+    parent: Argument, split: bool, shared: tuple[str, ...], batched: tuple[str, ...], augments: bool
 ) -> type:
     options = Options(split, shared, batched, parent=parent).for_signature_of(parent.forward, True)
 
@@ -315,20 +315,25 @@ def _vectorized_class(
         return parent.__call__(self, *args, **kwargs)
 
     def __reduce_ex__(self: nn.Module, protocol: int) -> tuple:
-        return _new_module, (parent, split, shared, batched), self.__getstate__()
+        return _new_module, (parent, split, shared, batched, augments), self.__getstate__()
 
     members: dict[str, object] = {
         name: _vectorized_method(name, method, options)
         for name, method in _methods_of(parent).items()
     }
     members |= {"__call__": __call__, "__reduce_ex__": __reduce_ex__, "njt_run": njt_run}
+    members |= spec_augment.reaching(parent) if augments else {}
     return same_name_subclass(options, members | {"njt_is_vectorized": True})
 
 
 def _new_module(
-    parent: type, split: bool, shared: tuple[str, ...] = (), batched: tuple[str, ...] = ()
+    parent: type,
+    split: bool,
+    shared: tuple[str, ...] = (),
+    batched: tuple[str, ...] = (),
+    augments: bool = False,
 ) -> Argument:
     """Saved modules name this function."""
-    module: Argument = object.__new__(_vectorized_class(parent, split, shared, batched))
+    module: Argument = object.__new__(_vectorized_class(parent, split, shared, batched, augments))
     register(module)
     return module
