@@ -21,7 +21,7 @@ OF_EACH_TOKEN = frozenset(
     """
     input_ids inputs_embeds token_type_ids position_ids task_type_ids langs bbox xpath_tags_seq
     xpath_subs_seq global_attention_mask input_shape_ids input_pronunciation_ids per_layer_inputs
-    ple_input_ids question_type_ids
+    ple_input_ids question_type_ids visual_pos_masks
     """.split()
 )
 LABELS = ("labels", "shift_labels")
@@ -126,6 +126,9 @@ class PackedCall:
         elif name == "labels":
             if self._labels_tokens(given):
                 self.arguments[name] = rows.pack(name, value)
+        elif name == "position_ids" and rows.width is not None and value.ndim == 3:
+            self.arguments[name] = rows.pack(name, value.permute(1, 2, 0))
+            self.arguments[models.AXES_ARE_LAST] = True
         elif own in OF_EACH_TOKEN or name in LABELS:
             self.arguments[name] = rows.pack(name, value)
 

@@ -23,7 +23,7 @@ from njt.hf import (
     routes,
     trainer,
 )
-from njt.vectorize import Options, register, same_name_subclass, waiting
+from njt.vectorize import Options, masking_each_clip, register, same_name_subclass, waiting
 
 _METHODS = ("forward", "generate")
 _WRAPPED = "njt_wrapped"  # the methods that another library wrapped while they were unpadded
@@ -107,6 +107,7 @@ def _unpadded_class(stock: Any, serve: Callable[..., Any]) -> type:
             self, kwargs, not traced
         ),
     }
+    members |= masking_each_clip(stock)
     if hasattr(stock, "generate"):
 
         @functools.wraps(stock.generate)

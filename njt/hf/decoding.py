@@ -12,7 +12,7 @@ from njt.attention.call import Call
 from njt.core.autograd.link import packed_values, wrap
 from njt.core.structure.layout import Layout
 from njt.core.structure.ragged import Ragged
-from njt.hf import attention, packed, routes
+from njt.hf import attention, models, packed, routes
 from njt.hf.attention import Window
 from njt.hf.models import Arguments, Model, Output
 from njt.hf.packed import Recipe
@@ -119,12 +119,13 @@ class Decoder:
         self.layers: list[tuple[_Runs, list[Tensor]]] = []
 
     def _recipe_for(self, arguments: Arguments) -> Recipe | None:
-        recipe = routes.recipe_for(self.model, arguments | {"attention_mask": True})
+        recipe = routes.recipe_for(self.model, arguments | self.axes | {"attention_mask": True})
         return None if isinstance(recipe, str) or recipe.cache_layers is None else recipe
 
     def prefill(self, inputs: dict[str, Tensor], rows: Rows) -> Output:
         """From prompts that are padded on the left. None if they cannot run packed."""
         arguments = {name: rows.pack(name, x) for name, x in inputs.items()}
+        self.axes = {models.AXES_ARE_LAST: True} if inputs["position_ids"].ndim == 3 else {}
         if (recipe := self._recipe_for(arguments)) is None:
             return None
         ragged, own = rows.ragged, attention.own_setting(self.model.config)
@@ -136,7 +137,7 @@ class Decoder:
         inner = PackedAttention(ragged, recipe.masks, own)
         inner = inner if tree is None else TreeAttention(tree, recipe.masks, own)
         server = _Prefill(inner, self, tree)
-        output = packed.run_backbone(self.model, plain | _OPTIONS, recipe, server, tree)
+        output = packed.run_backbone(self.model, plain | _OPTIONS | self.axes, recipe, server, tree)
         states = output["last_hidden_state"]
         states = states if tree is None else states.index_select(1, tree.nodes)
         output["last_hidden_state"] = rows.unpack(wrap(states, Layout(ragged, 1)))
@@ -150,6 +151,8 @@ class Decoder:
     def step(self, inputs: dict[str, Tensor]) -> Output:
         """From `(B, 1)` inputs. The states of finished rows are 0."""
         count, layout = len(self.counts), Layout(self.one_each, 1)
+        if (inputs["position_ids"].ndim == 3) != bool(self.axes):
+            return None
         if has_finished := len(self.active) < count:
             inputs = {name: x.index_select(0, self.on_device) for name, x in inputs.items()}
         plain = {name: x.transpose(0, 1) for name, x in inputs.items()}
@@ -160,7 +163,7 @@ class Decoder:
             runs.advance(self.active, self.keeps_the_finished)
         self.counts = self.counts.index_add(0, self.active, self.one_each.host_lengths)
         server = _Step(self, recipe, attention.own_setting(self.model.config))
-        output = packed.run_plain(self.model, plain | _OPTIONS, recipe, server)
+        output = packed.run_plain(self.model, plain | _OPTIONS | self.axes, recipe, server)
         states = output["last_hidden_state"].transpose(0, 1)
         if has_finished:
             states = states.new_zeros(count, *states.shape[1:]).index_copy_(

@@ -1,8 +1,9 @@
 """Says which route a call takes: to `explain`, or else by a warning if the padding stays."""
 
+import contextlib
 import dataclasses
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from torch import Tensor
 
@@ -11,9 +12,11 @@ from njt.hf import models
 from njt.hf.models import Arguments, Model
 from njt.ops.common.fallback import PerformanceWarning, is_strict, noting_loops
 
+_NO_PADDING = "there is no padding to skip"
 _MEANINGS = {
     "packed": "runs on packed tokens, with njt only in attention",
     "vectorized": "runs under njt.vectorize",
+    "grouped": "runs the stock code on each size of sample apart",
     "padded": "runs the stock code",
 }
 
@@ -37,12 +40,20 @@ class Explanation:
 
     @property
     def route(self) -> str:
-        """That of the innermost model: "packed", "vectorized" or "padded"."""
-        return self.steps[-1][1] if self.steps else "padded"
+        """That of the innermost model: "packed", "vectorized", "grouped" or "padded"."""
+        return self._main_step[1]
 
     @property
     def reason(self) -> str | None:
-        return self.steps[-1][2] if self.steps else "no unpadded model was called"
+        return self._main_step[2]
+
+    @property
+    def _main_step(self) -> tuple[str, str, str | None]:
+        """A decoder or a later step that had no padding does not hide a model that skipped some."""
+        if not self.steps:
+            return "", "padded", "no unpadded model was called"
+        skipping = [step for step in self.steps if step[1] != "padded"]
+        return skipping[-1] if skipping and self.steps[-1][2] == _NO_PADDING else self.steps[-1]
 
     def __str__(self) -> str:
         lines = [
@@ -72,6 +83,15 @@ def listen_to(call: Callable[[], object]) -> Explanation:
         _thread.listener = outer
 
 
+@contextlib.contextmanager
+def unheard() -> Iterator[None]:
+    outer, _thread.listener = _thread.listener, None
+    try:
+        yield
+    finally:
+        _thread.listener = outer
+
+
 def is_wanted() -> bool:
     return _thread.listener is not None
 
@@ -90,7 +110,7 @@ def note_slots(slots: int, tokens: int) -> None:
 
 def note_the_stock_path(model: Model, arguments: Arguments, reason: str | None) -> None:
     """A model with another inside leaves the matter to that one."""
-    note(model, "padded", reason or "there is no padding to skip")
+    note(model, "padded", reason or _NO_PADDING)
     if (reason is None and _thread.listener is None) or models.backbone_of(model) is not None:
         return
     tokens, mask = models.tokens_in(arguments), arguments.get("attention_mask")
@@ -100,6 +120,12 @@ def note_the_stock_path(model: Model, arguments: Arguments, reason: str | None) 
     if not isinstance(mask, Tensor):
         return
     if mask.ndim == 2 and (mask if tokens is None else mask[:, -tokens.shape[1] :]).all():
+        return
+    warn_of_padding(model, reason)
+
+
+def warn_of_padding(model: Model, reason: str | None) -> None:
+    if _thread.listener is not None:
         return
     message = f"an unpadded {type(model).__name__} computes its padding, since {reason}"
     if is_strict():

@@ -12,7 +12,19 @@ from torch import Tensor, nn
 from njt._torch import dynamo
 from njt.core.scope import thread
 from njt.core.tensor import JaggedTensor
-from njt.hf import attention, cache, explanation, models, packed, positions, routes, stock
+from njt.hf import (
+    attention,
+    cache,
+    explanation,
+    media,
+    media_call,
+    models,
+    multimodal,
+    packed,
+    positions,
+    routes,
+    stock,
+)
 from njt.hf.arguments import LABELS, OF_EACH_SEQUENCE, PackedCall, UnknownResult
 from njt.hf.hidden_states import on_the_path
 from njt.hf.models import Arguments, Model, Output, cache_in, tokens_in
@@ -64,7 +76,9 @@ def forward(model: Model, args: tuple, kwargs: Arguments) -> Output:
     if loop is not None and model is loop.model is not loop.backbone:  # which does the work
         return model.njt_stock_forward(**arguments)
 
-    plan = _plan(model, arguments)
+    plan = _plan(model, arguments, is_compiling)
+    if isinstance(plan, media.Kept):
+        return _run_on_kept_media(model, arguments, plan)
     if isinstance(plan, Stock):
         return _run_stock(model, arguments, plan.reason)
     if not isinstance(plan, PackedCall):
@@ -82,24 +96,84 @@ def _needs_no_plan(arguments: Arguments) -> bool:
 
 
 @torch.compiler.disable
-def _plan(model: Model, arguments: Arguments) -> PackedCall | Stock | tuple[Output]:
+def _plan(
+    model: Model, arguments: Arguments, is_compiling: bool
+) -> PackedCall | Stock | media.Kept | tuple[Output]:
     """A plain tuple holds the result itself."""
     register(model)
     step = getattr(generating, "step", None)
     with waiting(None):
+        if (plan := _plan_for_media(model, arguments, is_compiling)) is not None:
+            return plan
         if step is not None and step.takes(model):
             return step(model, arguments)
         return plan_for(model, arguments)
+
+
+def _plan_for_media(
+    model: Model, arguments: Arguments, is_compiling: bool
+) -> Stock | media.Kept | tuple[Output] | None:
+    if not multimodal.has_media(arguments):
+        return None
+    given = {name: x for name, x in arguments.items() if x is not None}
+    if multimodal.can_pad_its_prompts(model, given):
+        explanation.note(model, "padded", multimodal.MERGES_THE_MEDIA)
+        return (multimodal.on_padded_prompts(model, given),)
+    if isinstance(tokens_in(given), JaggedTensor):
+        return None
+    found = media.find(model, given)
+    has_jagged_media = type(found) is media.Media and found.sizes is None
+    if isinstance(labels := given.get("labels"), JaggedTensor) and not has_jagged_media:
+        arguments["labels"] = labels.to_padded_tensor(-100)  # as `collate` leaves them
+    if type(found) is media.Media:
+        if is_compiling and has_jagged_media:  # as one node of the graph
+            return None
+        return media_call.run(model, arguments, found, run_jagged)
+    is_dense = not any(isinstance(x, JaggedTensor) for x in arguments.values())
+    return Stock() if found is None and is_dense and tokens_in(given) is None else found
+
+
+def _run_on_kept_media(model: Model, arguments: Arguments, kept: media.Kept) -> Output:
+    """A model inside may still unpad them."""
+    settled = _enter_with_kept_media(model, kept)
+    if kept.is_final:
+        return media_call.run_as_given(model, arguments)
+    if settled is None:
+        return model.njt_stock_forward(**arguments)
+    output = _run_stock(model, arguments, kept.reason)
+    _tell_unless_settled(model, kept, settled)
+    return output
+
+
+@torch.compiler.disable
+def _enter_with_kept_media(model: Model, kept: media.Kept) -> int | None:
+    """None if there is no model inside to leave them to."""
+    if not kept.is_final and models.backbone_of(model) is not None:
+        return media.calls.settled
+    explanation.note(model, "padded", kept.reason)
+    _tell_unless_settled(model, kept, media.calls.settled)
+    return None
+
+
+@torch.compiler.disable
+def _tell_unless_settled(model: Model, kept: media.Kept, settled: int) -> None:
+    if media.calls.settled == settled:
+        media.calls.settled += 1
+        if not kept.is_meant:
+            explanation.warn_of_padding(model, kept.reason)
 
 
 def _run_stock(model: Model, arguments: Arguments, reason: str | None) -> Output:
     cached, outer = _enter_the_stock_path(model, arguments, reason)
     if cached is None and outer is None:
         return model.njt_stock_forward(**arguments)
+    if outer is not None and heads.prompt_mask is not None:
+        arguments = multimodal.with_padding_unlabelled(arguments)
     try:
         output = model.njt_stock_forward(**(arguments if cached is None else cached.arguments))
     finally:
-        heads.see_padding = heads.see_padding if outer is None else outer
+        if outer is not None:
+            heads.see_padding, heads.prompt_mask = outer
     if cached is not None:
         _note_the_cache(cached, output)
     return output
@@ -108,12 +182,15 @@ def _run_stock(model: Model, arguments: Arguments, reason: str | None) -> Output
 @torch.compiler.disable
 def _enter_the_stock_path(
     model: Model, arguments: Arguments, reason: str | None
-) -> tuple[positions.CachedCall | None, bool | None]:
+) -> tuple[positions.CachedCall | None, tuple[bool, Tensor | None] | None]:
     """The second result is what a head must put back afterwards."""
     explanation.note_the_stock_path(model, arguments, reason)
     if reason is None or models.backbone_of(model) is None:
         return positions.cached_call(model, arguments), None
-    outer, heads.see_padding = heads.see_padding, True
+    outer, heads.see_padding = (heads.see_padding, heads.prompt_mask), True
+    mask = arguments.get("attention_mask")
+    if type(mask) is Tensor and mask.ndim == 2 and multimodal.language_model_of(model) is not None:
+        heads.prompt_mask = mask
     return None, outer
 
 
@@ -261,7 +338,7 @@ def run_jagged(model: Any, **arguments: Any) -> Any:
     scope.contexts.append(context)
     try:
         with context():
-            return model.njt_stock_forward(**arguments)
+            return models.call_stock(model, arguments)
     except IndexError:
         tokens = tokens_in(arguments)
         if type(tokens) is JaggedTensor:

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from njt.hf import cache, explanation, linear_layers, models
+from njt.hf import cache, explanation, linear_layers, models, multimodal
 from njt.hf.arguments import OF_EACH_TOKEN
 from njt.hf.decoding import Decoder
 from njt.hf.forward import forward, generating
@@ -63,6 +63,9 @@ def is_blind_to_left_padding(model: Model) -> bool:
 
     prepare = type(model).prepare_inputs_for_generation
     is_stock = prepare is GenerationMixin.prepare_inputs_for_generation
+    if multimodal.language_model_of(model) is not None:  # its own only drops the media after a step
+        is_stock = prepare.__module__.startswith("transformers.")
+        is_stock = is_stock and model.njt_options.parent.generate is GenerationMixin.generate
     # PEFT puts its own on the model. That of prompt learning adds tokens before the padding.
     peft = getattr(vars(model).get("prepare_inputs_for_generation"), "__self__", model)
     config = getattr(peft, "active_peft_config", None)
@@ -91,12 +94,16 @@ class Loop:
     def __init__(self, model: Model, settings: Settings, is_trimmed: bool) -> None:
         self.model, self.settings, self.is_trimmed = model, settings, is_trimmed
         self.is_served = not (settings.has_any(_NEED_THE_STOCK_CACHE) or models.has_alora(model))
+        self.language_model = multimodal.language_model_of(model)
         is_a_decoder = not model.config.is_encoder_decoder and not model.config.sub_configs
+        is_a_decoder = is_a_decoder or self.language_model is not None
         self.is_served = self.is_served and is_a_decoder and is_blind_to_left_padding(model)
         self.returns_a_cache = bool(
             settings["return_dict_in_generate"] or cache_in(settings.kwargs)
         )
-        self.backbone = models.innermost(model) if self.is_served else model
+        self.backbone = model
+        if self.is_served:
+            self.backbone = self.language_model or models.innermost(model)
         self.ends: Tensor | None = None
         self.decoder: Decoder | None = None
         self.stock_cache: Output = None
@@ -156,6 +163,8 @@ class Loop:
             self.stock_cache = arguments[name]
         if model is not self.backbone or name is None or arguments[name] is not self.stock_cache:
             is_a_step = name is not None and tokens is not None and tokens.shape[1] == 1
+            if self.language_model is not None and model is not self.language_model:
+                return Stock(None if is_a_step else multimodal.MERGES_THE_MEDIA)
             return Stock(None if is_a_step else "njt does not serve these options of generate()")
         if is_first:
             output = self._prefill(arguments, name)
@@ -182,6 +191,8 @@ class Loop:
         given = {name: x for name, x in given.items() if x is not False or "output_" not in name}
         if "position_ids" not in given or not given.keys() <= OF_EACH_TOKEN:
             return None
+        if self.language_model is not None and given["position_ids"].ndim == 3:
+            given["position_ids"] = given["position_ids"].permute(1, 2, 0)
         if any(x.shape[:2] not in (shape, (1, shape[1])) for x in given.values()):
             return None
         return {name: x.expand(*shape, *x.shape[2:]) for name, x in given.items()}
@@ -190,6 +201,9 @@ class Loop:
         tokens, mask = tokens_in(arguments), arguments.get("attention_mask")
         if not self.is_served or tokens is None or not cache.can_fill(self.stock_cache):
             return None
+        if self.language_model is not None and not self._is_like_text(arguments):
+            with taking_steps(None):  # it fills the stock cache, and the steps are stock
+                return forward(self.backbone, (), arguments)
         if mask is not None:
             is_padded_on_the_left = (
                 mask.shape == tokens.shape[:2] and (mask := mask.cpu())[:, -1].all()
@@ -214,6 +228,12 @@ class Loop:
             output = self._prefill_in_a_scope(arguments, inputs)
         return output
 
+    def _is_like_text(self, arguments: Arguments) -> bool:
+        """Whether the code that merged the media has left only tokens and a plain mask."""
+        mask = arguments.get("attention_mask")
+        is_plain = mask is None or (isinstance(mask, Tensor) and mask.ndim == 2)
+        return is_plain and self._inputs_in(arguments) is not None
+
     def _prefill_in_a_scope(self, arguments: Arguments, inputs: dict[str, Tensor]) -> Output:
         """It fills the stock cache, and the steps are stock."""
         copies = self.settings["num_beams" if self.settings.has_beams else "num_return_sequences"]
@@ -221,6 +241,8 @@ class Loop:
             inputs = inputs | {"attention_mask": arguments["attention_mask"]}
         copies = copies if (copies or 1) > 1 and self._are_copies(inputs, copies) else 1
         first_of_each = {name: x[::copies] for name, x in inputs.items()}
+        if first_of_each["position_ids"].ndim == 3:
+            first_of_each["position_ids"] = first_of_each["position_ids"].permute(2, 0, 1)
         with taking_steps(None):
             output = forward(self.backbone, (), arguments | first_of_each)
         if copies > 1:
@@ -245,9 +267,10 @@ class Loop:
         return self.decoder.step(inputs)
 
     def _is_the_loop_s_own(self, mask: Tensor) -> bool:
-        if mask.shape[1:] != (self.width + 1,):
+        if not isinstance(mask, Tensor) or mask.shape[1:] != (self.width + 1,):
             return False
-        if models.has_stock_forward(self.model) and not models.has_a_pre_hook(self.model):
+        is_passed_on = self.language_model is None and models.has_stock_forward(self.model)
+        if is_passed_on and not models.has_a_pre_hook(self.model):
             return True  # nobody else has seen it
         new = mask.shape[1] - self.prompt_mask.shape[1]
         return mask.cpu().bool().equal(F.pad(self.prompt_mask, (0, new), value=True))

@@ -19,6 +19,10 @@ Model: TypeAlias = Any
 Output: TypeAlias = Any
 Arguments: TypeAlias = dict[str, Any]
 
+# How the names of the arguments that hold images or audio, or their sizes and masks, begin.
+MEDIA_NAMES = ("pixel_", "image_", "video_", "audio_", "input_values", "input_features", "feature_")
+# A jagged batch has its batch dim first, so positions along several axes are kept as (B, T, axes).
+AXES_ARE_LAST = "njt_axes_are_last"
 _OLDEST = (5, 4)  # before it, some GPT-2 models would get wrong answers
 _KEEP_MEANINGS = ("accelerate.", "transformers.", "njt.")
 _CACHES = ("cache", "past_key_values", "cache_params", "state", "mems")
@@ -81,6 +85,14 @@ def _home_of(call: object) -> str:
 def tokens_in(given: Arguments, prefix: str = "") -> Output:
     ids = given.get(f"{prefix}input_ids")
     return given.get(f"{prefix}inputs_embeds") if ids is None else ids
+
+
+def call_stock(model: Model, arguments: Arguments) -> Output:
+    """The stock forward, on arguments that njt has packed."""
+    if AXES_ARE_LAST in arguments:
+        arguments = arguments | {"position_ids": arguments["position_ids"].permute(2, 0, 1)}
+        del arguments[AXES_ARE_LAST]
+    return model.njt_stock_forward(**arguments)
 
 
 def cache_in(arguments: Mapping[str, object]) -> str | None:

@@ -102,7 +102,7 @@ def run_plain(model: Model, plain: Arguments, recipe: Recipe, server: PackedAtte
         _also_when_run_again(recipe.checkpointed),
         linear_layers.made_faster(linear_layers.gain_on(model, server.ragged.total)),
     ):
-        return model.njt_stock_forward(**plain, attention_mask=ones)
+        return models.call_stock(model, plain | {"attention_mask": ones})
 
 
 def run_backbone(

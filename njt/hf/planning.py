@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from njt.core.tensor import JaggedTensor
-from njt.hf import cache, models
+from njt.hf import cache, models, multimodal
 from njt.hf.arguments import LABELS, OF_DOCUMENTS, OF_EACH_SEQUENCE, OF_EACH_TOKEN, PackedCall
 from njt.hf.models import Arguments, Model, cache_in, tokens_in
 from njt.hf.packing import Rows
@@ -17,6 +17,7 @@ from njt.hf.packing import Rows
 _OF_OTHER_INPUTS = re.compile(
     "pixel|image|video|audio|visual|input_features|input_values|^encoder_"
 )
+_OF_MERGED_MEDIA = ("visual_pos_masks", "deepstack_visual_embeds")  # as in Qwen3-VL
 _KNOWN = OF_EACH_TOKEN | OF_EACH_SEQUENCE
 _KNOWN |= {*LABELS, *OF_DOCUMENTS, "attention_mask", "num_items_in_batch", "logits_to_keep"}
 
@@ -29,6 +30,7 @@ class Stock(NamedTuple):
 
 class _Heads(threading.local):
     see_padding = False  # a head further out has taken the stock path
+    prompt_mask: Tensor | None = None  # that head's own, if it puts media into prompts
 
 
 heads = _Heads()
@@ -41,6 +43,10 @@ def plan_for(model: Model, arguments: Arguments) -> PackedCall | Stock:
         is_jagged = any(isinstance(value, JaggedTensor) for value in given.values())
         return PackedCall(model, arguments, None) if is_jagged else Stock("its input is not text")
     wants_cache, stock_cache = _wants_a_cache(model, given), None
+    prepared = None
+    if _is_given_prompts(tokens) and multimodal.is_prepared(mask, tokens):
+        prepared, mask = mask, heads.prompt_mask
+        given["attention_mask"] = mask
     if isinstance(tokens, JaggedTensor):
         if wants_cache:
             raise models.refusal(model, "a cache with jagged inputs")
@@ -69,8 +75,14 @@ def plan_for(model: Model, arguments: Arguments) -> PackedCall | Stock:
             return Stock("its head may pool the first column, which is padding")
     if rows.ragged.total == 0:
         raise ValueError(f"an unpadded {type(model).__name__} needs at least one token")
+    if prepared is not None and wants_cache and "position_ids" not in given:
+        # The steps that follow have prepared masks too, and so can only count columns.
+        columns = torch.arange(tokens.shape[1], device=tokens.device)
+        arguments = arguments | {"position_ids": columns[None]}
     plan = PackedCall(model, {k: x for k, x in arguments.items() if k != cache_in(given)}, rows)
-    if (
+    if prepared is not None:
+        plan.arguments["attention_mask"] = multimodal.without_padding(prepared, rows.is_real)
+    elif (
         "position_ids" in given
         and knows_documents
         and "attention_mask" in model.njt_options.positional
@@ -79,6 +91,12 @@ def plan_for(model: Model, arguments: Arguments) -> PackedCall | Stock:
     if stock_cache is not None:
         plan.keep_keys_in(stock_cache)
     return plan
+
+
+def _is_given_prompts(tokens: Tensor) -> bool:
+    """Whether a stock head further out has put media into these very tokens."""
+    mask = heads.prompt_mask
+    return mask is not None and type(tokens) is Tensor and mask.shape == tokens.shape[:2]
 
 
 def _wants_a_cache(model: Model, given: Arguments) -> bool:
@@ -97,6 +115,12 @@ def _why_it_needs_its_padding(model: Model, given: Arguments) -> str | None:
     is_stock = models.has_stock_forward(model)
     if not is_stock and models.backbone_of(model) is not None:
         return "its head is not stock"
+    if _is_given_prompts(tokens_in(given)) and models.backbone_of(model) is None:
+        given = {name: x for name, x in given.items() if name not in _OF_MERGED_MEDIA}
+        if (positions := given.get("position_ids")) is not None and positions.ndim == 3:
+            if positions.shape[2] != tokens_in(given).shape[1]:
+                return "`position_ids` does not have the tokens last"
+            given["position_ids"] = positions[0]
     for name in "attention_mask", "decoder_attention_mask", "position_ids":
         if name in given and not (isinstance(given[name], Tensor) and given[name].ndim == 2):
             return f"`{name}` is not a tensor of two dims"
@@ -104,6 +128,8 @@ def _why_it_needs_its_padding(model: Model, given: Arguments) -> str | None:
         return "its tokens are not a batch of texts"
     for name, value in given.items():
         if _OF_OTHER_INPUTS.search(name):
+            if multimodal.language_model_of(model) is not None:
+                return multimodal.MERGES_THE_MEDIA
             return f"`{name}` has sequences of its own"
         is_read = not is_stock or name in model.njt_options.positional
         if is_read and isinstance(value, Tensor) and value.ndim:

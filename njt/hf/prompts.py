@@ -8,7 +8,7 @@ from torch import Tensor
 
 from njt.core.construction import as_nested_tensor
 from njt.core.tensor import JaggedTensor
-from njt.hf import cache, history, models
+from njt.hf import cache, history, media, models, multimodal
 from njt.hf.generation import Loop, Settings, is_blind_to_left_padding
 from njt.hf.models import Arguments, Model, Output, cache_in
 from njt.hf.packing import Rows
@@ -23,10 +23,12 @@ _SEE_THE_PADDING = """
 _SEE_THE_SOURCE = (
     "encoder_no_repeat_ngram_size encoder_repetition_penalty stopping_criteria".split()
 )
+_TYPES_OF_TOKENS = {"token_type_ids", "mm_token_type_ids"}
 
 
 def generate(model: Model, args: tuple, kwargs: Arguments) -> Output:
     kwargs = {k: x for k, x in kwargs.items() if k != "labels" or type(x) is not JaggedTensor}
+    args, kwargs = _with_padded_clips(model, args, kwargs)
     prompts = args[0] if args else kwargs.get("inputs", kwargs.get("input_ids"))
     if not isinstance(prompts, JaggedTensor):
         if any(isinstance(value, JaggedTensor) for value in kwargs.values()):
@@ -35,7 +37,8 @@ def generate(model: Model, args: tuple, kwargs: Arguments) -> Output:
 
     kwargs = {name: x for name, x in kwargs.items() if name not in ("inputs", "input_ids")}
     Rows(prompts, kwargs.pop("attention_mask", None))
-    if prompts.ndim != 2 or any(isinstance(value, JaggedTensor) for value in kwargs.values()):
+    jagged = {name for name, value in kwargs.items() if isinstance(value, JaggedTensor)}
+    if prompts.ndim != 2 or not jagged <= _TYPES_OF_TOKENS:
         raise models.refusal(model, "generate() with jagged arguments but for input_ids")
     prompts._layout.ragged.require_at_least(1, "generate() needs a token in each prompt")
     settings, is_seq2seq = Settings(model, args, kwargs), model.config.is_encoder_decoder
@@ -50,6 +53,21 @@ def generate(model: Model, args: tuple, kwargs: Arguments) -> Output:
     if sees_the_padding or len(args) > 2:
         return _one_by_one(model, prompts, args[1:], kwargs, settings)
     return _together(model, prompts, args[1:], kwargs, settings)
+
+
+def _with_padded_clips(model: Model, args: tuple, kwargs: Arguments) -> tuple[tuple, Arguments]:
+    """The stock loop gets jagged clips padded, with a mask by which the encoder unpads them."""
+    name = model.main_input_name
+    clips = args[0] if args else kwargs.get(name)
+    if name not in ("input_values", "input_features") or not isinstance(clips, JaggedTensor):
+        return args, kwargs
+    mask_name = media.mask_name_for(model, name)
+    if mask_name is None or len(args) > 1 or len(clips._layout.dims) > 1:
+        raise models.refusal(model, f"generate() with jagged {name}")
+    mask = kwargs.get(mask_name)
+    mask = mask.to_padded_tensor(0) if isinstance(mask, JaggedTensor) else mask
+    mask = clips.padding_mask().long() if mask is None else mask
+    return (), kwargs | {name: clips.to_padded_tensor(0), mask_name: mask}
 
 
 def _may_stop_in_the_padding(prompts: JaggedTensor, settings: Settings) -> bool:
@@ -68,12 +86,21 @@ def _together(
     columns = torch.arange(width, device=prompts.device).expand(len(prompts), -1)
     columns = columns if is_seq2seq else columns - (width - ragged.lengths)[:, None]
     mask = (columns >= 0) & (columns < ragged.lengths[:, None])
-    ids = prompts.packed()[0][ragged.starts[:, None] + columns * mask]
+    columns = columns * mask
+    if multimodal.language_model_of(model) is not None:
+        columns = torch.where(mask, columns, multimodal.first_words(model, prompts)[:, None])
+    places, rows = ragged.starts[:, None] + columns, Rows(prompts, None)
+    ids = prompts.packed()[0][places]
+    kwargs = kwargs | {
+        key: rows.pack(key, x).packed()[0][places] * mask
+        for key, x in kwargs.items()
+        if isinstance(x, JaggedTensor)
+    }
     if is_seq2seq and model.config.pad_token_id is not None:
         ids = ids.masked_fill(~mask, model.config.pad_token_id)
     if name is not None:
-        rows = torch.arange(len(prompts), device="cpu").repeat_interleave(_copies(settings))
-        history.realign(kwargs[name], list(prompts.cpu().unbind()), rows)
+        copies = torch.arange(len(prompts), device="cpu").repeat_interleave(_copies(settings))
+        history.realign(kwargs[name], list(prompts.cpu().unbind()), copies)
     loop = Loop(model, settings, is_trimmed=True)
     result = loop.run((ids, *args), kwargs | {"attention_mask": mask.long()})
     padded = result if isinstance(result, Tensor) else result.sequences

@@ -171,7 +171,7 @@ def _watch(model: Model, arguments: Arguments, insists: bool) -> tuple[Output, T
     with _same_random_numbers(tokens.device), scope, attention.served_by(server, model.config):
         with scope.reopened():
             note_constant(ones, 1)
-        output = model.njt_stock_forward(**arguments, attention_mask=ones)
+        output = models.call_stock(model, arguments | {"attention_mask": ones})
         if scope.objection or not server.calls:
             raise Unproven(scope.objection or "it does not call the attention function")
         with scope.reopened():

@@ -51,6 +51,9 @@ def recipe_for(model: Model, arguments: Arguments) -> Recipe | str:
     """How this call runs on plain packed tensors, or why it does not."""
     if arguments.get("attention_mask") is None and arguments.get("position_ids") is not None:
         return "it may look for documents in its positions"
+    mask = arguments.get("attention_mask")
+    if type(mask) is dict or getattr(mask, "ndim", 2) != 2:
+        return "its mask says for each pair of tokens whether they attend"
     arguments = packed_arguments(model, arguments)
     if reason := _unfit_call(model, arguments):
         return reason

@@ -9,6 +9,7 @@ import torch
 
 from njt import data
 from njt.core.tensor import JaggedTensor
+from njt.hf.collation import take_media
 from njt.ops.conversions import to_padded_tensor
 from njt.vectorize import zipped
 
@@ -19,6 +20,9 @@ def collate(samples: Sequence[Any]) -> dict[str, Any]:
     This is `njt.data.collate` with the conventions of transformers. The fields `label` and
     `label_ids` are renamed `labels`. Text and None are left out. A `label`, or `labels` that are
     floats, describe a whole sequence, so they are stacked into a dense tensor.
+
+    Clips become jagged in time, and images in their height and width. A detector's targets stay
+    in a list. The images or clips of prompts are concatenated, as a processor does.
 
     Examples:
         >>> samples = [{"input_ids": [5, 6, 7], "label": 1}, {"input_ids": [8], "label": 0}]
@@ -34,6 +38,7 @@ def collate(samples: Sequence[Any]) -> dict[str, Any]:
         }
         for sample in samples
     ]
+    media = take_media(renamed)
     batch = data.collate(renamed)
     labels = batch.get("labels")
     if isinstance(labels, JaggedTensor):
@@ -42,7 +47,7 @@ def collate(samples: Sequence[Any]) -> dict[str, Any]:
             labels = torch.stack(labels.unbind())
     if labels is not None:  # Python's floats would be float64, which no loss takes
         batch["labels"] = labels.float() if labels.dtype is torch.float64 else labels
-    return {name: value for name, value in batch.items() if not isinstance(value, list)}
+    return media | {name: value for name, value in batch.items() if not isinstance(value, list)}
 
 
 def prepare_for_evaluation() -> None:

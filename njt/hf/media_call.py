@@ -1,0 +1,92 @@
+"""Runs a stock model on jagged clips or images: in a scope, or else on each size apart."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from njt.core.scope import thread
+from njt.core.tensor import JaggedTensor
+from njt.hf import explanation, media, media_results, models
+from njt.hf.media import Kept, Media
+from njt.hf.models import Arguments, Model, Output
+from njt.vectorize import Options, call_vectorized, note_constant
+
+# What njt raises for code that it cannot follow, and what such code then raises itself.
+_REFUSALS = (RuntimeError, TypeError, ValueError, AttributeError, IndexError)
+
+
+def run(
+    model: Model, arguments: Arguments, found: Media, in_a_scope: Callable[..., Output]
+) -> tuple[Output] | Kept:
+    """`in_a_scope` is the model's forward for jagged arguments."""
+    is_padded = found.sizes is not None
+    given, is_tuple = dict(arguments), False
+    if is_padded and models.has_stock_forward(model) and model.njt_options.takes_any:
+        is_named = arguments.get("return_dict")  # results are known by their names
+        is_tuple = not (model.config.return_dict if is_named is None else is_named)
+        given["return_dict"] = True
+    try:
+        output = _run(model, media.without_padding(model, given, found), found, in_a_scope)
+    except _REFUSALS as error:
+        if not is_padded or isinstance(error, torch.OutOfMemoryError):
+            raise
+        return Kept(f"it does not run on its samples apart ({str(error).splitlines()[0]})")
+    media.calls.settled += 1
+    if found.sizes is None:
+        return (output,)
+    slots = arguments[found.mask_name].numel()  # type: ignore[index]
+    explanation.note_slots(slots, int(found.sizes.prod(1).sum()))
+    with _as_decided():
+        output = media_results.padded(model, given, found, output)
+    return (output.to_tuple() if is_tuple and hasattr(output, "to_tuple") else output,)
+
+
+@torch.compiler.disable
+def run_as_given(model: Model, arguments: Arguments) -> Output:
+    with _as_decided():
+        return model.njt_stock_forward(**arguments)
+
+
+@contextlib.contextmanager
+def _as_decided() -> Iterator[None]:
+    """The models inside neither look for padded media nor say what they do."""
+    outer, media.calls.is_decided = media.calls.is_decided, True
+    try:
+        with explanation.unheard():
+            yield
+    finally:
+        media.calls.is_decided = outer
+
+
+def _run(
+    model: Model, arguments: Arguments, found: Media, in_a_scope: Callable[..., Output]
+) -> Output:
+    ran_dense = False
+
+    def forward(**given: Output) -> Output:
+        nonlocal ran_dense
+        scope, mask = thread.active, given.get(found.mask_name or "")
+        if type(mask) is media.Ones:
+            ones = given[found.mask_name] = mask.like(given[found.name])  # type: ignore[index]
+            if scope is not None:
+                with scope.reopened():
+                    note_constant(ones, 1)
+        ran_dense |= scope is None
+        with _as_decided():
+            return model.njt_stock_forward(**given) if scope is None else in_a_scope(model, **given)
+
+    batched = tuple(name for name, value in arguments.items() if _has_rows(name, value))
+    options = Options(True, ("num_items_in_batch",), batched)
+    output = call_vectorized(forward, (), arguments, options)
+    if ran_dense:
+        explanation.note(model, "grouped", "njt.vectorize cannot follow its code")
+    else:
+        explanation.note(model, "vectorized", "its input is not text")
+    return output
+
+
+def _has_rows(name: str, value: object) -> bool:
+    is_dense = isinstance(value, Tensor) and not isinstance(value, JaggedTensor) and value.ndim > 0
+    return is_dense and (name in media.OF_EACH_SAMPLE or name.endswith(("label", "labels")))
