@@ -11,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import njt
 from tests.support import assert_per_sequence, assert_per_sequence_or_refused, assert_sequences
+from tests.support.alone import gradients_of
 from tests.support.windows import TRIALS, random_sizes, signals
 
 pytestmark = pytest.mark.usefixtures("strict_and_seeded")
@@ -177,3 +178,46 @@ def test_a_model_from_transformers(family):
 
     x = njt.as_nested_tensor(images([(33, 20), (9, 41), (16, 16)], dtype=torch.float64))
     assert_per_sequence(features, x, parameters=model.parameters())
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "nearest", "bicubic"])
+@pytest.mark.parametrize("padding_mode", ["zeros", "border", "reflection"])
+@pytest.mark.parametrize("align_corners", [False, True])
+def test_grid_sample_inside_and_outside_each_image(mode, padding_mode, align_corners):
+    def sample(x, grid):
+        return F.grid_sample(x, grid, mode, padding_mode, align_corners)
+
+    pictures = images([(1, 5), (4, 1), (3, 6)], dtype=torch.float64)
+    points = [torch.randn(*n, 2, dtype=torch.float64).mul(2) for n in [(9, 4), (2, 7), (5, 5)]]
+    leaves = [*pictures, *(x.requires_grad_() for x in points)]
+    got = list(sample(njt.as_nested_tensor(pictures), njt.as_nested_tensor(points)).unbind())
+    expected = [sample(x[None], grid[None])[0] for x, grid in zip(pictures, points)]
+    assert_close([got, gradients_of(got, leaves)], [expected, gradients_of(expected, leaves)])
+
+
+def test_a_point_outside_an_image_reads_none_of_its_values():
+    x = njt.nested_tensor([torch.full((1, *sides), torch.nan) for sides in SIDES])
+    assert not F.grid_sample(x, torch.full((len(SIDES), 1, 1, 2), 3.0), align_corners=False).any()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x / x[:, :, -1:],
+        lambda x: x[..., :1] * x,
+        lambda x: x - x[:, :, :1, -1:],
+        lambda x: x[:, :, :1] + x[..., :1],
+        lambda x: x.clone().mul_(x[:, :, :1]),
+        lambda x: x[:, :, :1].expand_as(x) + 0,
+    ],
+)
+def test_one_row_or_column_broadcasts(function):
+    assert_per_sequence(
+        function, njt.nested_tensor(images(dtype=torch.float64), requires_grad=True)
+    )
+
+
+def test_a_reshape_must_keep_each_image_s_elements():
+    x, other = (njt.nested_tensor(images(sides)) for sides in ([(2, 3), (4, 2)], [(4, 2), (2, 3)]))
+    with pytest.raises(RuntimeError, match=r"number of elements .* sequence 0"):
+        x.flatten(2).view(other.shape)

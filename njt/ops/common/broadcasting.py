@@ -13,6 +13,8 @@ from njt.core.structure.layout import Layout
 from njt.core.structure.sizes import guard_or_false, require, wrap_dim
 from njt.core.tensor import JaggedTensor
 from njt.kernels.segments import segment_broadcast
+from njt.ops.common.indexing.coordinates import coordinates_of, flat_index
+from njt.ops.common.layouts import with_lengths
 
 
 def broadcast(operands: Sequence[Any]) -> tuple[list[Any], Layout]:
@@ -47,7 +49,11 @@ def expand_unit_lengths(operand: Any, target: Layout) -> Any:
 
     Anything else comes back as it is. So does every batch in a graph, whose lengths are unknown.
     """
-    if not isinstance(operand, JaggedTensor) or operand._layout.ragged is target.ragged:
+    if not isinstance(operand, JaggedTensor):
+        return operand
+    if operand._layout.grid is not None or target.grid is not None:
+        return _expand_unit_sides(operand, target)
+    if operand._layout.ragged is target.ragged:
         return operand
     own, wanted = operand._layout.ragged, target.ragged
     if (
@@ -72,6 +78,22 @@ def expand_unit_lengths(operand: Any, target: Layout) -> Any:
         assert_on_device(((wanted.lengths == 0) | (own.lengths == 1)).all(), f"njt: {requirement}")
     rows = own.starts.index_select(0, wanted.ids)
     return wrap(to_packed(operand)[0].index_select(target.dim, rows), target.packed)
+
+
+def _expand_unit_sides(x: JaggedTensor, target: Layout) -> JaggedTensor:
+    """The same with two ragged dims, for a single row or column of each image."""
+    for dim in set(x._layout.dims) & set(target.dims):
+        layout = x._layout
+        own, wanted = layout.ragged_at(dim), target.ragged_at(dim)
+        if own is wanted or own.traced or wanted.traced:
+            continue
+        is_single = 0 < own.total == own.count == wanted.count and own.has_one_at_most
+        if is_single and not (wanted.total == wanted.count and wanted.has_one_at_most):
+            result = with_lengths(layout, dim, wanted)
+            coords = coordinates_of(result)
+            coords[dim] = coords[dim].new_zeros(())
+            x = wrap(buffer_of(x).index_select(layout.dim, flat_index(layout, coords)), result)
+    return x
 
 
 def common_layout(operands: Iterable[Any]) -> tuple[Layout, int]:

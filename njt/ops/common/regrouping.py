@@ -1,18 +1,19 @@
-"""Splits one of two ragged dims into several dims, and merges it with its neighbours.
+"""Reshapes around two ragged dims, which are copies.
 
-Both are copies. A position in the whole dim is `(outer * length + position) * inners + inner`.
+When one of the two is split or merged, a position in the whole dim is
+`(outer * length + position) * inners + inner`.
 """
 
 from collections.abc import Sequence
 from itertools import pairwise
-from math import prod
+from math import gcd, prod
 
 import torch
 from torch import Tensor
 
 from njt.core.autograd.link import buffer_of, to_packed, wrap
 from njt.core.structure.layout import Layout
-from njt.core.structure.sizes import Size, guard_or_false
+from njt.core.structure.sizes import Size, guard_or_false, require
 from njt.core.tensor import JaggedTensor
 from njt.kernels.common.indexing import copy_to_rows_
 from njt.ops.common.indexing.coordinates import coordinates_of, flat_index, look_up
@@ -76,3 +77,59 @@ def merges_as_view(x: JaggedTensor, start: int, end: int) -> bool:
         return guard_or_false(stride == data.stride(inner) * data.shape[inner])
 
     return all(follows(*pair) for pair in pairwise(dims))
+
+
+def reshaped_copy(x: JaggedTensor, layout: Layout, shape: Sequence[Size]) -> JaggedTensor:
+    """Each sequence's elements, in their order, as packed values of `shape` in `layout`."""
+    data, own = to_packed(x)
+    source, target = _parts(data.shape, own), _parts(shape, layout)
+    # What both shapes have in front, and at the end, needs no index.
+    before, after = (_common_factor(source[at], target[at]) for at in (0, 2))
+    taken, wanted = (
+        _places(each, parts[0] // before, parts[1], parts[2] // after)
+        for each, parts in ((own, source), (layout, target))
+    )
+    rows = torch.arange(taken.shape[0], device=taken.device)
+    rows = torch.empty_like(rows).index_copy_(0, taken, rows).index_select(0, wanted)
+    cells = data.transpose(own.dim, min(own.dims)).reshape(before, taken.shape[0], after)
+    moved = list(shape)
+    moved[layout.dim], moved[min(layout.dims)] = moved[min(layout.dims)], moved[layout.dim]
+    result = cells.index_select(1, rows).view(moved).transpose(layout.dim, min(layout.dims))
+    return wrap(result, layout)
+
+
+def require_as_many_elements(own: Layout, width: Size, other: Layout, other_width: Size) -> None:
+    """`width` is the number of elements in one row or cell."""
+    require(own.ragged.count == other.ragged.count, lambda: "the batch size cannot change")
+    own.blocks.require(
+        lambda lengths: lengths * width == other.blocks.lengths_beside(lengths) * other_width,
+        "the shape must keep the number of elements in each sequence",
+    )
+
+
+def _parts(shape: Sequence[Size], layout: Layout) -> tuple[Size, Size, Size]:
+    """The products of the sizes before, between and after the ragged dims."""
+    first, last = min(layout.dims), max(layout.dims)
+    return prod(shape[1:first]), prod(shape[first + 1 : last]), prod(shape[last + 1 :])
+
+
+def _common_factor(a: Size, b: Size) -> Size:
+    if type(a) is type(b) is int:
+        return gcd(a, b) or 1
+    return a if guard_or_false(a == b) else 1
+
+
+def _places(layout: Layout, before: Size, between: Size, after: Size) -> Tensor:
+    """Where each of `(before, cells, between, after)` lies when the sequences follow each other."""
+    coords = {dim: coord[:, None, None] for dim, coord in coordinates_of(layout).items()}
+    outer, middle, inner = (
+        torch.arange(n, device=coords[0].device) for n in (before, between, after)
+    )
+    first, last = min(layout.dims), max(layout.dims)
+    lengths = look_up(layout.ragged_at(first).lengths, coords[0])
+    places = outer[:, None, None, None] * lengths + coords[first]
+    if layout.grid is not None:
+        lengths = look_up(layout.ragged_at(last).lengths, coords[0])
+        places = (places * between + middle[:, None]) * lengths + coords[last]
+    starts = look_up(layout.blocks.offsets, coords[0]) * (before * between)
+    return ((starts + places) * after + inner).flatten()

@@ -9,6 +9,7 @@ from njt.ops.nn import (  # noqa: F401
     dropout,
     embedding,
     fold,
+    grid_sample,
     linear,
     loss,
     normalization,

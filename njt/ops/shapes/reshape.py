@@ -4,7 +4,7 @@ A shape may keep the ragged size, or scale it (`2 * j`, or -1). One that starts 
 and has no other ragged size merges the batch dim away, and gives the dense concatenation.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from math import prod
 from typing import Any
@@ -28,12 +28,18 @@ from njt.core.views.mutation import view_of
 from njt.kernels.common.indexing import copy_to_rows_
 from njt.ops.common.dtensor import as_rows, require_a_hidden_dtensor, require_whole_sequences
 from njt.ops.common.indexing.indices import as_int
-from njt.ops.common.layouts import structure_of
-from njt.ops.common.regrouping import merge_with_ragged_dim, merges_as_view, split_ragged_dim
+from njt.ops.common.layouts import layout_for, structure_of
+from njt.ops.common.regrouping import (
+    merge_with_ragged_dim,
+    merges_as_view,
+    require_as_many_elements,
+    reshaped_copy,
+    split_ragged_dim,
+)
 
 _NEEDS_A_COPY = "no view has this shape, because the elements would have to move; use reshape"
 _BASE_HAS_CHANGED = (
-    "this reshape merged two ragged dims around a fixed one, and its base has changed in place "
+    "this reshape moved elements around two ragged dims, and its base has changed in place "
     "since. Reshape again after the change, or clone() the result before it"
 )
 _ATEN_VIEW = torch.ops.aten.view
@@ -124,10 +130,10 @@ def _reshape(x: Tensor, sizes: list[Size], may_copy: bool) -> Tensor:
             sizes[0] == x._layout.ragged.count,
             lambda: "the batch size cannot change; to merge it away, start the shape with -1",
         )
+    if len(ragged_dims) > 1 and not _keeps_the_grid(x, sizes, ragged_dims):
+        return _to_a_new_grid(x, sizes, may_copy)
     if x._layout.grid is not None and len(ragged_dims + free_dims) > 1 and len(ragged_dims) > 0:
         return _reshape_grid(x, sizes, ragged_dims, may_copy)
-    if len(ragged_dims) > 1:
-        raise RuntimeError("one ragged dim cannot split into two")
     return _reshape_sequences(x, sizes, (ragged_dims or free_dims)[0], may_copy)
 
 
@@ -346,6 +352,62 @@ def _tokens_of(x: JaggedTensor, sizes: list[Size], may_copy: bool) -> Tensor:
     )
     outer = layout.ragged.outer
     return tokens if outer is None else also_grouped(tokens, lambda: outer, outer.count)
+
+
+def _keeps_the_grid(x: JaggedTensor, sizes: list[Size], dims: list[int]) -> bool:
+    """Whether only feature dims regroup. Lengths that cannot be read are checked later."""
+    layout, shape = x._layout, x._data.shape
+    if layout.grid is None or len(dims) != 2:
+        return False
+    for old, new in zip(sorted(layout.dims), dims):
+        own, named = layout.ragged_at(old), structure_of(sizes[new])
+        if own.is_readable and named.is_readable and not own.equals(named):
+            return False
+    for before, after in zip(_around(shape, sorted(layout.dims)), _around(sizes, dims)):
+        if not any(map(_is_free, after)) and guard_or_false(prod(before) != prod(after)):
+            return False
+    return True
+
+
+def _around(sizes: Sequence[Size], dims: list[int]) -> list[Sequence[Size]]:
+    """The sizes before, between and after the ragged dims."""
+    return [sizes[1 : dims[0]], sizes[dims[0] + 1 : dims[-1]], sizes[dims[-1] + 1 :]]
+
+
+def _to_a_new_grid(x: JaggedTensor, sizes: list[Size], may_copy: bool) -> Tensor:
+    """Such as tokens that become an image again, or an image that is cut into patches."""
+    own, own_shape = x._layout, list(x._data.shape)
+    own_shape[own.dim] = own.total
+    layout, shape = layout_for([own.ragged.count, *sizes[1:]])
+    layout = layout.to(x.device)
+    if any(map(_is_free, shape)):
+        rest = prod(size for size in shape if not _is_free(size))
+        require(rest > 0, lambda: "no size fits the -1 beside a size of 0")
+        shape = [prod(own_shape) // rest if _is_free(size) else size for size in shape]
+    (before, between, after), (own_before, own_between, own_after) = (
+        map(prod, _around(each, sorted(dims)))
+        for each, dims in ((shape, layout.dims), (own_shape, own.dims))
+    )
+    require_as_many_elements(
+        own, own_before * own_between * own_after, layout, before * between * after
+    )
+    if _is_one_run(own) and _is_one_run(layout) and guard_or_false(before == own_before):
+        data = buffer_of(x)
+        return view_of(x, data.reshape(shape) if may_copy else data.view(shape), layout)
+
+    def take(base: JaggedTensor) -> JaggedTensor:
+        return reshaped_copy(base, layout, shape)
+
+    if may_copy and not (
+        _is_one_run(own) and is_known_contiguous(x._data, torch.contiguous_format)
+    ):
+        return _frozen_copy(x, take)
+    return copied_view(
+        x,
+        take,
+        lambda base, copy: base.copy_(reshaped_copy(copy, own.packed, own_shape)),
+        is_reshape=True,
+    )
 
 
 def _reshape_grid(x: JaggedTensor, sizes: list[Size], dims: list[int], may_copy: bool) -> Tensor:

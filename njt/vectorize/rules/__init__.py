@@ -6,6 +6,7 @@ from njt.vectorize.rules import (  # noqa: F401
     distributed,
     factories,
     fallback,
+    images,
     indexing,
     linalg,
     masks,

@@ -1,12 +1,14 @@
 """Ops that are defined by others. This is dense code, and runs in the scope as the user's does."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from njt.kernels.common.dtypes import widest_float
 from njt.vectorize.call import ALL, Argument, Call, Declined, decomposition
 from njt.vectorize.containers import leaves
 from njt.vectorize.rules.pointwise import first_of_arange
+from njt.vectorize.values.count import is_count
 from njt.vectorize.values.length import Length, is_literally
 from njt.vectorize.values.per_sequence import differs, has_length
 
@@ -91,9 +93,13 @@ def _topk(call: Call) -> Argument:
 @decomposition("pad")
 def _pad(call: Call) -> Argument:
     x, widths = call.args[0], call.argument(1, "pad")
-    if not has_length(widths) or call.argument(2, "mode", "constant") != "constant":
+    mode, padded, value = call.argument(2, "mode", "constant"), x, call.argument(3, "value") or 0
+    if not has_length(widths):
         raise Declined
-    padded, value = x, call.argument(3, "value") or 0
+    if all(n.is_surely(n.values[:1]) for n in widths if type(n) is Length):
+        return F.pad(x, [int(n) for n in widths], mode, value)  # such as to a multiple of a window
+    if mode != "constant":
+        return _pad_with_own_elements(x, widths, mode)
     for dim, before, after in zip(range(-1, -x.ndim - 1, -1), widths[::2], widths[1::2]):
         for is_before, width in (True, before), (False, after):
             if is_literally(width, 0):
@@ -109,6 +115,20 @@ def _pad(call: Call) -> Argument:
             shape[dim] = added
             padded = torch.cat([x.new_full(shape, value), padded][:: 1 if is_before else -1], dim)
     return padded
+
+
+def _pad_with_own_elements(x: Tensor, widths: list[Argument], mode: str) -> Tensor:
+    if mode not in ("reflect", "replicate") or x.ndim - len(widths) // 2 not in (1, 2):
+        raise Declined
+    for dim, before, after in zip(range(-1, -x.ndim - 1, -1), widths[::2], widths[1::2]):
+        last = x.shape[dim] - 1
+        _require(last + before + after >= 0, "a negative width must not pass the size of its dim")
+        places = torch.arange(last + 1 + before + after, device=x.device) - before
+        if mode == "reflect":
+            _require(before <= last and after <= last, "a width must be below the size of its dim")
+            places = last - (last - places.abs()).abs()
+        x = x.index_select(dim, places.clamp(min=0).clamp(max=last))
+    return x
 
 
 @decomposition("max_pool1d avg_pool1d max_pool2d avg_pool2d")
@@ -315,3 +335,17 @@ def _diag(call: Call) -> Argument:
     if x.ndim != 1 or call.argument(1, "diagonal", 0):
         raise Declined
     return torch.where(torch.eye(x.shape[0], dtype=torch.bool, device=x.device), x, x.new_zeros(()))
+
+
+@decomposition("repeat tile")
+def _repeat_by_a_length(call: Call) -> Argument:
+    """Such as a table of positions that is tiled over each image."""
+    x, times = call.args[0], leaves([*call.args[1:], *call.kwargs.values()])
+    if not has_length(times) or any(map(is_count, times)):
+        raise Declined
+    x = x.tile([1 if type(n) is Length else n for n in times])
+    for dim, n in enumerate(times, x.ndim - len(times)):
+        if type(n) is Length:
+            size = x.shape[dim]
+            x = x.index_select(dim, torch.arange(size * n, device=x.device) % size)
+    return x

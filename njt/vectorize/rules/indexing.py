@@ -163,7 +163,16 @@ class _Target:
         self.view = stack if all(map(is_all, basic)) else stack[tuple(basic)]
         self.is_view, self.ndim = not (self.indices or self.ranges), self.view.ndim - 1
         if not self.is_view:
+            self._index_all_lengths()
             self._prepare()
+
+    def _index_all_lengths(self) -> None:
+        """A jagged index leaves no ragged dim whole, so such a dim becomes a range."""
+        sizes = [sizes_for_one(i) for i in self.indices.values() if isinstance(i, Tensor)]
+        if has_length(sizes, [length for _, length, _ in self.ranges.values()]):
+            for at, size in enumerate(sizes_of(self.view)[1:]):
+                if type(size) is Length and at not in self.indices:
+                    self.ranges[at] = 0, size, 1
 
     def _prepare(self) -> None:
         """Puts the indexed dims first. Sets the key for those, and where its dims belong."""

@@ -130,6 +130,8 @@ def _with_a_batch_dim(call: Call) -> Argument:
         raise Declined
     if name == "embedding_bag" and x.ndim != 2:
         raise Declined
+    if name == "grid_sample" and has_length([sizes_for_one(t)[1:] for t in own]):
+        raise Declined  # rules/images.py serves it
     is_training = name == "batch_norm" and call.argument(5, "training", False)
     if is_training:
         current().require_the_whole_batch("batch norm takes its statistics from the batch")
@@ -150,6 +152,10 @@ def _are_lined_up(tensors: list[Tensor]) -> bool:
     return all(are_surely_equal(a, b) for each in sizes[1:] for a, b in zip(sizes[0], each))
 
 
+def _has_a_grid(x: Tensor) -> bool:
+    return sum(type(size) is Length for size in sizes_for_one(x)) > 1
+
+
 def _on_the_rows(call: Call, own: list[Tensor]) -> Argument:
     if not _are_lined_up(own):
         raise Declined
@@ -160,6 +166,8 @@ def _on_the_rows(call: Call, own: list[Tensor]) -> Argument:
     width = LAYERS[call.name][1] if call.name in LAYERS else len(call.args)
     if not is_literally(axis.outer, 1) and len(own) < width:
         raise Declined  # a shared operand has its rows in the dense order
+    if any(_has_a_grid(x) and not is_literally(sizes_for_one(x)[0], 1) for x in own):
+        raise Declined  # no batch has several images for each sequence
     dense = call.with_leaves(lambda x: in_any_order(x) if isinstance(x, PerSequence) else x)
     size = sizes_for_one(own[0])[0]
     results = dense.op(*dense.args, **dense.kwargs)

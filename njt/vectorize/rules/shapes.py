@@ -5,12 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from njt.core.autograd.link import to_packed, wrap
-from njt.core.structure.grid import Grid
-from njt.core.structure.layout import Layout
 from njt.core.structure.sizes import Size, as_sizes, guard_or_false, wrap_dim
 from njt.core.tensor import JaggedTensor
-from njt.core.views.copied_views import copied_view
 from njt.vectorize.call import RESHAPES, Argument, Call, Declined, rule, run
 from njt.vectorize.containers import leaves
 from njt.vectorize.copies import note_copy
@@ -45,6 +41,7 @@ from njt.vectorize.values.per_sequence import (
 )
 
 PERMUTATIONS = "permute transpose swapdims swapaxes movedim moveaxis t T mT"
+_VIEWS = ("view", "unflatten")
 _NO_EQUAL_ROWS = (
     "these elements are not known to lie sequence by sequence, so they cannot take a shape with "
     "the batch size or a length in it"
@@ -153,7 +150,7 @@ def _reshape(call: Call) -> Argument:
         and is_literally(sizes[0].value_for_one, 1)
         and guard_or_false(sizes[0].batch_value == count)
     ):
-        return rows(reshaped(x, sizes[1:]))  # the usual case
+        return rows(reshaped(x, sizes[1:], call.name in _VIEWS))  # the usual case
     if axis_of(x) is None:
         if x.ndim and not (
             sizes and type(sizes[0]) is int and are_surely_equal(sizes[0], sizes_for_one(x)[0])
@@ -166,7 +163,7 @@ def _reshape(call: Call) -> Argument:
         return on_the_whole_batch(call)
     else:
         raise RuntimeError(f"the shape {sizes} would cut across the sequences")
-    stack = reshaped(stack_of(x), sizes)
+    stack = reshaped(stack_of(x), sizes, call.name in _VIEWS)
     return as_arange(from_stack(stack, axis), first_of_arange(x))
 
 
@@ -210,7 +207,7 @@ def _merges_rows(x: Tensor, sizes: list[Number]) -> bool:
     )
 
 
-def reshaped(stack: Tensor, sizes: list[Number]) -> Tensor:
+def reshaped(stack: Tensor, sizes: list[Number], is_view: bool = False) -> Tensor:
     """Each sequence in the shape `sizes`. Where that needs a copy, njt keeps it in step."""
     count, device = len_of(stack), stack.device
     dims = [dim for dim, size in enumerate(sizes) if type(size) is Length]
@@ -231,31 +228,32 @@ def reshaped(stack: Tensor, sizes: list[Number]) -> Tensor:
         given = [size for size in sizes if not is_literally(size, -1)]
         missing = _quotient(own, given)
         missing = math.prod(own) // math.prod(given) if missing is None else missing
-        return reshaped(stack, [missing if dim in free else size for dim, size in enumerate(sizes)])
+        sizes = [missing if dim in free else size for dim, size in enumerate(sizes)]
+        return reshaped(stack, sizes, is_view)
     if len(dims) < 2:
         result: Argument = stack.reshape(count, *(-1 if type(n) is Length else n for n in sizes))
         for dim in dims:
             result._layout.ragged.require_same(sizes[dim].structure(device))
         return result
-    own = [size for size in own if type(size) is Length]
-    if len(dims) == len(own) == 2 and all(a.is_surely(sizes[dim]) for a, dim in zip(own, dims)):
-        return stack.reshape(count, *for_njt(sizes, device))
-    if len(dims) > 2 or dims[1] != dims[0] + 1:
-        raise NotImplementedError("a shape may have two lengths, next to each other")
-    return _with_a_grid(stack, sizes, dims[0])
+    if len(dims) > 2:
+        return reshaped(stack, _with_two_lengths(sizes, dims), is_view)
+    return (stack.view if is_view and _is_regrouped(own, sizes) else stack.reshape)(
+        count, *for_njt(sizes, device)
+    )
 
 
-def _with_a_grid(stack: JaggedTensor, sizes: list[Number], dim: int) -> Tensor:
-    """Such as `view(H, T + 1, T)`, by which relative positions are shifted."""
-    grid = Grid.of(*(size.structure(stack.device) for size in sizes[dim : dim + 2]))
+def _is_regrouped(own: list[Number], sizes: list[Number]) -> bool:
+    """Whether a dim lies between the two lengths of either shape, so that no strides can serve."""
+    places = ([dim for dim, n in enumerate(each) if type(n) is Length] for each in (own, sizes))
+    lengths = [[n for n in each if type(n) is Length] for each in (own, sizes)]
+    is_kept = len(lengths[0]) == 2 and all(a.is_surely(b) for a, b in zip(*lengths))
+    return not is_kept and any(dims[-1] - dims[0] > 1 for dims in places)
 
-    def take(base: JaggedTensor) -> JaggedTensor:
-        cells: Argument = base.reshape(grid.major.count, *sizes[:dim], -1, *sizes[dim + 2 :])
-        data, layout = to_packed(cells)
-        layout.ragged.require_same(grid.cells)
-        return wrap(data.unsqueeze(dim + 2).clone(), Layout.of_grid(grid, dim + 1, dim + 2))
 
-    return copied_view(stack, take)
+def _with_two_lengths(sizes: list[Number], dims: list[int]) -> list[Number]:
+    """A batch has two ragged dims at most, so the sequences must agree on the other sizes."""
+    are_even = sorted(dims, key=lambda dim: not sizes[dim].is_surely(sizes[dim].values[:1]))
+    return [int(n) if dim in are_even[:-2] else n for dim, n in enumerate(sizes)]
 
 
 def order_of(call: Call) -> list[int]:

@@ -79,6 +79,8 @@ class Count:
         each = op(own, other)
         if type(other) is not Length:
             return counted(op(self.batch_value, other), each, self.scope)
+        if name == "floordiv" and type(each) is Length and each.is_surely(1):
+            each = 1  # such as all windows, divided by those of one image
         return counted(each.total if type(each) is Length else each * other.count, each, self.scope)
 
     def beside_a_length(self) -> Number:

@@ -1,10 +1,11 @@
-"""`F.unfold`."""
+"""`F.unfold` and `F.fold`."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
 import torch.nn.functional as F
+from torch import Tensor
 
 from opinfo.batches import Batch, names_sequence
 from opinfo.common.layers import ON_GRIDS, grids, images
@@ -21,4 +22,11 @@ def patches(b: Batch) -> Iterator[Sample]:
         yield call(images(b), [6, 1], [1, 1], [0, 0], [1, 1]).raises(names_sequence(1))
 
 
-OPS = [Op("", patches, title="F.unfold", call=F.unfold, aten={"im2col": as_given}, **ON_GRIDS)]
+def there_and_back(x: Tensor, *options: list[int]) -> Tensor:
+    return F.fold(F.unfold(x, *options).sin(), x.shape[2:], *options)
+
+
+OPS = [
+    Op("", patches, title="F.unfold", call=F.unfold, aten={"im2col": as_given}, **ON_GRIDS),
+    Op("fold", patches, title="F.fold", call=there_and_back, **ON_GRIDS),
+]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from opinfo.batches import EVERY_ORDER, OTHER_ORDERS, WITH_FEATURES, Batch, names_sequence
-from opinfo.common.layers import images
+from opinfo.common.layers import ON_GRIDS, images
 from opinfo.entry import WIDE_FLOATS, Op
 from opinfo.operands import B, J
 from opinfo.references import concatenated
@@ -80,11 +80,22 @@ def unflatten(b: Batch) -> Iterator[Sample]:
         yield call(images(b), 2, (-1, 3)).raises(names_sequence(1))
 
 
+def as_images(tokens: Any, like: Any) -> Any:
+    batch, _, height, width = like.shape
+    return tokens.flatten(2).mT.reshape(batch, height, 2, width, -1) * like[:, 0, :, None, :, None]
+
+
+def to_two_ragged_dims(b: Batch) -> Iterator[Sample]:
+    yield call(images(b, (4,)), images(b))
+
+
 OPS = [
     Op("view", view, layouts=EVERY_ORDER, aten={"_unsafe_view": lambda op, *args: op(*args)}),
     Op("view", lambda b: [call(b.jagged(), torch.int64)], title="view as a dtype",
        dtypes=WIDE_FLOATS[:1], differentiable=False),
     Op("reshape", reshape, layouts=EVERY_ORDER),
+    Op("reshape", to_two_ragged_dims, title="reshape to two ragged dims", call=as_images,
+       **ON_GRIDS),
     Op("view_as", like_other),
     Op("reshape_as", like_other),
     Op("flatten", flatten, layouts=EVERY_ORDER),

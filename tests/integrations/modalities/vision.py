@@ -7,6 +7,7 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto as auto
 
+from njt.vectorize.containers import leaves
 from tests.integrations.architectures import SMALL
 from tests.integrations.modalities.tiny import tiny_model
 from tests.integrations.modalities.verdicts import Case
@@ -48,14 +49,19 @@ _HIERA = {
     "global_attention_blocks": [4],
 }
 _WINDOWED = {"out_features": ["stage1", "stage2"], "out_indices": [1, 2], "patch_size": 8}
+_STAGES = ["stage1", "stage2", "stage3", "stage4"]
+_REAL_TIME = {"encoder_layers": 1, "backbone_config": {"out_features": _STAGES[1:]}}
+_SWIN = {"backbone_config": {"patch_size": 2, "out_features": _STAGES}}
+_DETECTORS = "detr conditional_detr dab-detr deformable_detr table-transformer"
+_REAL_TIME_DETECTORS = "rt_detr rt_detr_v2 d_fine deimv2 pp_doclayout_v4"
 # What single architectures need besides.
 OWN = {
-    **dict.fromkeys(
-        ["detr", "conditional_detr", "dab-detr", "deformable_detr", "table-transformer"],
-        {"backbone_config": _RESNET},
-    ),
-    **dict.fromkeys(["swin", "donut-swin", "swinv2", "maskformer-swin"], {"patch_size": 2}),
-    **dict.fromkeys(["maskformer", "mask2former"], {"backbone_config": {"patch_size": 2}}),
+    **{kind: {"backbone_config": _RESNET} for kind in _DETECTORS.split()},
+    **dict.fromkeys(_REAL_TIME_DETECTORS.split(), _REAL_TIME),
+    # Swin shrinks its window for good once an image is smaller, and then fails.
+    **{kind: {"patch_size": 2} for kind in ("swin", "donut-swin", "swinv2", "maskformer-swin")},
+    "maskformer": _SWIN,
+    "mask2former": _SWIN | {"hidden_dim": 32},
     "aimv2_vision_model": {"is_native": True},
     "bit": {"num_groups": 2},
     "efficientnet": {"width_coefficient": 0.1, "depth_coefficient": 0.3, "hidden_dim": 128},
@@ -64,7 +70,8 @@ OWN = {
         "backbone_config": _WINDOWED | {"window_block_indices": [0], "num_windows": 4},
         "projector_scale_factors": [1.0],
     },
-    "pp_doclayout_v3": {"x4_feat_dim": 8},
+    "pp_doclayout_v3": _REAL_TIME
+    | {"x4_feat_dim": 8, "backbone_config": {"out_features": _STAGES}},
     "rf_detr": {"backbone_config": _WINDOWED | {"num_windows": 2}},
     "sam2_hiera_det_model": _HIERA,
     "sam2_vision_model": {"backbone_config": _HIERA, "backbone_channel_list": [64, 32, 16, 8]},
@@ -74,7 +81,11 @@ OWN = {
 }
 # Some are wide and some are tall, and there are as many as channels.
 SIDES = ((64, 96), (96, 64), (128, 64))
-OWN_SIDES = {"mobilevitv2": ((64, 128), (128, 64), (192, 64))}
+OWN_SIDES = {
+    "mobilevitv2": ((64, 128), (128, 64), (192, 64)),
+    "pp_ocrv5_mobile_rec": ((48, 64), (48, 96), (48, 160)),
+    "pp_ocrv5_server_rec": ((96, 64), (96, 128), (96, 192)),
+}
 
 
 def architectures():
@@ -105,11 +116,20 @@ def _outputs(result):
     """The last hidden state, which not every model returns first, and what is pooled from it."""
     first = getattr(result, "last_hidden_state", None)
     found = [result[0] if first is None else first, getattr(result, "pooler_output", None)]
-    return [x for x in found if x is not None]
+    return [x for x in leaves(found) if x is not None]
+
+
+def _with_a_plain_gradient(module, args, result):
+    """On the CPU, torch 2.13's batch norm misreads some strides of a batch of one in backward."""
+    if type(result) is torch.Tensor and result.requires_grad:
+        result.register_hook(lambda gradient: gradient.clone(memory_format=torch.contiguous_format))
 
 
 def _case(kind, tables):
     model = tiny_model(kind, tables, OWN.get(kind))
+    for module in model.modules() if kind == "cvt" else ():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.register_forward_hook(_with_a_plain_gradient)
     samples = [_sample(model, *sides) for sides in OWN_SIDES.get(kind, SIDES)]
     return Case(model, samples, outputs=_outputs)
 

@@ -67,7 +67,7 @@ class Interpolation:
     def cubic(self) -> Tensor:
         lower, share = self._split(self._centres())
         positions = [(lower + at).minimum(self.length - 1).clamp_min(0) for at in range(-1, 3)]
-        weights = [_cubic((share - at).abs(), -0.75) for at in range(-1, 3)]
+        weights = [keys_cubic((share - at).abs(), -0.75) for at in range(-1, 3)]
         return self.resampling.blend(positions, weights)
 
     def antialiased(self, mode: str) -> Tensor:
@@ -93,7 +93,7 @@ class Interpolation:
         return resampling.result(sums / as_column(totals.where(totals != 0, 1), sums))
 
 
-def _cubic(distance: Tensor, sharpness: float) -> Tensor:
+def keys_cubic(distance: Tensor, sharpness: float) -> Tensor:
     """Keys' cubic convolution kernel."""
     near = ((sharpness + 2) * distance - (sharpness + 3)) * distance * distance + 1
     far = (((distance - 5) * distance + 8) * distance - 4) * sharpness
@@ -103,7 +103,7 @@ def _cubic(distance: Tensor, sharpness: float) -> Tensor:
 # How many taps each has when it is not widened, and its weight at a distance.
 _FILTERS: dict[str, tuple[int, Callable[[Tensor], Tensor]]] = {
     "bilinear": (2, lambda distance: (1 - distance).clamp_min(0)),
-    "bicubic": (4, lambda distance: _cubic(distance, -0.5)),
+    "bicubic": (4, lambda distance: keys_cubic(distance, -0.5)),
     "lanczos": (
         6,
         lambda distance: (distance.sinc() * (distance / 3).sinc()).where(distance < 3, 0),
