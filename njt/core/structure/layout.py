@@ -17,6 +17,7 @@ from njt.core.structure.derived import derived, derived_on_host, make_cacheable
 from njt.core.structure.grid import Grid
 from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import Size
+from njt.kernels.common.indices import select_along
 from njt.kernels.common.streams import upload
 
 MOST_PLANS = 16  # on one layout, which a loop over feature sizes would otherwise fill
@@ -199,6 +200,6 @@ class Layout:
         """The same elements, with the cells of two ragged dims reordered to make `dim` major."""
         if self.grid is None or dim == self.dim:
             return packed, self
-        reordered = packed.index_select(self.dim, self.grid.transposing_order)
+        reordered = select_along(packed, self.dim, self.grid.transposing_order)
         layout = Layout.of_grid(self.grid.transposed, self.minor_dim, self.dim)
         return reordered.transpose(self.dim, self.minor_dim), layout

@@ -1,6 +1,7 @@
 """Indices that derive from offsets."""
 
 import functools
+import math
 
 import torch
 from torch import Tensor
@@ -43,3 +44,16 @@ def as_column(vector: Tensor, like: Tensor) -> Tensor:
 def offsets_of(lengths: Tensor) -> Tensor:
     """The zero goes first: tracing a cumsum guards on two elements, which bars a batch of one."""
     return torch.cat([lengths.new_zeros(1), lengths]).cumsum(0)
+
+
+def select_along(values: Tensor, dim: int, index: Tensor) -> Tensor:
+    """`index_select`, which on the CPU is ten times slower on single elements of an inner dim."""
+    if not values.is_cpu or is_traced(values) or math.prod(values.shape[dim + 1 :]) != 1:
+        return values.index_select(dim, index)
+    before, size, after = values.shape[:dim], values.shape[dim], values.shape[dim + 1 :]
+    rows = values.reshape(math.prod(before), size).contiguous()
+    if rows.requires_grad:  # `gather` would save the rows, which may yet change in place
+        found = rows.index_select(1, index)
+    else:
+        found = rows.gather(1, index.expand(rows.shape[0], -1))
+    return found.view(*before, index.shape[0], *after)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from njt._torch.functorch import functorch_is_active
+from njt._torch.functorch import forward_ad_is_active, functorch_is_active
 from njt.core.autograd.link import buffer_of, wrap
 from njt.core.rules import Op, name_of, rule
 from njt.core.structure.checks import require_all
@@ -166,6 +166,35 @@ def _inner_dim(dim: Any, x: Tensor) -> int:
     return dim
 
 
+def _repeated_dims(x: _Operand, dim: int, index: _Operand) -> int:
+    """In how many dims after the batch, such as heads, the index is only expanded over `x`."""
+    if x.layout is None or index.layout is None or x.in_memory or x.layout.ragged.traced:
+        return 0
+    last, first_other = 0, min(dim, *x.ragged_dims, *index.ragged_dims)
+    for d in range(1, first_other):
+        size = index.data.shape[d]
+        if size != x.data.shape[d] or size == 0 or (size > 1 and index.data.stride(d)):
+            break
+        last = d if size > 1 else last
+    return last
+
+
+def _gathered_alike(x: _Operand, dim: int, index: _Operand, last: int, from_end: bool) -> Tensor:
+    """One flat index serves all of the dims 1 to `last`."""
+    whole, shape, first = x.data, index.data.shape, (slice(0, 1),) * (last + 1)
+    x.data, index.data = whole[first], index.data[first]
+    is_transformed = functorch_is_active() or forward_ad_is_active()
+    # The backward of overlapping rows would cost more than the copy that they save.
+    x.in_memory = bool(whole.numel()) and not (whole.requires_grad or is_transformed)
+    flat, end = _flattened_index(x, dim, index, from_end)
+    if x.in_memory:
+        sizes, strides = whole.shape[: last + 1], whole.stride()[: last + 1]
+        rows = whole.as_strided((*sizes, len(_memory(x.data))), (*strides, 1))
+    else:
+        rows = whole.flatten(last + 1, end)
+    return rows.gather(last + 1, flat.expand(*shape[: last + 1], *flat.shape)).view(shape)
+
+
 def _gathered(x: Tensor, dim: int, indices: Tensor, broadcasts: bool) -> Tensor:
     in_memory = _touches_little(x, indices) and not x.is_contiguous()
     source, index = _Operand(x, in_memory), _Operand(indices)
@@ -177,6 +206,8 @@ def _gathered(x: Tensor, dim: int, indices: Tensor, broadcasts: bool) -> Tensor:
         if guard_or_false(source.data.shape[d] == 1)
     ]
     _require_fit(index, source, [dim, *shared], exact=broadcasts)
+    if not shared and (last := _repeated_dims(source, dim, index)):
+        return _with_layout(_gathered_alike(source, dim, index, last, broadcasts), index.layout)
     flat, last = _flattened_index(source, dim, index, broadcasts, shared)
     found = (_memory(source.data) if in_memory else source.data.flatten(0, last)).gather(0, flat)
     return _with_layout(found.view(index.data.shape), index.layout)

@@ -117,20 +117,23 @@ class LazyMask(PerSequence):
         self.rebind(held, self.axis)
 
     def _cells(self) -> Tensor:
+        # Cells go in the order of the dims, as those of scores do, so that the two add as they lie.
+        turn = 1 if self.dims[0] < self.dims[1] else -1
         with on_the_host(self.lengths):
             line = self.line.movedim(self.dims, (0, 1))[0]
+            line = line if turn == 1 else line.flip(0)
             listed = line.tolist() if is_in_a_graph(self.lengths) else None
         if listed is not None:
             require_within_reach(self)
             line = torch.tensor(listed, dtype=self.dtype)
-        grid = Grid.of(*(length.structure(self.home) for length in self.lengths))
+        grid = Grid.of(*(length.structure(self.home) for length in self.lengths[::turn]))
         # Each row of cells reads a stretch of the line.
         firsts = self.reach - grid.major.positions - grid.lines.starts
         places = segment_broadcast(firsts, grid.lines.offsets, grid.total)
         places = places + torch.arange(grid.total, device=self.home)
         cells = upload(line, self.home).index_select(0, places)
         stack = wrap(cells[None, :, None], Layout.of_grid(grid, 1, 2))
-        return stack.movedim((1, 2), [dim + 1 for dim in self.dims])
+        return stack.movedim((1, 2), [dim + 1 for dim in self.dims[::turn]])
 
 
 def is_in_a_graph(lengths: tuple[Length, ...]) -> bool:
