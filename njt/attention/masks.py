@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from njt._torch.symbolic import is_traced
 from njt.attention.call import Call
 from njt.core.autograd.link import to_packed
 from njt.core.structure.grid import Grid
@@ -33,6 +34,8 @@ class BandMask(NamedTuple):
 def _additive(mask: Tensor, like: Tensor) -> Tensor:
     if mask.device != like.device:
         raise RuntimeError(f"attn_mask is on {mask.device}, and query on {like.device}")
+    if mask.dtype is torch.bool and mask.is_cpu and not is_traced(mask):
+        return 1 - mask.to(like.dtype).reciprocal()  # masked_fill branches on each element
     if mask.dtype is torch.bool:
         return torch.zeros_like(mask, dtype=like.dtype).masked_fill(~mask, -math.inf)
     if mask.dtype not in (like.dtype, torch.float32):
@@ -95,6 +98,13 @@ def to_bias(
     if per_key:
         b = torch.zeros_like(keys.ids) if one_for_all else keys.ids
         return data[b, :, 0, _along(data.shape[3], keys, "keys")], None
+    if column_dim not in ragged_dims and not (queries.traced or keys.traced) and data.shape[3] > 1:
+        # All sequences have these keys, so the mask's rows are the cells as they lie.
+        _along(data.shape[3], keys, "keys")
+        if row_dim not in ragged_dims:
+            _along(data.shape[2], queries, "queries")
+            data = data.expand(queries.count, -1, -1, -1)
+        return None, data.transpose(0, 1).flatten(1)
     grid = Grid.of(queries, keys)
     i, j = grid.major_rows, grid.minor_rows
     b = torch.zeros_like(i) if one_for_all else queries.ids[i]

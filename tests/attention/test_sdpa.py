@@ -127,6 +127,13 @@ def test_a_dense_mask_switches_whole_heads_or_sequences(shape):
     operands.check([sdpa(*operands.jagged, mask)], want)
 
 
+@pytest.mark.parametrize("shape", [(3, 3), (2, 3, 3), (4, 1, 3, 3), (4, 2, 3, 3)])
+def test_a_dense_mask_of_pairs_serves_sequences_of_its_length(shape):
+    operands, mask = Operands([3] * 4), torch.rand(shape) > 0.4
+    want = [on_one(*row, m) for row, m in zip(operands.each, mask.expand(4, 2, 3, 3))]
+    operands.check([sdpa(*operands.jagged, mask)], want)
+
+
 def test_a_key_mask_can_be_combined_with_is_causal():
     operands = Operands([6, 3, 9])
     q, k, v = operands.jagged

@@ -15,6 +15,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import njt
+from njt.attention.backends import own
 from njt.core.structure.grid import Grid
 from tests.support.alone import assert_as_alone
 
@@ -115,6 +116,11 @@ OTHERS = {
     "negated": lambda s, x: s * -1,
     "reciprocal": lambda s, x: 1 / (s * s + 1),
     "learned": lambda s, x: s + x[:, None, None, :, 0],
+    "learned pairs": lambda s, x: s + x[:, None, :, None, 0] * x[:, None, None, :, 1],
+    "hidden pairs": lambda s, x: (s + (pairs_of(x) > -2) * LEAST).where(causal(x), LEAST),
+    "scaled pairs": lambda s, x: (s + pairs_of(x)) * 3,
+    "pairs twice": lambda s, x: s + pairs_of(x) + pairs_of(x).mT,
+    "pairs in a window": lambda s, x: (s + pairs_of(x)).masked_fill(distances(x).abs() > 2, LEAST),
     "padding": lambda s, x: s.masked_fill(x[:, None, None, :, 0] > 0, -1e9),
     "transposed": lambda s, x: s.mT,
     "softmax twice": lambda s, x: s.softmax(-1),
@@ -142,6 +148,38 @@ def test_attention_by_hand_holds_no_scores(name, lengths):
 def test_other_scores_are_filled_in(name):
     sequences = batch()
     assert_as_alone(attention_with(OTHERS[name]), sequences, sequences)
+
+
+def pairs_of(x):
+    """A bias for each head, query and key, which needs no gradient."""
+    q, k, _ = heads(x.detach())
+    return (q @ k.mT).sin()
+
+
+def changed_afterwards(s, x):
+    bias = pairs_of(x)
+    s = s + bias
+    bias.zero_()
+    return s
+
+
+PAIR_BIASES = {
+    "added": lambda s, x: s + pairs_of(x),
+    "subtracted in place": lambda s, x: s.sub_(pairs_of(x)),
+    "one for all heads": lambda s, x: pairs_of(x)[:, :1] + s,
+    "transposed": lambda s, x: s + pairs_of(x).mT,
+    "by distance": lambda s, x: s + torch.linspace(-1, 1, 40).square()[distances(x) + 13],
+    "then causal": lambda s, x: (s + pairs_of(x)).masked_fill(~causal(x), -torch.inf),
+    "changed afterwards": changed_afterwards,
+}
+
+
+@pytest.mark.parametrize("name", PAIR_BIASES)
+def test_a_bias_for_each_pair_goes_to_the_kernel(name):
+    sequences = batch((5, 0, 9, 1))
+    with mock.patch.object(own, "pair_attention", wraps=own.pair_attention) as kernel:
+        assert_as_alone(attention_with(PAIR_BIASES[name]), sequences, sequences)
+    assert kernel.called
 
 
 def test_heads_may_be_folded_into_the_batch():

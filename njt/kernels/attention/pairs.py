@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from njt._torch.symbolic import is_traced
 from njt.kernels.attention import cpu, export, flops
 from njt.kernels.attention.differentiable import attend_to_all_scores
 from njt.kernels.attention.inputs import Incoming, Inputs, draw_seed
@@ -42,8 +43,10 @@ def pair_attention(
     """
     if pair_bias.dtype is not q.dtype:
         pair_bias = pair_bias.to(torch.promote_types(q.dtype, torch.float32))
+    if is_traced(pair_bias) or pair_bias.stride(1) != 1:  # or backward would copy it again
+        pair_bias = pair_bias.contiguous()
     seed = draw_seed(options.dropout_p, q)
-    operands = q, k, v, pair_bias.contiguous(), q_offsets, k_offsets, seed
+    operands = q, k, v, pair_bias, q_offsets, k_offsets, seed
     return _forward(*operands, *options[:SCORE_OPTION_COUNT])[0]
 
 

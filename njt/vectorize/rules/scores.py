@@ -147,15 +147,26 @@ for _name in _PRODUCTS.split():
     RULES[_name].insert(0, _start)
 
 
-def _later(call: Call, x: LazyScores, form: Form, sizes: list[Number] | None = None) -> LazyScores:
-    """Puts off a call whose result has this `form`. It is a view if it has other `sizes`."""
+def _later(
+    call: Call,
+    x: LazyScores,
+    form: Form,
+    sizes: list[Number] | None = None,
+    copy: Tensor | None = None,
+) -> LazyScores:
+    """Puts off a call whose result has this `form`. It is a view if it has other `sizes`.
+
+    `copy` is one of the call's only other tensor, if the caller has made it.
+    """
     dtype = x.dtype if sizes else _dtype_after(call)
     _require(x.form.has_softmax or dtype is torch.promote_types(dtype, x.dtype))
     _require(not call.is_in_place or (call.args[0] is x and not x.chain.has_views))
     place = object()  # `x` itself would make a cycle
 
     def kept(each: Argument) -> Argument:
-        return place if each is x else run(Tensor.clone, each) if torch.is_tensor(each) else each
+        if each is x or not torch.is_tensor(each):
+            return place if each is x else each
+        return run(Tensor.clone, each) if copy is None else copy
 
     saved, slot = call.with_leaves(kept), x.slot if call.is_in_place else Slot()
 
@@ -234,7 +245,7 @@ def _sum_of(first: Tensor, second: Tensor, x: LazyScores) -> Tensor:
 def _scaled(call: Call, x: LazyScores) -> LazyScores:
     factor, divides = _number(_other(call, x)), "div" in call.name
     _require(0 < factor < math.inf and (call.args[0] is x or not divides))
-    _require(x.form.line is None and x.form.key_bias is None)
+    _require(x.form.line is None and x.form.bias is None)
     return _later(call, x, Form(x.form.scale / factor if divides else x.form.scale * factor))
 
 
@@ -248,15 +259,19 @@ def _biased(call: Call, x: LazyScores) -> LazyScores:
             line = line.to(torch.promote_types(line.dtype, x.dtype)) * sign
             form = form._replace(line=line if form.line is None else _sum_of(form.line, line, x))
         return _later(call, x, form)
-    # Such as ALiBi as one row of slopes times positions, which differs by a constant in each row.
+    # One row serves all queries, as ALiBi's slopes times positions do, or each query has its own.
     sizes = sizes_for_one(bias)
-    _require(form.key_bias is None and form.line is None and bias.dtype.is_floating_point)
-    _require(bias.ndim > 1 and is_literally(sizes[-2], 1) and type(sizes[-1]) is Length)
+    _require(form.bias is None and form.line is None and bias.dtype.is_floating_point)
+    _require(bias.ndim > 1 and type(sizes[-1]) is Length)
+    _require(is_literally(sizes[-2], 1) or x.device.type == "cpu")  # where pairs have a kernel
     data = data_of(bias)  # it must not hide all the keys that a query sees
     _require(not is_capturing(x.device) and data.numel())
-    _require(data.abs().max().item() < -hidden_below(x.dtype) / 4)
-    for_each_head = run(Tensor.expand, bias, *x.shape[:-2], *sizes[-2:])
-    return _later(call, x, form._replace(key_bias=run(Tensor.mul, for_each_head, sign)))
+    lowest, highest = data.amin(), data.amax()
+    _require(torch.maximum(-lowest, highest).item() < -hidden_below(x.dtype) / 4)
+    copy = run(Tensor.clone, bias)
+    signed = copy if sign == 1 else run(Tensor.neg, copy)
+    for_each_head = run(Tensor.expand, signed, *x.shape[:-2], *sizes[-2:])
+    return _later(call, x, form._replace(bias=for_each_head), copy=copy)
 
 
 @_puts_off("masked_fill where")
@@ -360,8 +375,10 @@ def _attended(call: Call, x: LazyScores) -> Tensor:
 
     def fused(query: Tensor, keys: Tensor, value: Tensor) -> Tensor:
         operands = [operand(query), operand(run(Tensor.transpose, keys, -1, -2)), operand(value)]
-        if form.key_bias is not None:
-            operands.append(operand(form.key_bias))
+        if form.bias is not None:
+            is_wider = form.bias.dtype is torch.float32 and common.itemsize < 4
+            stays_wide = is_wider and x.device.type == "cpu"
+            operands.append(_with_heads(form.bias, x) if stays_wide else operand(form.bias))
         kernel = functools.partial(_kernel, band, form.scale, 0.0 if dropout is None else dropout.p)
         if dropout is not None:
             dropout.kept = _Redraw(kernel, operands)
@@ -380,9 +397,9 @@ def _band_of(form: Form, x: LazyScores) -> BandMask:
     if band is None:
         raise Declined
     if band.alibi_slopes is None:
-        _require(form.key_bias is None or (band.left == -1 and band.right <= 0))
+        _require(form.bias is None or (band.left == -1 and band.right <= 0))
         return band
-    _require(form.key_bias is None)
+    _require(form.bias is None)
     return band._replace(alibi_slopes=upload(band.alibi_slopes.float(), x.device))
 
 
@@ -394,7 +411,7 @@ def _with_heads(operand: Tensor, x: LazyScores) -> Tensor:
 
 
 def _kernel(band: BandMask, scale: float, p: float, *operands: Tensor) -> Tensor:
-    """The operands are the query, key and value, and perhaps a bias for each key."""
+    """The operands are the query, key and value, and perhaps a bias."""
     options: dict[str, Argument] = {"dropout_p": p, "scale": scale}
     if len(operands) == 3:
         return attend(Call(F.scaled_dot_product_attention, operands, options), band)

@@ -143,16 +143,16 @@ class Dropout:
 
 
 class Form(NamedTuple):
-    """`dropout(softmax(scale * query @ keys + key_bias + line))`, or the first part of that.
+    """`dropout(softmax(scale * query @ keys + bias + line))`, or the first part of that.
 
     Attributes:
         line: As in a `LazyMask`, with one row or one for each head.
-        key_bias: It has the dims of the scores at that step, and one row for all queries.
+        bias: It has the dims of the scores at that step, with a row for each query or for all.
     """
 
     scale: float = 1.0
     line: Tensor | None = None
-    key_bias: Tensor | None = None
+    bias: Tensor | None = None
     has_softmax: bool = False
     dropout: Dropout | None = None
 
