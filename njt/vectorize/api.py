@@ -24,6 +24,7 @@ from njt.vectorize.split import is_a_list_of_items, run_split
 from njt.vectorize.state import Current
 from njt.vectorize.subclass import Options, same_name_subclass
 from njt.vectorize.values.per_sequence import count_among, differs, from_sequence_first, rows
+from njt.vectorize.withheld import returned
 
 _F = TypeVar("_F", bound=Op)
 
@@ -129,7 +130,7 @@ def _step(scope: Scope, run: Callable[[], Argument], *, is_open: bool) -> Argume
         if inspect.isawaitable(result) or inspect.isasyncgen(result):
             raise TypeError("njt.vectorize cannot follow a coroutine: vectorize what it calls")
         with scope.reopened():
-            return zipped(scope.returned, [result], opens_objects=True, in_place=True)
+            return returned(scope, result)
 
     def in_the_scope() -> Argument:
         with scope:

@@ -50,10 +50,13 @@ class Declined(Exception):
     """A rule cannot serve this call. It has changed nothing."""
 
 
-def rule(*names: str, with_totals: bool = False) -> Callable[[_R], _R]:
+def rule(*names: str, with_totals: bool = False, first: bool = False) -> Callable[[_R], _R]:
+    """A rule for a special case comes `first`, whichever module has the general one."""
+
     def register(function: _R) -> _R:
         for name in " ".join(names).split():
-            (RULES_WITH_TOTALS if with_totals else RULES)[name].append(function)
+            rules = (RULES_WITH_TOTALS if with_totals else RULES)[name]
+            rules.insert(0 if first else len(rules), function)
         return function
 
     return register

@@ -40,6 +40,10 @@ class CannotSplit(RuntimeError):
     """The function needs the whole batch, so it cannot run on groups of sequences."""
 
 
+class CannotReturn(RuntimeError):
+    """No ordinary tensor can stand for a value of the scope."""
+
+
 class Current:
     """Makes a scope, or none, the thread's own for a while."""
 

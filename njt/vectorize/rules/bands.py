@@ -6,6 +6,7 @@ from torch import Tensor
 from njt.attention.masks import BandMask
 from njt.kernels.common.streams import upload
 from njt.vectorize.call import Argument, Call, Declined
+from njt.vectorize.rules.folded import attend_on_each_row, rows_after_time
 from njt.vectorize.rules.masks import keeps_lazy
 from njt.vectorize.rules.nn import attend, sdpa_arguments, time_first
 from njt.vectorize.values.lazy_mask import (
@@ -108,4 +109,5 @@ def _multi_head(call: Call, x: LazyMask) -> Argument:
     is_causal_or_all = band.left == -1 and band.right <= 0 and band.alibi_slopes is None
     if call.kwargs.get("need_weights", True) and not is_causal_or_all:
         raise Declined  # the weights take all pairs anyway, and that route knows no window
-    return time_first(Call(call.op, call.args, call.kwargs | {"attn_mask": band}))
+    call = Call(call.op, call.args, call.kwargs | {"attn_mask": band})
+    return attend_on_each_row(call) if rows_after_time(query) else time_first(call)

@@ -12,6 +12,7 @@ from torch import Tensor
 from njt.core.scope import thread
 from njt.core.structure.sizes import guard_or_false
 from njt.vectorize.call import Argument, Call
+from njt.vectorize.state import CannotReturn
 from njt.vectorize.values.base import ScopedTensor, changes_to, linked, memory_of
 from njt.vectorize.values.count import counted
 from njt.vectorize.values.length import Length
@@ -118,7 +119,7 @@ class BatchTotal(ScopedTensor):
         if self.scope.is_group and not self.scope.depth:
             raise RuntimeError("this was kept from one group of a split batch: return it instead")
         if differs(self.held) or (self.traits.mixed and self.ndim):
-            raise RuntimeError(
+            raise CannotReturn(
                 f"njt.vectorize: a result {self.traits.mixed or MIXED}, so it is not what each "
                 "sequence gives alone. Work along dim 1, or do that step outside njt.vectorize"
             )

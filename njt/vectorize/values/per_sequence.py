@@ -23,10 +23,11 @@ from njt.core.structure.sizes import Size, guard_or_false
 from njt.core.tensor import JaggedTensor, SequenceFirst
 from njt.vectorize.call import ALL, Argument
 from njt.vectorize.containers import leaves, mapped
-from njt.vectorize.state import ANOTHER_CALL, NAME_THE_ARGUMENTS, current
+from njt.vectorize.state import ANOTHER_CALL, NAME_THE_ARGUMENTS, CannotReturn, current
 from njt.vectorize.values.base import ScopedTensor, linked
 from njt.vectorize.values.count import batch_size, batch_value, count_in, counted, is_count
 from njt.vectorize.values.length import Length, Number, are_surely_equal, is_literally, length_of
+from njt.vectorize.values.unfolding import unfolded
 
 
 class Axis(NamedTuple):
@@ -268,7 +269,7 @@ def in_any_order(x: PerSequence) -> Tensor:
     sizes = x.sizes_for_one()
     if dim == 1 and is_literally(sizes[1], 1) and stack._layout.dims == (1,):
         return stack.squeeze(2).transpose(0, 1)
-    raise RuntimeError(
+    raise CannotReturn(
         f"a jagged tensor cannot have the shape {list(x.shape)}, with the batch in dim {dim}. "
         "Move the batch dim to the front, or return a list"
     )
@@ -325,6 +326,8 @@ def stack_of_rows(dense: Tensor, count: Size, size: Number, axis: Axis) -> Tenso
         return as_view(wrap(dense.unsqueeze(0), layout))
     if dim == 0 and is_literally(size, 1):
         return dense.unsqueeze(1)
+    if dim == 0 and isinstance(dense, JaggedTensor):
+        return unfolded(dense, size)
     return dense.unflatten(dim, (count, size)).movedim(dim, 0)
 
 
