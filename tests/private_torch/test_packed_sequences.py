@@ -6,10 +6,11 @@ from torch.overrides import TorchFunctionMode
 
 from njt._torch import packed_sequences
 
-_IN_NJT = {"__name__": "njt.vectorize", "frames": packed_sequences}
+_IN_NJT = {"__name__": "njt.vectorize", "packed_sequences": packed_sequences}
 _ASK = """
 def ask(self, op, types, args=(), kwargs=None):
-    self.seen.append((op.__name__, frames.rnn_code_is_asking(), frames.input_being_packed()))
+    answers = packed_sequences.rnn_code_is_asking(), packed_sequences.input_being_packed()
+    self.seen.append((op.__name__, *answers))
     return op(*args, **(kwargs or {}))
 """
 

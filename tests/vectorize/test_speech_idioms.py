@@ -209,7 +209,7 @@ def test_padding_of_two_dims_that_also_crops(mode):
 
 def test_a_reflection_that_one_sequence_cannot_give_is_refused():
     pad = njt.vectorize(lambda x: F.pad(x.mT, (0, 6 - x.shape[1]), "reflect"))
-    with pytest.raises(RuntimeError, match="sequence 1"), pytest.warns(njt.PerformanceWarning):
+    with pytest.raises(RuntimeError, match="sequence 1"):
         pad(njt.nested_tensor(sequences((5, 3), 4)))
 
 

@@ -13,7 +13,6 @@ from njt.vectorize.rules import (  # noqa: F401
     masks,
     nn,
     packed_sequences,
-    padding,
     pointwise,
     questions,
     reductions,

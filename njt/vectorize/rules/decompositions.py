@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from njt.kernels.common.dtypes import widest_float
+from njt.kernels.common.dtypes import autocast_to_float32, widest_float
 from njt.vectorize.call import ALL, Argument, Call, Declined, decomposition
 from njt.vectorize.containers import leaves
 from njt.vectorize.rules.pointwise import first_of_arange
@@ -94,7 +94,9 @@ def _topk(call: Call) -> Argument:
 def _pad(call: Call) -> Argument:
     x, widths = call.args[0], call.argument(1, "pad")
     mode, padded, value = call.argument(2, "mode", "constant"), x, call.argument(3, "value") or 0
-    if not has_length(widths):
+    if any(map(_is_a_width, widths)):  # codecs keep their strides in buffers
+        return F.pad(x, [n.item() if _is_a_width(n) else n for n in widths], mode, value)
+    if not has_length(widths) or (value and mode != "constant"):
         raise Declined
     if all(n.is_surely(n.values[:1]) for n in widths if type(n) is Length):
         return F.pad(x, [int(n) for n in widths], mode, value)  # such as to a multiple of a window
@@ -117,8 +119,18 @@ def _pad(call: Call) -> Argument:
     return padded
 
 
+def _is_a_width(x: Argument) -> bool:
+    return isinstance(x, Tensor) and x.ndim == 0 and x.dtype in (torch.int32, torch.int64)
+
+
 def _pad_with_own_elements(x: Tensor, widths: list[Argument], mode: str) -> Tensor:
-    if mode not in ("reflect", "replicate") or x.ndim - len(widths) // 2 not in (1, 2):
+    count = len(widths) // 2
+    if mode not in ("reflect", "replicate", "circular") or x.ndim - count not in (1, 2):
+        raise Declined
+    if mode != "circular":
+        kind = "reflection" if mode == "reflect" else "replication"
+        x = autocast_to_float32(f"{kind}_pad{count}d", x)
+    elif any(width < 0 for width in widths):
         raise Declined
     for dim, before, after in zip(range(-1, -x.ndim - 1, -1), widths[::2], widths[1::2]):
         last = x.shape[dim] - 1
@@ -127,6 +139,9 @@ def _pad_with_own_elements(x: Tensor, widths: list[Argument], mode: str) -> Tens
         if mode == "reflect":
             _require(before <= last and after <= last, "a width must be below the size of its dim")
             places = last - (last - places.abs()).abs()
+        elif mode == "circular":
+            _require(before <= last + 1 and after <= last + 1, "a width may wrap around only once")
+            places = places % (last + 1)
         x = x.index_select(dim, places.clamp(min=0).clamp(max=last))
     return x
 
