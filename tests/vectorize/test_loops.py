@@ -223,3 +223,22 @@ def test_images_keep_both_of_their_sizes():
 
     images = [torch.randn(3, *sides, requires_grad=True) for sides in ((4, 6), (8, 2), (6, 6))]
     assert_as_alone(resized, images, images)
+
+
+def test_a_list_as_long_as_the_sequence_serves_as_far_as_all_lengths_reach():
+    def with_defaults(x):
+        defaults = iter([2] * x.shape[1])
+        return x * next(defaults) * next(defaults)
+
+    assert_as_alone(with_defaults, sequences())
+
+
+@pytest.mark.parametrize(
+    "use", [sum, len, lambda ones: torch.tensor(ones).sum(), lambda ones: ones == [1] * 5]
+)
+def test_any_other_use_of_such_a_list_needs_groups(use):
+    def scaled(x):
+        return x * use([1] * x.shape[1])
+
+    assert not is_served(scaled, sequences())
+    assert_as_alone(scaled, sequences(), split=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partialmethod
 from typing import TypeAlias
 
@@ -233,6 +233,8 @@ class Length(ScopedSize):
         return self.base.number == other.base.number
 
     def _arithmetic(self, name: str, is_reflected: bool, other: Number) -> Number:
+        if name == "mul" and type(other) in (list, tuple) and (ends := self.host_range()):
+            return other * int(self) if ends[0] == ends[1] else _Repeated(other, self, ends[0])
         if not is_a_number(other):
             return NotImplemented
         if type(other) is not Length and hasattr(other, "batch_value"):
@@ -352,6 +354,24 @@ class Length(ScopedSize):
 
     def __format__(self, spec: str) -> str:
         return repr(self)
+
+
+class _Repeated:
+    """`[1] * T`. It can be iterated as far as all sequences agree. Any other use needs one `T`."""
+
+    def __init__(self, items: list | tuple, length: Length, least: int) -> None:
+        self._items, self._length, self._least = items * 1, length, least
+
+    def __iter__(self) -> Iterator[Argument]:
+        yield from self._items * self._least
+        self._disagree()
+
+    def _disagree(self, *args: Argument) -> Argument:
+        return int(self._length)  # which raises, and says how the sequences could be grouped
+
+    __len__ = __getitem__ = __setitem__ = __add__ = __radd__ = __mul__ = __rmul__ = _disagree
+    __eq__ = __lt__ = __le__ = __gt__ = __ge__ = __hash__ = __str__ = __getattr__ = _disagree
+    __class__ = property(_disagree)  # type: ignore[assignment]
 
 
 def length_of(
