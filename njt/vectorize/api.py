@@ -141,7 +141,7 @@ def _step(scope: Scope, run: Callable[[], Argument], *, is_open: bool) -> Argume
     else:
         with waiting(scope), scope.late:
             result = for_the_caller()
-    scope.require_keys_kept()
+    scope.require_no_length_lost()
     return result
 
 

@@ -26,7 +26,7 @@ from njt.vectorize.call import Argument, Call, Op
 from njt.vectorize.containers import leaves, mapped
 from njt.vectorize.dispatch import dispatch
 from njt.vectorize.fast_path import QUESTIONS, SHARED, fast_path
-from njt.vectorize.rules import distributed
+from njt.vectorize.rules import distributed, vmap
 from njt.vectorize.rules.fallback import as_tokens
 from njt.vectorize.rules.questions import size_of
 from njt.vectorize.rules.whole_batch import as_a_total_if_it_holds_one, as_totals
@@ -74,6 +74,7 @@ class Scope(ScopeState, TorchFunctionMode):
                 self.copies,
                 self.totals_in,
                 self.new_tensors,
+                self.mapped_lengths,
             ):
                 table.clear()
 
@@ -107,6 +108,9 @@ class Scope(ScopeState, TorchFunctionMode):
     ) -> Argument:
         if thread.active is not self:
             return op(*args, **(kwargs or {}))
+        if self.mapped_lengths and vmap.maps_over_a_length():
+            with self.reopened():
+                return vmap.under_vmap(op, args, kwargs or {})
         if op in QUESTIONS and type(args[0]) in SHARED:
             return op(*args)
         self.scripts.check()

@@ -93,7 +93,7 @@ def _returnable(result: Argument) -> Argument:
         for x in leaves_of(result, opens_objects=True):
             if type(x) is BatchTotal and not scope.is_group:
                 x.after_its_call()
-    scope.require_keys_kept()
+    scope.require_no_length_lost()
     return result
 
 

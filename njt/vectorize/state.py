@@ -78,6 +78,7 @@ class ScopeState:
         self.copies: dict[int, Copy] = {}  # by the id of the storage
         self.writes: collections.Counter[int] = collections.Counter()  # the same
         self.seen_across: set[int] = set()  # the storages of sequences that a total is a view of
+        self.mapped_lengths: list[Length] = []  # those that `torch.vmap` has asked for
         self.scripts = ScriptWatch()
         self.start_afresh()
 
@@ -111,11 +112,21 @@ class ScopeState:
         if any(not _has_equal_lengths(batch) for batch in owner.batches):
             self.read.setdefault(owner.count, set()).add(owner.index)
 
+    def size_for_vmap(self, length: Length) -> int:
+        """It needs a plain int. This one is no size, so any use of it as one raises."""
+        if not any(length is each for each in self.mapped_lengths):
+            self.mapped_lengths.append(length)
+        return -2 - next(at for at, x in enumerate(self.mapped_lengths) if length.is_surely(x))
+
+    def mapped_length(self, size: int) -> int | Length:
+        """The inverse of `size_for_vmap`. A true size stays as it is."""
+        return size if size >= 0 else self.mapped_lengths[-2 - size]
+
     def reopened(self) -> Current:
         """For njt's own code: this scope's values may be used, and no call is redirected."""
         return Current(self)
 
-    def require_keys_kept(self) -> None:
+    def require_no_length_lost(self) -> None:
         """When the code has run. It may have used a length in a way that no call has shown."""
         for count, read in self.read.items():
             if len(read) < count:

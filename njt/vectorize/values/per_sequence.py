@@ -16,6 +16,7 @@ from torch import Tensor
 from njt._torch.autograd import has_backward_hooks
 from njt._torch.dispatch import without_any_torch_function
 from njt._torch.symbolic import is_traced
+from njt._torch.vmap import vmap_is_asking_for_a_size
 from njt.core.autograd.link import as_view, wrap
 from njt.core.scope import thread
 from njt.core.structure.layout import Layout
@@ -116,6 +117,8 @@ class PerSequence(ScopedTensor):
             whole = each.total if type(each) is Length else each * self.count
             sizes[self.axis.dim] = counted(whole, each, self.scope)
             sizes[self.axis.dim].outer = self.axis.outer
+        if dim is not None and type(sizes[dim]) is Length and vmap_is_asking_for_a_size():
+            return self.scope.size_for_vmap(sizes[dim])
         return torch.Size(sizes) if dim is None else sizes[dim]
 
     def dim(self) -> int:
