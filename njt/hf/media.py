@@ -29,6 +29,8 @@ OF_EACH_SAMPLE = OF_EACH_SEQUENCE | frozenset(
     decoder_inputs_embeds task_inputs text_inputs speaker_embeddings mask_time_indices
     """.split()
 )
+_KNOWN = OF_EACH_SAMPLE.union(_MASKS, *_MASKS.values(), ["num_items_in_batch"])
+_MATCHES = "its loss matches objects over the whole batch"
 _LEAST_PADDING = 16  # equal samples at the end of a clip, to suspect padding
 
 
@@ -36,12 +38,14 @@ class Media(NamedTuple):
     """Attributes:
     dims: Those of the values that the mask runs along.
     sizes: For a padded batch, each sample's own size in each of those dims, on the host.
+    other: A second form of the same samples, such as the features of a codec's clips.
     """
 
     name: str
     mask_name: str | None
     dims: tuple[int, ...] = ()
     sizes: Tensor | None = None
+    other: "Media | None" = None
 
 
 class Kept(NamedTuple):
@@ -76,9 +80,10 @@ def mask_name_for(model: Model, name: str) -> str | None:
 def find(model: Model, given: Arguments) -> Media | Kept | None:
     """None if the call has no media, or dense ones without padding."""
     found = [each for name in _MASKS if (each := _find(model, given, name)) is not None]
-    if len(found) > 1 and any(type(each) is Kept or each.sizes is not None for each in found):
-        return Kept("it has several kinds of padded media")
-    return found[0] if found else None
+    if len(found) < 2 or type(found[0]) is Kept:
+        return found[0] if found else None
+    first, second = found[:2]
+    return second if isinstance(second, Kept) else first._replace(other=second)
 
 
 def _find(model: Model, given: Arguments, name: str) -> Media | Kept | None:
@@ -86,11 +91,11 @@ def _find(model: Model, given: Arguments, name: str) -> Media | Kept | None:
         return None
     has_text = tokens_in(given) is not None
     names = [each for each in _MASKS[name] if each != "attention_mask" or not has_text]
+    if name == "input_features" and "input_values" in given:  # the other masks are theirs
+        names = names[:1]
     mask_name = next((each for each in names if each in given), None)
     if isinstance(values, JaggedTensor):
-        if reason := _why_its_head_needs_dense_results(model, given):
-            return Kept(reason)
-        return Media(name, mask_name)
+        return Kept(_MATCHES) if _matches_objects(model, given) else Media(name, mask_name)
     if mask_name is None:
         mask_name = next((each for each in names if each in model.njt_options.positional), None)
         if mask_name is None or _has_a_fixed_length(model) or not _seems_padded(name, values):
@@ -103,8 +108,10 @@ def _find(model: Model, given: Arguments, name: str) -> Media | Kept | None:
         return None
     if _has_a_fixed_length(model):
         return Kept("it is meant to see one fixed length, padding included", is_meant=True)
-    if reason := _why_it_cannot_run_whole(model, given, name, mask_name):
+    if reason := _why_it_is_left_to_a_backbone(model, given):
         return Kept(reason)
+    if reason := _why_it_needs_its_padding(model, given):
+        return Kept(reason, is_final=tokens_in(given) is None)
     if (dims := _dims_of(name, values, mask_name, mask)) is None:
         shapes = f"{list(mask.shape)}, does not fit that of `{name}`, {list(values.shape)}"
         return Kept(f"the shape of `{mask_name}`, {shapes}", is_final=True)
@@ -136,30 +143,34 @@ def _seems_padded(name: str, values: Tensor) -> bool:
     return bool(varies.any() & ~varies.all())
 
 
-def _why_its_head_needs_dense_results(model: Model, given: Arguments) -> str | None:
+def _matches_objects(model: Model, given: Arguments) -> bool:
     has_a_list = any(name.endswith("labels") and type(x) is list for name, x in given.items())
-    if has_a_list and models.backbone_of(model) is not None:
-        return "its loss matches objects over the whole batch"
-    return None
+    return has_a_list and models.backbone_of(model) is not None
 
 
-def _why_it_cannot_run_whole(model: Model, given: Arguments, name: str, mask: str) -> str | None:
-    if not models.has_stock_forward(model) and models.backbone_of(model) is not None:
+def _why_it_is_left_to_a_backbone(model: Model, given: Arguments) -> str | None:
+    """Such a head is written for padded states, and masks them by itself."""
+    if models.backbone_of(model) is None:
+        return None
+    if not models.has_stock_forward(model):
         return "its head is not stock"
     has_a_decoder = {"decoder_input_ids", "decoder_input_values"} & {*model.njt_options.positional}
     if has_a_decoder or (tokens_in(given) is not None and model.can_generate()):
         return "its decoder is given padded states"
+    if getattr(given.get("labels"), "ndim", 0) > 2 or "mask_time_indices" in given:
+        return "its loss has a target for each padded frame"
+    return _MATCHES if _matches_objects(model, given) else None
+
+
+def _why_it_needs_its_padding(model: Model, given: Arguments) -> str | None:
     if cache_in(given) or given.get("use_cache"):
         return "it keeps a cache"
     if given.get("output_attentions", getattr(model.config, "output_attentions", False)):
         return "it returns the weights of its attention"
-    for other, value in given.items():
-        if other not in (name, mask) and isinstance(value, Tensor) and value.ndim:
-            has_frames = other == "labels" and value.ndim > 2
-            has_frames |= other == "mask_time_indices" and models.backbone_of(model) is not None
-            if has_frames or other not in (*OF_EACH_SAMPLE, "num_items_in_batch"):
-                return f"njt does not know where the padding of `{other}` is"
-    return _why_its_head_needs_dense_results(model, given)
+    for name, value in given.items():
+        if isinstance(value, Tensor) and value.ndim and name not in _KNOWN:
+            return f"njt does not know where the padding of `{name}` is"
+    return None
 
 
 def _dims_of(name: str, values: Tensor, mask_name: str, mask: Tensor) -> tuple[int, ...] | None:
@@ -187,6 +198,8 @@ def _sizes_in(mask: Tensor) -> Tensor | None:
 
 def without_padding(model: Model, arguments: Arguments, media: Media) -> Arguments:
     arguments = dict(arguments)
+    if media.other is not None:
+        arguments = without_padding(model, arguments, media.other)
     if media.mask_name is None:
         return arguments
     mask = arguments[media.mask_name]
@@ -203,20 +216,20 @@ def without_padding(model: Model, arguments: Arguments, media: Media) -> Argumen
     if is_unused or media.mask_name not in model.njt_options.positional:
         del arguments[media.mask_name]
     else:
-        arguments[media.mask_name] = Ones(
-            media.dims or arguments[media.name]._layout.dims, mask.dtype
-        )
+        dims = media.dims or arguments[media.name]._layout.dims
+        arguments[media.mask_name] = Ones(media.name, dims, mask.dtype)
     return arguments
 
 
 class Ones:
     """Stands for a mask of ones, which is made where a scope can know that."""
 
-    __slots__ = ("dims", "dtype")
+    __slots__ = ("dims", "dtype", "name")
 
-    def __init__(self, dims: tuple[int, ...], dtype: torch.dtype) -> None:
-        self.dims, self.dtype = sorted(dims), dtype
+    def __init__(self, name: str, dims: tuple[int, ...], dtype: torch.dtype) -> None:
+        self.name, self.dims, self.dtype = name, sorted(dims), dtype
 
-    def like(self, values: Tensor) -> Tensor:
+    def for_those_in(self, arguments: Arguments) -> Tensor:
+        values = arguments[self.name]
         sizes = [values.shape[dim] for dim in (0, *self.dims)]
         return torch.ones(sizes, dtype=self.dtype, device=values.device)

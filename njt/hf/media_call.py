@@ -1,7 +1,7 @@
 """Runs a stock model on jagged clips or images: in a scope, or else on each size apart."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -32,14 +32,16 @@ def run(
     except _REFUSALS as error:
         if not is_padded or isinstance(error, torch.OutOfMemoryError):
             raise
-        return Kept(f"it does not run on its samples apart ({str(error).splitlines()[0]})")
+        reason = f"it does not run on its samples apart ({error})"
+        # Groups cannot always share a loss, and a head with one masks its padding by itself.
+        return Kept(reason, is_final=arguments.get("labels") is None)
     media.calls.settled += 1
     if found.sizes is None:
         return (output,)
     slots = arguments[found.mask_name].numel()  # type: ignore[index]
     explanation.note_slots(slots, int(found.sizes.prod(1).sum()))
     with _as_decided():
-        output = media_results.padded(model, given, found, output)
+        output = _with_codes_transposed(media_results.padded(model, given, found, output))
     return (output.to_tuple() if is_tuple and hasattr(output, "to_tuple") else output,)
 
 
@@ -67,15 +69,18 @@ def _run(
 
     def forward(**given: Output) -> Output:
         nonlocal ran_dense
-        scope, mask = thread.active, given.get(found.mask_name or "")
-        if type(mask) is media.Ones:
-            ones = given[found.mask_name] = mask.like(given[found.name])  # type: ignore[index]
+        scope = thread.active
+        for name in [name for name, x in given.items() if type(x) is media.Ones]:
+            given[name] = given[name].for_those_in(given)
             if scope is not None:
                 with scope.reopened():
-                    note_constant(ones, 1)
+                    note_constant(given[name], 1)
         ran_dense |= scope is None
         with _as_decided():
-            return model.njt_stock_forward(**given) if scope is None else in_a_scope(model, **given)
+            output = (
+                model.njt_stock_forward(**given) if scope is None else in_a_scope(model, **given)
+            )
+        return _with_codes_transposed(output) if found.sizes is not None else output
 
     batched = tuple(name for name, value in arguments.items() if _has_rows(name, value))
     options = Options(True, ("num_items_in_batch",), batched)
@@ -84,6 +89,13 @@ def _run(
         explanation.note(model, "grouped", "njt.vectorize cannot follow its code")
     else:
         explanation.note(model, "vectorized", "its input is not text")
+    return output
+
+
+def _with_codes_transposed(output: Output) -> Output:
+    """EnCodec has its chunks before the batch dim, where a jagged tensor cannot have them."""
+    if isinstance(output, Mapping) and getattr(output.get("audio_codes"), "ndim", 0) == 4:
+        output["audio_codes"] = output["audio_codes"].transpose(0, 1)  # type: ignore[index]
     return output
 
 

@@ -100,6 +100,8 @@ def _on_one_whole_row(model: Model, given: Arguments, media: Media) -> Output:
     }
     assert media.mask_name is not None
     row[media.mask_name] = torch.ones_like(row[media.mask_name])
+    if media.other is not None and media.other.mask_name is not None:
+        row[media.other.mask_name] = torch.ones_like(row[media.other.mask_name])
     with torch.no_grad(), _in_evaluation(model):
         return model.njt_stock_forward(**row)
 
