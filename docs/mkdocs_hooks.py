@@ -12,6 +12,8 @@ OUTSIDE = {
     "CONTRIBUTING.md": "CONTRIBUTING.md",
     **{f"examples/{path.name}": f"examples/{path.stem}.md" for path in ROOT.glob("examples/*.py")},
 }
+# These functions have the name of a module, which mkdocstrings would show in their place.
+HOMES = {"njt.check": "njt.check.check", "njt.vectorize": "njt.vectorize.api.vectorize"}
 
 
 def on_files(files, config):
@@ -34,6 +36,11 @@ def on_page_markdown(markdown, page, **_):
 
 def _with_docstrings(table):
     """Links each name in a table to its docstring, which follows the table."""
-    name = re.compile(r"`(njt\.[\w.]+)`")
-    docstrings = "".join(f"\n::: {found}\n" for found in name.findall(table[0]))
-    return name.sub(r"[`\1`](#\1)", table[0]) + docstrings
+    pattern = re.compile(r"`(njt\.[\w.]+)`")
+    docstrings = "".join(
+        f"\n::: {HOMES.get(name, name)}\n    options:\n      heading: {name}\n"
+        f"      toc_label: {name.removeprefix('njt.')}\n"
+        for name in pattern.findall(table[0])
+    )
+    linked = pattern.sub(lambda name: f"[{name[0]}](#{HOMES.get(name[1], name[1])})", table[0])
+    return linked + docstrings
