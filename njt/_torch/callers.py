@@ -192,6 +192,20 @@ def users_instruction() -> str:
     return dis.opname[frame.f_code.co_code[frame.f_lasti]]
 
 
+def users_place() -> tuple[int, int, int]:
+    """The frame and the instruction that called njt. It keeps no frame alive."""
+    return _place_of(next(_outside_njt())[0])
+
+
+def places_further_out() -> set[tuple[int, int, int]]:
+    """The same for each call of a Python function that the code which called njt is inside."""
+    return {_place_of(frame) for frame, _ in itertools.islice(_outside_njt(), 1, None)}
+
+
+def _place_of(frame: FrameType) -> tuple[int, int, int]:
+    return id(frame), id(frame.f_code), frame.f_lasti
+
+
 def is_checking_a_broadcast() -> bool:
     """Whether PyTorch compares a size with 1 only to see that two shapes fit."""
     checks = Distribution._validate_sample.__code__, torch._refs._broadcast_shapes.__code__

@@ -61,6 +61,8 @@ _TAKE_A_SHAPE: dict[str, Op] = {
 
 
 def dispatch(scope: ScopeState, op: Op, args: tuple, kwargs: dict[str, Argument]) -> Argument:
+    if scope.just_hashed:
+        scope.note_cache_misses()
     call = Call(op, args, kwargs)
     kinds = set(map(type, call.found))
     if any(map(distributed.is_a_dtensor, kinds)) and distributed.holds_a_batch(call):

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from njt._torch.autograd import next_node_number, saved_tensors_hooks
+from njt._torch.callers import places_further_out
 from njt.core.scope import thread
 from njt.core.structure.sizes import Size
 from njt.vectorize.scripts import ScriptWatch
@@ -85,6 +86,8 @@ class ScopeState:
     def start_afresh(self) -> None:
         """Forgets what the user's code has done, before it runs again."""
         self.keys: dict[int, list[weakref.ref]] = {}  # the sizes that were hashed
+        self.just_hashed: list[tuple[object, object]] = []  # since the last op: where, and what
+        self.cached: list[object] = []  # the sizes that a cache has kept, if only for a while
         self.looked_for: dict[int, bool] = {}  # by `in`, and whether they were then stored
         self.leak: str | None = None  # how a count of all tokens became a plain number
         self.knows_the_count = False  # the batch size, or a total, became a plain number
@@ -137,12 +140,20 @@ class ScopeState:
                 )
         # A size equals no plain int as a key. That suits a cache, but not a table of cases.
         self.lengths.clear()
+        self.just_hashed.clear()
         is_kept = all(any(size() is not None for size in sizes) for sizes in self.keys.values())
+        self.cached.clear()
         if not (is_kept and all(self.looked_for.values())):
             raise RuntimeError(
                 "njt.vectorize: a length was looked up in a set or dict, where it equals no int. "
                 "Compare it with ==, or pass split=True"
             )
+
+    def note_cache_misses(self) -> None:
+        """A call that hashes a size and then runs a function is a cache, such as `lru_cache`."""
+        places = places_further_out()
+        self.cached += [size for place, size in self.just_hashed if place in places]
+        self.just_hashed.clear()
 
     def require_the_whole_batch(self, what: str) -> None:
         if self.is_group:

@@ -111,6 +111,11 @@ def test_a_size_is_a_key_that_no_other_call_shares():
     assert sum(type(length) is not int for length in made) == 2
 
 
+def test_a_cache_may_drop_a_length_that_it_has_held():
+    table = functools.lru_cache(maxsize=1)(lambda length: torch.arange(length).cos().sum())
+    assert_as_alone(lambda x: x * table(x.shape[1]) + table(x.shape[1] + 2), sequences())
+
+
 @pytest.mark.parametrize("find", [lambda n: n in {3, 5}, lambda n: {3: 2}.get(n, 1)])
 def test_a_length_is_not_missed_in_a_table_of_ints(find):
     with pytest.raises(RuntimeError, match="looked up"):

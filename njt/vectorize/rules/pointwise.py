@@ -3,6 +3,7 @@
 import functools
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from njt._torch.autograd import has_aliases
@@ -10,6 +11,7 @@ from njt._torch.dispatch import without_any_torch_function
 from njt.core.autograd.link import to_packed, wrap
 from njt.core.structure.sizes import Size
 from njt.core.tensor import JaggedTensor
+from njt.kernels.products.dense import linear
 from njt.ops.common.indexing.indices import on_device
 from njt.ops.common.layouts import made_ragged, parts_of
 from njt.vectorize.call import ALL, CONVERSIONS, POINTWISE, Argument, Call, Declined, Op, rule, run
@@ -315,7 +317,9 @@ def _on_the_last_dims(call: Call) -> Argument:
     if x.ndim < needed or is_reflected or has_all_classes:
         raise Declined
     stack = stack_of(x)
-    result = call.op(stack, *rest, **call.kwargs)
+    is_a_product = call.op is F.linear and type(stack) is Tensor  # such as on a detector's queries
+    op: Op = linear if is_a_product else call.op
+    result = op(stack, *rest, **call.kwargs)
     if result is stack:
         return x
     result = from_stacks(result, axis)

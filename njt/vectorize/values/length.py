@@ -11,7 +11,7 @@ from typing import TypeAlias
 import torch
 from torch import SymInt, Tensor
 
-from njt._torch.callers import is_checking_a_broadcast, users_instruction, users_line
+from njt._torch.callers import is_checking_a_broadcast, users_instruction, users_line, users_place
 from njt._torch.dispatch import without_any_torch_function
 from njt._torch.functorch import outside_transforms
 from njt._torch.symbolic import assert_on_device, is_traced
@@ -126,6 +126,7 @@ class ScopedSize(ScopedBase, SymInt):
         key = hash((self.scope.serial, *identity))
         if self.scope.depth:
             self.scope.keys.setdefault(key, []).append(weakref.ref(self))
+            self.scope.just_hashed.append((users_place(), self))
             use = users_instruction()
             if use in ("CONTAINS_OP", "STORE_SUBSCR"):
                 is_stored = self.scope.looked_for.get(key, False)
