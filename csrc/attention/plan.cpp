@@ -111,7 +111,7 @@ void clear_gaps(const Array& grad, const Sequences& keys, int64_t features) {
 // Calls run(some, in_pairs) for runs of the task's sequences that suit one unit.
 template <class Run>
 void split_by_unit(const Attention& a, const AttentionTask& task, Run run) {
-  if (current_isa() != Isa::kAvx512Bf16 || a.q.dtype != DType::kBFloat16) return run(task, false);
+  if (!NJT_BFLOAT16_IS_CURRENT || a.q.dtype != DType::kBFloat16) return run(task, false);
   const auto in_pairs = [&](int64_t index) { return !a.is_direct(a.sequence(index)); };
   AttentionTask some = task;
   for (Range& own = some.sequences; own.begin < task.sequences.end; own.begin = own.end) {

@@ -44,8 +44,10 @@ Isa current_isa();
 
 // The kernel of Isa::kAvx512Bf16, which is never current if the compiler could not build it.
 #ifdef NJT_HAS_BFLOAT16_SET
+#define NJT_BFLOAT16_IS_CURRENT (current_isa() == Isa::kAvx512Bf16)
 #define NJT_FOR_BFLOAT16(name) avx512_bf16::name
 #else
+#define NJT_BFLOAT16_IS_CURRENT false
 #define NJT_FOR_BFLOAT16(name) baseline::name
 #endif
 
