@@ -7,6 +7,7 @@ from torch import Tensor
 from njt.core.autograd.link import to_packed, wrap
 from njt.core.rules import Op, rule
 from njt.core.tensor import JaggedTensor
+from njt.ops.common.broadcasting import broadcast, common_layout
 from njt.ops.common.fallback import run_per_sequence
 
 
@@ -26,3 +27,13 @@ def _of_each_matrix(op: Op, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
     if isinstance(results, Tensor):
         return wrap(results, layout)
     return type(results)([wrap(result, layout) for result in results])
+
+
+@rule("linalg_solve_triangular")
+def _solve_triangular(op: Op, input: Tensor, B: Tensor, **options: bool) -> Tensor:
+    """A system for each token, or for each chunk of tokens as in the delta rule."""
+    layout, ndim = common_layout((input, B))
+    if max(layout.dims) >= ndim - 2:
+        raise NotImplementedError("the dims of the matrices must be feature dims")
+    dense, layout = broadcast((input, B))
+    return wrap(op(*dense, **options), layout)
