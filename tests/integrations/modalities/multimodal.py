@@ -18,7 +18,7 @@ from tests.integrations.modalities.tiny import tiny_settings
 from tests.integrations.modalities.verdicts import Case
 
 _MEDIA = {"pixel_values", "input_features", "input_values"}
-_EMBEDDINGS = ("text_embeds", "image_embeds", "audio_embeds")
+_EMBEDDINGS = ("text_embeds", "text_audio_embeds", "image_embeds", "audio_embeds")
 # It numbers the images through the batch and takes that as a position, also on a dense batch.
 _MIX_ON_PURPOSE = {"hunyuan_vl"}
 WORDS, GRIDS = (4, 9, 6), ((1, 4, 4), (1, 4, 8), (1, 8, 6))
@@ -108,7 +108,7 @@ def _first_of(config, names, default=None):
 def _sides(model):
     """Of an image and of a patch."""
     config = _first_of(model.config, "encoder", model.config)
-    vision = _first_of(config, "vision_config backbone_config", config)
+    vision = _first_of(config, "vision_config image_config backbone_config", config)
     return _first_of(vision, "image_size input_size", 64), _first_of(vision, "patch_size", 4)
 
 
@@ -120,16 +120,12 @@ def _image(model, at, tiles=()):
             "spatial_shapes": torch.tensor([GRIDS[at][1:]]),
             "pixel_attention_mask": (torch.arange(48) < GRIDS[at][1] * GRIDS[at][2]).long()[None],
         }
-    if model.config.model_type == "fuyu":
-        return {"pixel_values": torch.randn(1, 5, 3 * patch * patch)}
     if "image_position_ids" in takes:
         places = torch.cartesian_prod(torch.arange(6), torch.arange(6))[None]
         return {"pixel_values": torch.rand(1, 36, 3 * patch * patch), "image_position_ids": places}
     media = {"pixel_values": torch.randn(1, *tiles, 3, side, side)}
     if "image_sizes" in takes and model.config.model_type != "llava":  # there only for Pixtral
         media["image_sizes"] = torch.tensor([[side, side]])
-    if "high_res_pixel_values" in takes:
-        media["high_res_pixel_values"] = torch.randn(1, 3, side, side)
     if "aspect_ratio_ids" in takes:
         media["aspect_ratio_ids"] = torch.ones(1, 1).long()
         media["aspect_ratio_mask"] = torch.ones(1, *tiles).long()
@@ -163,8 +159,7 @@ def _clip(model, at, is_time_last=True):
 
 def _waveform(model, at):
     mask = (torch.arange(7680) < 7680 - 1920 * at).long()[None]
-    channels = () if model.config.model_type == "omniasr" else (1,)
-    return {"input_values": torch.randn(1, *channels, 7680), "padding_mask": mask}
+    return {"input_values": torch.randn(1, 1, 7680), "padding_mask": mask}
 
 
 def _forms_of_media(takes):
@@ -204,6 +199,8 @@ def _prompt(model, media, length):
     kind = "image" if "pixel_values" in media else "audio"
     marker = _first_of(model.config, f"{kind}_token_id {kind}_token_index latent_query_num")
     count = 0 if marker is None else _count_of_features(model, media, kind)
+    if "use_audio_in_video" in takes:  # these models find an image by the token before it
+        words[1] = model.config.vision_start_token_id
     ids = torch.cat([words[:2], torch.full((count,), marker or 0), words[2:]])[None]
     is_media = torch.zeros_like(ids)
     is_media[:, 2 : 2 + count] = 1
@@ -226,7 +223,9 @@ def _prompt(model, media, length):
 def _outputs(kind, result):
     if kind == "xclip":  # it embeds each text anew for each video
         return [result.text_model_output.pooler_output, result.video_embeds]
-    if "text_embeds" in result:  # its logits compare all texts with all images
+    if (
+        "text_embeds" in result or "text_audio_embeds" in result
+    ):  # its logits compare all texts with all images
         return [result[name] for name in _EMBEDDINGS if name in result]
     if kind == "vilt":  # it shuffles the patches
         return [result.pooler_output]
