@@ -137,25 +137,25 @@ def test_as_alone(name, sides):
     assert_as_alone(IDIOMS[name], pictures, [*pictures, TABLE])
 
 
-def test_a_write_to_a_view_of_patches_reaches_the_image():
+def test_a_write_to_a_view_with_new_sides_reaches_the_image():
     def function(x):
         B, C, H, W = x.shape
         image = x.clone()
-        cut = image.view(B, C, H // 4, 4, W // 4, 4)
-        cut[:, :, :, 0].mul_(2)
+        other = image.view(B, H, W * C)
+        other[:, 0].mul_(2)
         image += 1
-        return image + cut.view(B, C, H, W)
+        return image + other.view(B, C, H, W)
 
     pictures = images(SIDES[0])
     assert_as_alone(function, pictures, pictures)
 
 
-def test_a_write_to_a_reshape_that_may_be_a_copy_is_never_wrong():
+def test_a_write_to_patches_is_refused_where_it_might_reach_the_image():
     def function(x):
-        B, C, H, W = x.shape
-        cut = x.clone().view(B, C, H // 4, 4, W // 4, 4).transpose(3, 5)
-        cut.reshape(B, C, H, W).mul_(2)
-        return cut.reshape(B, C, H, W)
+        image = x.permute(0, 2, 3, 1).contiguous()
+        B, H, W, C = image.shape
+        image.view(B, H // 4, 4, W // 4, 4, C).transpose(2, 3).contiguous().mul_(2)
+        return image
 
     assert not is_served(function, images(SIDES[0]))
 

@@ -398,9 +398,9 @@ def _to_a_new_grid(x: JaggedTensor, sizes: list[Size], may_copy: bool) -> Tensor
     def take(base: JaggedTensor) -> JaggedTensor:
         return reshaped_copy(base, layout, shape)
 
-    if may_copy and not (
-        _is_one_run(own) and is_known_contiguous(x._data, torch.contiguous_format)
-    ):
+    # With a dim between the ragged ones, the strides do not tell which later results are views.
+    is_contiguous = _is_one_run(own) and is_known_contiguous(x._data, torch.contiguous_format)
+    if not guard_or_false(between == 1) or (may_copy and not is_contiguous):
         return _frozen_copy(x, take)
     return copied_view(
         x,
