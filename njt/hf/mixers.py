@@ -1,7 +1,7 @@
 """Recurrent layers, whose convolution and scan run on the packed tokens of all sequences.
 
-In a scope, a layer runs a copy of its own stock `forward`, in which the names of those functions
-mean their packed forms. Transformers is left as it is, and the scope follows all other calls.
+A layer runs a copy of its own stock `forward`, in which the names of those functions mean their
+packed forms. So transformers is left as it is. A scope, or a proof, follows all other calls.
 """
 
 import functools
@@ -18,8 +18,9 @@ from njt.core.scope import thread
 from njt.core.structure.layout import Layout
 from njt.core.structure.ragged import Ragged
 from njt.core.tensor import JaggedTensor
-from njt.hf import packed_forms
-from njt.hf.models import Arguments, Model, Output
+from njt.hf import attention, linear_layers, packed_forms
+from njt.hf.models import Arguments, Model, Output, is_a_model
+from njt.hf.packed_attention import PackedAttention
 from njt.hf.packed_forms import FORMS, PackedForm
 from njt.vectorize import Tokenwise, outside_the_scope
 
@@ -82,14 +83,29 @@ def _reachable(function: FunctionType, found: dict[str, object]) -> dict[str, ob
 
 
 def is_a_mixer(module: nn.Module) -> bool:
-    function = _undecorated(type(module).forward)
+    return _mixes(type(module))
+
+
+def _mixes(kind: type[nn.Module]) -> bool:
+    function = _undecorated(kind.forward)
     return function is not None and not FORMS.keys().isdisjoint(_reachable(function, {}))
 
 
+def has_some(model: nn.Module) -> bool:
+    parts = (x for x in model.modules() if hasattr(type(x), "njt_stock_forward"))
+    return any(_mixes(part.njt_options.parent) for part in parts if not is_a_model(part))
+
+
+def _packed_sequences() -> Ragged | None:
+    """Those of a model that runs on plain packed tensors. Its proof has seen the same calls."""
+    server = attention.serving.server
+    return server.ragged if type(server) is PackedAttention else None
+
+
 def forward(module: Model, args: tuple, kwargs: Arguments) -> Output:
-    if torch.compiler.is_compiling() or thread.active is None:
+    if torch.compiler.is_compiling() or "njt_stock_forward" in vars(module):
         return module.njt_stock_forward(*args, **kwargs)
-    if "njt_stock_forward" in vars(module) or isinstance(thread.active, Tokenwise):
+    if thread.active is None and _packed_sequences() is None:
         return module.njt_stock_forward(*args, **kwargs)
     # Copied for each call, so that it follows whatever is patched later.
     return _with_packed_forms(module.njt_options.parent.forward, ())(module, *args, **kwargs)
@@ -122,25 +138,36 @@ def _in_place_of(name: str, callee: Output, callers: tuple[object, ...]) -> Call
 
 
 def _call(name: str, stock: Callable[..., Output], /, *args: object, **kwargs: object) -> Output:
-    scope, form, function = thread.active, FORMS[name], _undecorated(stock)
-    is_usual = scope is not None and not (scope.leak or scope.totals_in or scope.is_reordered)
-    if (
-        function is None
-        or not is_usual
-        or any(kwargs.get(key) is not None for key in _OF_DOCUMENTS)
-    ):
+    form, function = FORMS[name], _undecorated(stock)
+    if (ragged := _packed_sequences()) is not None:
+        assert function is not None
+        with linear_layers.left_alone():
+            result = packed_forms.run_packed(form, ragged, _arguments_of(function, args, kwargs))
+    elif function is None or (result := _in_a_scope(name, function, args, kwargs)) is None:
         return stock(*args, **kwargs)
+    return (result, None) if form.returns_a_state else result
+
+
+def _in_a_scope(name: str, function: FunctionType, args: tuple, kwargs: Arguments) -> Tensor | None:
+    """None if the stock function must run."""
+    scope, form = thread.active, FORMS[name]
+    is_usual = scope is not None and not (scope.leak or scope.totals_in or scope.is_reordered)
+    if not is_usual or any(kwargs.get(key) is not None for key in _OF_DOCUMENTS):
+        return None
     with outside_the_scope():
         arguments = _arguments_of(function, args, kwargs)
         ragged = _lengths_in(form, arguments)
-        if ragged is not None and _computes_the_same(name, function, arguments):
-            for key, dim in form.token_dims.items():
-                if arguments.get(key) is not None:
-                    arguments[key] = packed_values_as(arguments[key], Layout(ragged, dim))
-            result = packed_forms.run_packed(form, ragged, arguments)
-            result = wrap(result, Layout(ragged, form.result_dim))
-            return (result, None) if form.returns_a_state else result
-    return stock(*args, **kwargs)
+        if ragged is None or not _computes_the_same(name, function, arguments):
+            return None
+        if isinstance(scope, Tokenwise):
+            if not ragged.equals(scope.ragged):
+                return None
+            scope.has_scanned = True
+        for key, dim in form.token_dims.items():
+            if arguments.get(key) is not None:
+                arguments[key] = packed_values_as(arguments[key], Layout(ragged, dim))
+        result = packed_forms.run_packed(form, ragged, arguments)
+        return wrap(result, Layout(ragged, form.result_dim))
 
 
 def _arguments_of(function: FunctionType, args: tuple, kwargs: Arguments) -> Arguments:

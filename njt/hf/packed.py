@@ -40,6 +40,7 @@ class Recipe(NamedTuple):
         head: If it is a language model, what follows its backbone.
         cache_layers: For each attention, the layer of a stock cache that holds its keys, or None
             if an earlier one has the same. None in all if the cache would hold something else.
+        is_recurrent: Whether it has scans, which need each sequence's tokens whole and in order.
     """
 
     masks: Sequence[Window | None]
@@ -51,6 +52,7 @@ class Recipe(NamedTuple):
     may_share: bool = False
     head: Head | None = None
     cache_layers: Sequence[int | None] | None = None
+    is_recurrent: bool = False
 
 
 def completed(model: Model, arguments: Arguments) -> Arguments:
@@ -65,7 +67,7 @@ def completed(model: Model, arguments: Arguments) -> Arguments:
 
 
 def _with_positions(model: Model, arguments: Arguments, tokens: JaggedTensor) -> Arguments:
-    if "position_ids" in arguments:
+    if "position_ids" in arguments or "position_ids" not in model.njt_options.positional:
         return arguments
     ragged, padding = tokens._layout.ragged, models.position_of_padding(model)
     positions = ragged.positions.clone()

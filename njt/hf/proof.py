@@ -172,7 +172,7 @@ def _watch(model: Model, arguments: Arguments, insists: bool) -> tuple[Output, T
         with scope.reopened():
             note_constant(ones, 1)
         output = models.call_stock(model, arguments | {"attention_mask": ones})
-        if scope.objection or not server.calls:
+        if scope.objection or not (server.calls or scope.has_scanned):
             raise Unproven(scope.objection or "it does not call the attention function")
         with scope.reopened():
             flat = frozenset(name for name, x in output.items() if _is_flat(scope, name, x))
@@ -186,15 +186,12 @@ def _watch(model: Model, arguments: Arguments, insists: bool) -> tuple[Output, T
     is_used_whole = output.keys() <= {"loss", "logits", "last_hidden_state"}
     counts_tokens = any(getattr(part, "scale_grad_by_freq", False) for part in model.modules())
     is_used_whole = not torch.is_grad_enabled() or (is_used_whole and not counts_tokens)
-    may_share = server.is_causal and is_repeatable and is_used_whole
+    may_share = server.is_causal and is_repeatable and is_used_whole and not scope.has_scanned
     may_share = may_share and (head is not None or not server.inner_calls)
     limits = scope.least, min(scope.most, _REACH)
     layers = packed.checkpointed_layers(model)
-    return (
-        results,
-        scope,
-        Recipe(server.masks, flat, *limits, layers, server.is_causal, may_share, head),
-    )
+    recipe = Recipe(server.masks, flat, *limits, layers, server.is_causal, may_share, head)
+    return results, scope, recipe._replace(is_recurrent=scope.has_scanned)
 
 
 def _is_flat(scope: Tokenwise, name: str, value: object) -> bool:
@@ -224,7 +221,7 @@ def _prove(model: Model, arguments: Arguments) -> Recipe:
             raise Unproven(f"its output `{name}` differs when packed")
     if torch.is_grad_enabled() or "position_ids" not in arguments or len(expected) > 1:
         return recipe
-    if not recipe.is_causal or "last_hidden_state" not in expected:
+    if recipe.is_recurrent or not recipe.is_causal or "last_hidden_state" not in expected:
         return recipe
     with _same_random_numbers(tokens.device):
         return recipe._replace(cache_layers=_cache_layers(model, arguments, recipe))

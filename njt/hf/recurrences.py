@@ -12,7 +12,7 @@ from njt.core.structure.ragged import Ragged
 from njt.kernels.common.streams import stream_cache, upload
 from njt.kernels.scans import segment_recurrence
 
-_CACHED_STATES = 1 << 19  # so many elements of each temporary stay in a CPU's cache
+_CACHED_STATES = 1 << 18  # so many elements of each temporary stay in a CPU's cache
 
 
 class Chunks:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from njt._torch.functorch import functorch_is_active
 from njt.core.tensor import JaggedTensor
-from njt.hf import attention, models, proof, stock
+from njt.hf import attention, mixers, models, proof, stock
 from njt.hf.models import Arguments, Model
 from njt.hf.packed import Recipe
 
@@ -73,11 +73,15 @@ def _unfit_call(model: Model, arguments: Arguments) -> str | None:
         return "a hook is registered for all modules"
     if model.config.is_encoder_decoder:
         return "it is an encoder-decoder"
-    if not models.has_standard_attention(model):
+    is_standard = models.has_standard_attention(model)
+    has_positions = "position_ids" in options.positional
+    # Mamba has neither. The proof refuses any other way to mix or to count the tokens.
+    needs_neither = not (is_standard and has_positions) and mixers.has_some(model)
+    if not (is_standard or needs_neither):
         return "it computes attention by itself, or has none"
     if not attention.has_stock_attention(model):
         return "it has an attention function of its own"
-    if "position_ids" not in options.positional or "attention_mask" not in options.positional:
+    if not (has_positions or needs_neither) or "attention_mask" not in options.positional:
         return "it takes no position_ids"
     if not options.takes_any or arguments.get("use_cache"):
         return "it makes a cache" if options.takes_any else "it takes no further keywords"

@@ -40,7 +40,8 @@ def _is_stock(code: object) -> bool:
     package = home.partition(".")[0]
     if home.startswith(_NOT_PLAIN) or package not in (*_LIBRARIES, *sys.stdlib_module_names):
         return False
-    return _is_stock(vars(code).get("__wrapped__")) if type(code) is types.FunctionType else True
+    wrapped = vars(code).get("__wrapped__") if type(code) is types.FunctionType else None
+    return wrapped is None or _is_stock(wrapped) or (package == "njt" and _is_of_a_helper(wrapped))
 
 
 def has_a_global_hook() -> bool:

@@ -28,7 +28,7 @@ from njt.vectorize.containers import leaves
 from njt.vectorize.rules.questions import QUESTIONS
 from njt.vectorize.rules.tables import LAST_DIMS, LIKES, works_along
 from njt.vectorize.scope import Scope
-from njt.vectorize.values.base import ScopedTensor, memory_of
+from njt.vectorize.values.base import ScopedTensor, changes_to, constant_in, memory_of
 from njt.vectorize.values.batch_total import BatchTotal
 from njt.vectorize.values.count import is_count
 from njt.vectorize.values.lazy_mask import LazyMask
@@ -60,6 +60,7 @@ class Tokenwise(Scope):
     """Attributes:
     least, most: The code takes the same branches for all lengths from the one to the other.
     has_reduced: Whether it has taken more of a whole sequence than its first token.
+    has_scanned: Whether the caller has run a recurrence for it, which it must also do when packed.
     calls: Each call that it has allowed, with the result.
     indices: What each embedding looked up, and the targets of each cross entropy.
     """
@@ -69,12 +70,13 @@ class Tokenwise(Scope):
         super().__init__()
         self.ragged, self.insists = ragged, insists
         self.least, self.most = 1.0, math.inf
-        self.has_reduced = False
+        self.has_reduced = self.has_scanned = False
         self.calls: list[tuple[Call, Argument]] = []
         self.indices: list[list[int]] = []
         self.objection: str | None = None  # kept here too, since the code may catch the error
         self._state = set(map(memory_of, state))
         self._expanded: dict[int, Tensor] = {}
+        self._known_truths: dict[int, tuple[Tensor, int]] = {}
         self._is_unwatched = False
 
     def __torch_function__(
@@ -182,6 +184,8 @@ class Tokenwise(Scope):
             self._check_totals(call, own)
         elif call.name == "register_hook" and any(global_hooks()):
             return  # PyTorch's FLOP counter notes which module's backward runs
+        elif self._asks_about_a_constant(call, made) or self._leaves_the_tokens_whole(call):
+            return
         elif call.name in QUESTIONS and own and call.name not in _ON_EACH_ELEMENT:
             self._refuse(f"Python reads a tensor by `{call.name}`")
         elif any(self.token_dim(x) is not None for x in (*own, *made)):
@@ -197,6 +201,30 @@ class Tokenwise(Scope):
             keeps_values = call.name in _MOVE_DIMS | CONVERSIONS | {"__getitem__"}
             if keeps_values or (call.is_pointwise and not any(map(is_count, call.found))):
                 self._expanded |= {id(x): x for x in made if is_regular(x)}
+
+    def _asks_about_a_constant(self, call: Call, made: list[Tensor]) -> bool:
+        """`if (mask == 1).all()`, which has the same outcome for any number of tokens."""
+        if len(call.found) != 1 or not isinstance(x := call.found[0], Tensor):
+            return False
+        if call.name == "__bool__":
+            return id(x) in self._known_truths and self._known_truths[id(x)][1] == changes_to(x)
+        if call.name not in ("all", "any") or self.token_dim(x) is None or constant_in(x) is None:
+            return False
+        self._known_truths[id(made[0])] = made[0], changes_to(made[0])
+        return True
+
+    def _leaves_the_tokens_whole(self, call: Call) -> bool:
+        """A cut at the end, whose empty rest is no tokens, or a `cat` of one part."""
+        if call.name not in ("cat", "tensor_split") or len(call.tensors) != 1:
+            return False
+        x = call.tensors[0]
+        if (dim := self.token_dim(x)) is None or type(x) is not JaggedTensor:
+            return False
+        if call.name == "cat":
+            return works_along(call, dim, x.ndim)
+        places, length = call.argument(1, "indices"), length_of(self.ragged)
+        is_at_the_end = type(places) in (list, tuple) and len(places) == 1 and places[0] is length
+        return is_at_the_end and call.argument(2, "dim", 0) in (dim, dim - x.ndim)
 
     def _check_totals(self, call: Call, own: list[Tensor]) -> None:
         for x in own:

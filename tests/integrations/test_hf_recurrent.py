@@ -85,10 +85,29 @@ def padded(texts, side):
     return {"input_ids": ids, "attention_mask": mask}
 
 
+@pytest.mark.parametrize("route", ["packed", "vectorized"])
 @pytest.mark.parametrize("kind", OWN)
-def test_one_batch_with_gradients(kind):
-    stock = build(kind)
-    assert_same_with_gradients(njt.hf.unpad(copy.deepcopy(stock)), stock, texts_of())
+def test_one_batch_with_gradients(kind, route):
+    stock, texts = build(kind), texts_of()
+    model = njt.hf.unpad(copy.deepcopy(stock))
+    if route == "vectorized":
+        model.get_input_embeddings().register_forward_hook(lambda *_: None)
+    assert njt.hf.explain(model.base_model, njt.nested_tensor(texts)).route == route
+    assert_same_with_gradients(model, stock, texts)
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_the_loss_of_texts_with_a_common_prefix(kind):
+    stock, (stem, *ends) = build(kind), texts_of((40, 3, 5, 4))
+    model, texts = njt.hf.unpad(copy.deepcopy(stock)), [torch.cat([stem, end]) for end in ends]
+    batch = padded(texts, "right")
+    labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+    got, expected = (x(**batch, labels=labels, use_cache=False).loss for x in (model, stock))
+    assert_same([got], [expected])
+    assert_same(
+        torch.autograd.grad(got, list(model.parameters())),
+        torch.autograd.grad(expected, list(stock.parameters())),
+    )
 
 
 @pytest.mark.parametrize("kind", FAMILIES)
@@ -165,6 +184,6 @@ def test_a_function_that_is_patched_later_runs(name, monkeypatch):
 def test_a_release_that_computes_something_else_runs_its_own_code(monkeypatch):
     stock, texts = build("qwen3_5_text"), texts_of((5, 7))
     model, file = njt.hf.unpad(copy.deepcopy(stock)), sys.modules[type(stock).__module__]
-    together(model, texts)
+    together(njt.hf.unpad(copy.deepcopy(stock)), texts)
     monkeypatch.setattr(file.l2norm, "__code__", (lambda x, dim=-1, eps=0: x.tanh()).__code__)
     assert_same(model(njt.nested_tensor(texts)).logits.unbind(), alone(stock, texts))

@@ -38,9 +38,15 @@ ACCEPTED = {
     "flattened": lambda x: (x.reshape(-1, 6) @ WEIGHT).view(x.shape),
     "lookup": lambda x: F.embedding(x.argmax(-1), TABLE) + TABLE[x.argmin(-1)],
     "filled": lambda x: x + torch.ones_like(x) + x.new_zeros(x.shape),
+    "cut at the end": lambda x: torch.cat([x.tensor_split([x.shape[1]], 1)[0]], 1),
+    "mask of ones": lambda x: x if torch.all(torch.ones_like(x[..., 0]) == 1) else -x,
 }
 REFUSED = {
     "softmax": lambda x: x.softmax(1),
+    "cut before the end": lambda x: x.tensor_split([x.shape[1] - 1], 1)[0],
+    "the rest after the end": lambda x: x + x.tensor_split([x.shape[1]], 1)[1].sum(1, True),
+    "joined with itself": lambda x: torch.cat([x, x], 1),
+    "question about the values": lambda x: x if torch.all(x < 99) else -x,
     "cumsum": lambda x: x.cumsum(1),
     "cumsum after a transpose": lambda x: x.mT.cumsum(-1),
     "flip": lambda x: x.flip(1),
