@@ -1,9 +1,12 @@
 import re
 import runpy
+import wave
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from transformers import AutoModel
+import torch
+from torch.testing import assert_close
+from transformers import AutoModel, AutoModelForCTC
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -14,6 +17,30 @@ def test_sentence_embeddings_find_the_answers(pretrained, capsys):
     example["main"]()
     printed = capsys.readouterr().out
     assert "bread? -> Mix flour" in printed and "largest? -> Jupiter" in printed
+
+
+def test_speech_gives_each_clip_its_own_transcript(pretrained, capsys, tmp_path):
+    example = runpy.run_path(str(EXAMPLES / "speech.py"))
+    stock = pretrained(AutoModelForCTC.from_pretrained, example["NAME"])
+    paths = [tmp_path / "short.wav", tmp_path / "long.wav"]
+    for path, seconds in zip(paths, (0.3, 0.7)):
+        with wave.open(str(path), "wb") as file:
+            file.setparams((1, 2, example["RATE"], 0, "NONE", ""))
+            file.writeframes((example["hum"](seconds) * 8000).short().numpy().tobytes())
+    logits = example["main"](list(map(str, paths)))
+    assert "short.wav" in capsys.readouterr().out
+    clip = example["read"](str(paths[0]))
+    with torch.no_grad():
+        alone = stock(((clip - clip.mean()) / clip.std(correction=0))[None]).logits[0]
+    assert_close(logits[0, : len(alone)], alone, rtol=1e-3, atol=1e-2)
+
+
+def test_images_find_their_other_view(pretrained, capsys):
+    example = runpy.run_path(str(EXAMPLES / "image_search.py"))
+    pretrained(AutoModel.from_pretrained, example["NAME"])
+    example["main"]()
+    pairs = re.findall(r"(\w+) \(.*?\) -> (\w+)", capsys.readouterr().out)
+    assert len(pairs) == 3 and all(query == found for query, found in pairs)
 
 
 def test_the_language_model_learns_from_every_token_on_two_ranks(torchrun):
