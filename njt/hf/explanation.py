@@ -111,9 +111,11 @@ def note_slots(slots: int, tokens: int) -> None:
 def note_the_stock_path(model: Model, arguments: Arguments, reason: str | None) -> None:
     """A model with another inside leaves the matter to that one."""
     note(model, "padded", reason or _NO_PADDING)
-    if (reason is None and _thread.listener is None) or models.backbone_of(model) is not None:
+    if reason is None and _thread.listener is None:
         return
     tokens, mask = models.tokens_in(arguments), arguments.get("attention_mask")
+    if (models.backbone_of(model) is not None) if tokens is None else models.passes_on_text(model):
+        return
     if _thread.listener is not None:
         slots = tokens.shape[:2].numel() if isinstance(tokens, Tensor) else 0
         return note_slots(slots, slots)

@@ -10,7 +10,7 @@ from njt.core.construction import from_padded
 from njt.core.tensor import JaggedTensor
 from njt.hf import models
 from njt.hf.arguments import OF_EACH_SEQUENCE
-from njt.hf.models import Arguments, Model, cache_in, tokens_in
+from njt.hf.models import Arguments, Model, Output, cache_in, tokens_in
 
 _MASKS = {
     "input_values": ("input_values_mask", "padding_mask", "attention_mask"),
@@ -30,6 +30,8 @@ OF_EACH_SAMPLE = OF_EACH_SEQUENCE | frozenset(
     """.split()
 )
 _KNOWN = OF_EACH_SAMPLE.union(_MASKS, *_MASKS.values(), ["num_items_in_batch"])
+# Their processors fill up even a single sample, and their configs do not show it.
+_PAD_A_SAMPLE_ALONE = ("aria", "glmasr_encoder", "qwen3_asr_encoder")
 _MATCHES = "its loss matches objects over the whole batch"
 _LEAST_PADDING = 16  # equal samples at the end of a clip, to suspect padding
 
@@ -98,7 +100,11 @@ def _find(model: Model, given: Arguments, name: str) -> Media | Kept | None:
         return Kept(_MATCHES) if _matches_objects(model, given) else Media(name, mask_name)
     if mask_name is None:
         mask_name = next((each for each in names if each in model.njt_options.positional), None)
-        if mask_name is None or _has_a_fixed_length(model) or not _seems_padded(name, values):
+        if (
+            mask_name is None
+            or _has_a_fixed_length(model.config)
+            or not _seems_padded(name, values)
+        ):
             return None
         reason = f"`{name}` seems to be padded, and has no `{mask_name}`. Ask the processor for it"
         return Kept(reason, is_final=True)
@@ -106,9 +112,9 @@ def _find(model: Model, given: Arguments, name: str) -> Media | Kept | None:
         return Kept(f"`{name}` is dense, and `{mask_name}` is not a dense tensor", is_final=True)
     if (mask := mask.cpu() != 0).all():
         return None
-    if _has_a_fixed_length(model):
-        return Kept("it is meant to see one fixed length, padding included", is_meant=True)
-    if reason := _why_it_is_left_to_a_backbone(model, given):
+    if _has_a_fixed_length(model.config):
+        return Kept("it is meant to see a fixed length, padding included", is_meant=True)
+    if reason := _why_it_is_left_to_a_backbone(model, given, name):
         return Kept(reason)
     if reason := _why_it_needs_its_padding(model, given):
         return Kept(reason, is_final=tokens_in(given) is None)
@@ -120,11 +126,14 @@ def _find(model: Model, given: Arguments, name: str) -> Media | Kept | None:
     return Media(name, mask_name, dims, sizes)
 
 
-def _has_a_fixed_length(model: Model) -> bool:
+def _has_a_fixed_length(config: Output) -> bool:
     """Whisper's encoder and its kin, and AST, have a position for each frame of a fixed window."""
-    settings = vars(model.config)
+    settings = vars(config)
     has_a_window = "max_source_positions" in settings or "time_stride" in settings
-    return has_a_window and "num_mel_bins" in settings
+    if (has_a_window and "num_mel_bins" in settings) or config.model_type in _PAD_A_SAMPLE_ALONE:
+        return True
+    parts = (settings.get(name) for name in config.sub_configs)
+    return any(_has_a_fixed_length(part) for part in parts if hasattr(part, "sub_configs"))
 
 
 def _seems_padded(name: str, values: Tensor) -> bool:
@@ -148,15 +157,16 @@ def _matches_objects(model: Model, given: Arguments) -> bool:
     return has_a_list and models.backbone_of(model) is not None
 
 
-def _why_it_is_left_to_a_backbone(model: Model, given: Arguments) -> str | None:
+def _why_it_is_left_to_a_backbone(model: Model, given: Arguments, name: str) -> str | None:
     """Such a head is written for padded states, and masks them by itself."""
     if models.backbone_of(model) is None:
         return None
     if not models.has_stock_forward(model):
         return "its head is not stock"
     has_a_decoder = {"decoder_input_ids", "decoder_input_values"} & {*model.njt_options.positional}
-    if has_a_decoder or (tokens_in(given) is not None and model.can_generate()):
-        return "its decoder is given padded states"
+    is_a_prompt = tokens_in(given) is not None and (name != "pixel_values" or model.can_generate())
+    if has_a_decoder or is_a_prompt:
+        return "it hands padded states to a model of text"
     if getattr(given.get("labels"), "ndim", 0) > 2 or "mask_time_indices" in given:
         return "its loss has a target for each padded frame"
     return _MATCHES if _matches_objects(model, given) else None

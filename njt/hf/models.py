@@ -61,6 +61,15 @@ def backbone_of(model: Model) -> Model | None:
     return child or next((x for x in model.modules() if x is not model and is_a_model(x)), None)
 
 
+def passes_on_text(model: Model) -> bool:
+    """Whether a model inside it may take its tokens. One that only encodes images does not."""
+    inner = (part for part in model.modules() if part is not model and is_a_model(part))
+    return any(
+        not hasattr(part, "njt_options") or "attention_mask" in part.njt_options.positional
+        for part in inner
+    )
+
+
 def has_stock_class_forward(model: Model) -> bool:
     home = getattr(model.njt_options.parent.forward, "__globals__", {}).get("__name__", "")
     return home.startswith("transformers.")

@@ -182,7 +182,7 @@ def test_whisper_keeps_its_fixed_length():
     with njt.strict():
         assert_close(ours(values, mask, labels=LABELS).loss, model(values, labels=LABELS).loss)
         assert_close(ours(**njt.hf.collate(rows)).loss, model(values, labels=LABELS).loss)
-    assert "one fixed length" in str(njt.hf.explain(ours, values, mask, labels=LABELS))
+    assert "a fixed length" in str(njt.hf.explain(ours, values, mask, labels=LABELS))
 
 
 @pytest.mark.parametrize("extra", [0, 9])
