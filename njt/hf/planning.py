@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from njt.core.tensor import JaggedTensor
-from njt.hf import cache, models, multimodal
+from njt.hf import cache, mixers, models, multimodal
 from njt.hf.arguments import LABELS, OF_DOCUMENTS, OF_EACH_SEQUENCE, OF_EACH_TOKEN, PackedCall
 from njt.hf.models import Arguments, Model, cache_in, tokens_in
 from njt.hf.packing import Rows
@@ -108,7 +108,8 @@ def _wants_a_cache(model: Model, given: Arguments) -> bool:
 def _may_have_padding(given: Arguments, wants_cache: bool) -> bool:
     if "attention_mask" in given or "decoder_attention_mask" in given:
         return not (cache_in(given) and tokens_in(given).shape[1] == 1)  # a step of decoding
-    return "cu_seq_lens_q" in given or ("position_ids" in given and not wants_cache)
+    has_marks = "position_ids" in given or "seq_idx" in given
+    return "cu_seq_lens_q" in given or (has_marks and not wants_cache)
 
 
 def _why_it_needs_its_padding(model: Model, given: Arguments) -> str | None:
@@ -143,6 +144,10 @@ def _find_documents(model: Model, given: Arguments, rows: Rows) -> bool:
     """Cuts the rows where the stock model would. False if that is left to the model's own code."""
     if "cu_seq_lens_q" in given:
         rows.cut_at(given["cu_seq_lens_q"].cpu().long())
+    elif "seq_idx" in given and mixers.has_some(model):
+        documents = rows.pack("seq_idx", given["seq_idx"]).packed()[0].cpu()
+        rows.cut_at(documents.diff().nonzero().flatten() + 1)
+        return True
     if "position_ids" not in given or "attention_mask" in given or "cu_seq_lens_q" in given:
         return True
     positions = rows.pack("position_ids", given["position_ids"]).packed()[0].cpu()
@@ -151,6 +156,9 @@ def _find_documents(model: Model, given: Arguments, rows: Rows) -> bool:
     jumps = (steps != 1).nonzero().flatten()
     # With a cache the stock model takes no jump for a boundary. Flattened batches need that cut.
     if not len(jumps) or (_makes_a_cache_by_default(model, given) and (steps >= 0).all()):
+        return True
+    if "position_ids" not in model.njt_options.positional and mixers.has_some(model):
+        rows.cut_at((steps <= 0).nonzero().flatten())  # to Mamba they can mean nothing else
         return True
     if finds_them := models.finds_documents(model):
         rows.cut_at(jumps)

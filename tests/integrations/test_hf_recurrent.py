@@ -134,6 +134,22 @@ def test_long_texts_padding_and_documents(kind):
     assert_same(logits[0].split([64, 130]), expected[1:3])
 
 
+@pytest.mark.parametrize("marks", ["position_ids", "seq_idx"])
+@pytest.mark.parametrize("kind", FAMILIES)
+@torch.no_grad()
+def test_flattened_texts_do_not_leak(kind, marks):
+    model, texts = build(kind), texts_of((5, 1, 9, 3))
+    collate = transformers.DataCollatorWithFlattening(
+        return_position_ids=marks == "position_ids", return_seq_idx=marks == "seq_idx"
+    )
+    expected = alone(model, texts)
+    result = njt.hf.unpad(model)(**collate([{"input_ids": text.tolist()} for text in texts]))
+    assert_same(result.logits[0].split([5, 1, 9, 3]), expected)
+    labels = torch.cat([text[1:] for text in texts])
+    loss = torch.nn.functional.cross_entropy(torch.cat([x[:-1] for x in expected]), labels)
+    assert_same([result.loss], [loss])
+
+
 @pytest.mark.parametrize("kind", FAMILIES)
 @torch.no_grad()
 def test_a_nan_stays_in_its_text(kind):
