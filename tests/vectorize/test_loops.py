@@ -62,6 +62,16 @@ def through_a_buffer_of_rows(x):
     return x - out[:, None]
 
 
+def through_buffers_of_each_sequence(x):
+    out = torch.zeros(len(x), x.shape[1], 4)
+    for i, row in enumerate(x):
+        shifted, total = row.new_zeros(row.shape), torch.zeros(4)
+        shifted[1:] = row[:-1]
+        total += row[0]
+        out[i] = shifted + total
+    return out
+
+
 def with_a_helper(x):
     def one(i):
         return x[i].flip(0) * x.mean(1)[i]
@@ -82,6 +92,7 @@ def up_to_a_count(x):
         assigned,
         changed_in_place,
         through_a_buffer_of_rows,
+        through_buffers_of_each_sequence,
         with_a_helper,
         up_to_a_count,
         lambda x: torch.stack([row @ WEIGHT for row in x.unbind(0)]).softmax(1),
@@ -147,6 +158,14 @@ def against_the_first(x):
     return torch.stack([row - first for row in x])
 
 
+def through_a_buffer_that_is_used_again(x):
+    buffer, rows = torch.zeros(4), []
+    for row in x:
+        rows.append(row + buffer)
+        buffer.copy_(row[-1])
+    return torch.stack(rows)
+
+
 def through_a_shared_buffer(x):
     buffer = torch.zeros(4)
     for row in x:
@@ -162,6 +181,7 @@ def through_a_shared_buffer(x):
         with_a_running_total,
         with_a_view_of_a_running_total,
         against_the_first,
+        through_a_buffer_that_is_used_again,
         through_a_shared_buffer,
         lambda x: x / len(x.unbind()[0]),
         lambda x: x / next(iter(x)).shape[0],

@@ -20,7 +20,7 @@ from njt.ops.common.fallback import batch_results
 from njt.ops.common.indexing import keys
 from njt.vectorize.call import ALL, Argument, Call, Declined, is_all, run
 from njt.vectorize.containers import mapped
-from njt.vectorize.rules.pointwise import make_writable
+from njt.vectorize.rules.pointwise import give_an_axis, make_writable, replace_if_new
 from njt.vectorize.rules.tables import dims_argument
 from njt.vectorize.state import current
 from njt.vectorize.values.base import data_of, memory_of
@@ -30,6 +30,8 @@ from njt.vectorize.values.length import Length, is_literally
 from njt.vectorize.values.per_sequence import (
     FIRST,
     Axis,
+    Operands,
+    PerSequence,
     axis_of,
     count_among,
     differs,
@@ -62,6 +64,7 @@ def in_a_loop(call: Call) -> Argument:
     if call.name == "__setitem__" and _gains_rows(call, owner):
         return _take_apart(call)
     if call.is_in_place:
+        _claim(call.args[0], owner)
         target = owner_of(call.args[0])
         if target is None or target.view_of == "shared":
             raise Declined
@@ -254,9 +257,23 @@ def _sequence_in(call: Call, items: list[Argument], at: int, count: int) -> tupl
 def _gains_rows(call: Call, owner: Owner) -> bool:
     """Makes a batch of a new tensor such as `zeros(len(x), D)`, when `out[i]` gets a piece."""
     out, (first, *_) = call.args[0], keys.items_of(call.args[1]) or [ALL]
-    if type(out) is not Tensor or not out.ndim or _as_an_int(first) != owner.index:
+    if type(out) not in (Tensor, PerSequence) or not out.ndim or _as_an_int(first) != owner.index:
         return False
-    return len(out) == owner.count and make_writable(out, out.detach().clone().unsqueeze(1), FIRST)
+    if not is_literally(sizes_for_one(out)[0], owner.count):
+        return False
+    if type(out) is Tensor:
+        return make_writable(out, out.detach().clone().unsqueeze(1), FIRST)
+    operands = Operands([out], owner.count)
+    operands.place(FIRST, 1)
+    give_an_axis(out, operands)
+    return True
+
+
+def _claim(target: Argument, owner: Owner) -> None:
+    """A new shared tensor, such as a buffer within the loop, goes to its first writer."""
+    if type(target) is Tensor:
+        traits = Traits(is_pooled=True, owner=owner)
+        replace_if_new(target, lambda: BatchTotal(target.detach().clone(), traits))
 
 
 # Joining

@@ -1,6 +1,7 @@
 """Ops that treat each element alone, and those that do not mind one more leading dim."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -19,7 +20,7 @@ from njt.vectorize.containers import mapped
 from njt.vectorize.rules.tables import LAST_DIMS, LIKES
 from njt.vectorize.rules.whole_batch import blank, has_a_dense_form, on_the_whole_batch
 from njt.vectorize.state import current
-from njt.vectorize.values.base import changes_to, memory_of, note_constant
+from njt.vectorize.values.base import ScopedTensor, changes_to, memory_of, note_constant
 from njt.vectorize.values.length import Length, is_literally
 from njt.vectorize.values.per_sequence import (
     FIRST,
@@ -47,17 +48,22 @@ _COMPARISONS = frozenset("eq ne lt le gt ge".split())
 
 def make_writable(target: Tensor, stack: Tensor, axis: Axis | None) -> bool:
     """Makes a shared tensor that is new in this call, such as a counter, one for each sequence."""
+    return replace_if_new(target, lambda: PerSequence(stack.clone(), axis))
+
+
+def replace_if_new(target: Tensor, make: Callable[[], ScopedTensor]) -> bool:
+    """Turns a shared tensor into `make()`, if it is new in this call and has no views."""
     scope = current()
     if scope.new_tensors.pop(id(target), None) is not target or target.requires_grad:
         return False
     if has_aliases(target):  # which would not follow
         return False
-    own = PerSequence(stack.clone(), axis)
-    del scope.wrappers[id(own)], stack
+    own = make()
+    del scope.wrappers[id(own)]
     return _swapped(target, own)
 
 
-def _swapped(target: Tensor, own: PerSequence) -> bool:
+def _swapped(target: Tensor, own: ScopedTensor) -> bool:
     try:
         with without_any_torch_function():
             torch.utils.swap_tensors(target, own)
@@ -126,7 +132,7 @@ def pointwise(call: Call) -> Argument:
     if call.is_in_place and not differs(call.args[0]):
         return pointwise(call) if ready_for_a_write(call, operands) else on_the_whole_batch(call)
     if call.is_in_place and axis_of(call.args[0]) is None and operands.axis is not None:
-        _give_an_axis(call.args[0], operands)
+        give_an_axis(call.args[0], operands)
     stacks = {id(x): operands.stack(x) if x.ndim or differs(x) else x for x in tensors}
     device = _device_of(call)
     narrow: list[torch.dtype] = []
@@ -176,7 +182,7 @@ def beside(stack: Tensor, device: torch.device) -> Tensor:
     return on_device(stack, device) if stack.is_cpu and device.type != "cpu" else stack
 
 
-def _give_an_axis(target: PerSequence, operands: Operands) -> None:
+def give_an_axis(target: PerSequence, operands: Operands) -> None:
     """Records that dim 0 of a tensor such as `zeros(len(x), T)` is the batch dim."""
     assert operands.axis is not None
     memory = memory_of(target)
