@@ -24,8 +24,6 @@ def write_page(group, lines):
             text += f"\n### {title} ({len(names)})\n\n{wrapped(names)}\n"
     start, end = f"<!-- {group} -->\n", f"<!-- /{group} -->\n"
     page = PAGE.read_text()
-    if "<!-- /counts -->" not in page:  # the end of what the text sweep writes
-        page += "<!-- /counts -->\n"
     if start not in page:
         page += f"\n## {group.capitalize()} models\n\n{start}{end}"
     PAGE.write_text(page.partition(start)[0] + start + text + end + page.partition(end)[2])

@@ -127,6 +127,9 @@ def _with_a_plain_gradient(module, args, result):
 
 def _case(kind, tables):
     model = tiny_model(kind, tables, OWN.get(kind))
+    # Weights of 0 hide layers, and put deformable attention's points where its gradient jumps.
+    for weight in model.parameters():
+        weight.data += 0.01 * torch.randn_like(weight)
     for module in model.modules() if kind == "cvt" else ():
         if isinstance(module, torch.nn.BatchNorm2d):
             module.register_forward_hook(_with_a_plain_gradient)
