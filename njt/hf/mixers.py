@@ -91,7 +91,7 @@ def _mixes(kind: type[nn.Module]) -> bool:
     return function is not None and not FORMS.keys().isdisjoint(_reachable(function, {}))
 
 
-def has_some(model: nn.Module) -> bool:
+def has_some(model: Model) -> bool:
     parts = (x for x in model.modules() if hasattr(type(x), "njt_stock_forward"))
     return any(_mixes(part.njt_options.parent) for part in parts if not is_a_model(part))
 
@@ -139,6 +139,7 @@ def _in_place_of(name: str, callee: Output, callers: tuple[object, ...]) -> Call
 
 def _call(name: str, stock: Callable[..., Output], /, *args: object, **kwargs: object) -> Output:
     form, function = FORMS[name], _undecorated(stock)
+    result: Tensor | None
     if (ragged := _packed_sequences()) is not None:
         assert function is not None
         with linear_layers.left_alone():

@@ -61,6 +61,18 @@ def test_fewer_steps_than_the_sequence_has(is_sorted, keeps_its_length):
     check(encode, (5, 9, 2, 7), rnn, head)
 
 
+@pytest.mark.parametrize("lengths", LENGTH_SETS)
+@pytest.mark.parametrize("is_sorted", [True, False])
+def test_lengths_in_a_list_and_their_maximum(is_sorted, lengths):
+    rnn = nn.GRU(4, 3)
+
+    def encode(x):
+        packed = pack_padded_sequence(x, [x.shape[1] - 1] * x.shape[0], True, is_sorted)
+        return pad_packed_sequence(rnn(packed)[0], True, total_length=lengths_of(x).max())[0]
+
+    check(encode, lengths, rnn)
+
+
 @pytest.mark.parametrize("batched", [(), "lengths"])
 @pytest.mark.parametrize("sorts", [True, False])
 def test_lengths_as_an_argument(batched, sorts):

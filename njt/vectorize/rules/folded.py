@@ -52,7 +52,8 @@ def attend_on_each_row(call: Call) -> Argument:
     given = {
         id(x): as_dense_code_has_it(run(Tensor.transpose, x, 0, 1)).transpose(0, 1) for x in inputs
     }
-    mask, padding = call.kwargs.get("attn_mask"), call.kwargs.get("key_padding_mask")
+    mask: Argument = call.kwargs.get("attn_mask")
+    padding = call.kwargs.get("key_padding_mask")
     if differs(mask) and axis_of(mask) is None and mask.ndim == 2:
         given[id(mask)] = mask.unwrap().repeat_interleave(each, 0)
     elif type(mask) is not JaggedTensor and axis_of(mask) == FIRST and mask.ndim == 3:

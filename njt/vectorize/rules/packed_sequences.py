@@ -13,6 +13,7 @@ from njt.core.autograd.link import to_packed, wrap
 from njt.core.structure.layout import Layout
 from njt.core.tensor import JaggedTensor
 from njt.vectorize.call import Argument, Call, Declined, rule, run
+from njt.vectorize.rules.factories import as_number
 from njt.vectorize.values.batch_total import BatchTotal
 from njt.vectorize.values.count import batch_size
 from njt.vectorize.values.length import Length, is_literally, read_numbers
@@ -25,6 +26,7 @@ from njt.vectorize.values.per_sequence import (
     count_among,
     has_one_row_each,
     is_tokens,
+    len_of,
     per_sequence,
     rows,
     sizes_for_one,
@@ -35,12 +37,20 @@ def _has_a_ragged_length(x: Argument) -> bool:
     return axis_of(x) is not None and Length in map(type, sizes_for_one(x)[:2])
 
 
+def _with_a_batch_dim(lengths: Argument) -> Argument:
+    """Of the list `[T] * B`, each sequence takes its own entry."""
+    is_a_list = type(lengths) is PerSequence and lengths.axis is None and lengths.ndim == 1
+    if is_a_list and is_literally(lengths.sizes_for_one()[0], lengths.count):
+        return rows(lengths.unwrap().diagonal())
+    return lengths
+
+
 @rule("sort", first=True)
 def _needs_no_sorting(call: Call) -> Argument:
-    lengths = call.args[0]
-    if type(lengths) is not PerSequence or not has_one_row_each(lengths):
-        raise Declined
     if not _has_a_ragged_length(input_being_packed()):
+        raise Declined
+    lengths = _with_a_batch_dim(call.args[0])
+    if type(lengths) is not PerSequence or not has_one_row_each(lengths):
         raise Declined
     order = run(torch.arange, batch_size(lengths.count), device=lengths.device)
     return torch.return_types.sort((lengths, order))
@@ -78,7 +88,7 @@ def _pack(call: Call) -> Argument:
     x = x if batch_first else run(Tensor.transpose, x, 0, 1)
     if type(x) is not JaggedTensor or x._layout.dims != (1,):
         raise RuntimeError("each sequence must be one entry of the batch dim, with one length")
-    whole, length = sizes_for_one(x)[1], _one_for_each(lengths, count_among([x]))
+    whole, length = sizes_for_one(x)[1], _one_for_each(_with_a_batch_dim(lengths), len_of(x))
     x._layout.ragged.require(
         lambda own: (length.values > 0) & (length.values <= own),
         "each of `lengths` must be at least 1, and at most the sequence's own length",
@@ -137,7 +147,7 @@ def _recurrent(call: Call) -> Argument:
 def _unpack(call: Call) -> Argument:
     data, batch_sizes, batch_first, fill, total = call.args
     x = _as_a_batch(data, batch_sizes).clone()
-    length = sizes_for_one(x)[1]
+    length, total = sizes_for_one(x)[1], as_number(total)
     if not length.is_surely(total):
         x = run(F.pad, x, [0, 0] * (x.ndim - 2) + [0, total - length], value=fill)
     return x if batch_first else run(Tensor.transpose, x, 0, 1), rows(length.values.clone())
