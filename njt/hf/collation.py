@@ -49,7 +49,7 @@ def _only_item(value: Any) -> Any:
 
 
 def _as_tensor(value: Any) -> Tensor:
-    if isinstance(value, (list, tuple)) and value and getattr(value[0], "ndim", 0):
+    if isinstance(value, (list, tuple)) and value and hasattr(value[0], "ndim"):
         return torch.stack(list(map(_as_tensor, value)))
     x = value if isinstance(value, Tensor) else torch.tensor(value)
     return x.float() if x.dtype is torch.float64 else x

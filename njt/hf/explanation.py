@@ -132,4 +132,5 @@ def warn_of_padding(model: Model, reason: str | None) -> None:
     message = f"an unpadded {type(model).__name__} computes its padding, since {reason}"
     if is_strict():
         raise RuntimeError(f"{message}. njt.strict() forbids that")
+    message = message.partition(" (")[0]  # with each call's details, it would come again and again
     warn_once(f"{message}. njt.hf.explain says more", PerformanceWarning)

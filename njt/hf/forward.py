@@ -125,12 +125,17 @@ def _plan_for_media(
     has_jagged_media = type(found) is media.Media and found.sizes is None
     if isinstance(labels := given.get("labels"), JaggedTensor) and not has_jagged_media:
         arguments["labels"] = labels.to_padded_tensor(-100)  # as `collate` leaves them
-    if type(found) is media.Media:
+    if isinstance(found, media.Media):
         if is_compiling and has_jagged_media:  # as one node of the graph
             return None
         return media_call.run(model, arguments, found, run_jagged)
+    if found is not None or tokens_in(given) is not None:
+        return found
+    # Beside images, an attention mask is of something that njt does not know.
+    name = media.name_in(given)
+    is_whole = name is not None and (name != "pixel_values" or "attention_mask" not in given)
     is_dense = not any(isinstance(x, JaggedTensor) for x in arguments.values())
-    return Stock() if found is None and is_dense and tokens_in(given) is None else found
+    return Stock() if is_whole and is_dense else None
 
 
 def _run_on_kept_media(model: Model, arguments: Arguments, kept: media.Kept) -> Output:

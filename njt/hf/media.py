@@ -54,6 +54,7 @@ class Kept(NamedTuple):
     """The stock forward is to get the media as they are.
 
     Attributes:
+        reason: What it has in parentheses may differ from call to call.
         is_meant: The model pads a sample alone in the same way, so the result is right.
         is_final: No model inside could do better.
     """
@@ -82,9 +83,9 @@ def mask_name_for(model: Model, name: str) -> str | None:
 def find(model: Model, given: Arguments) -> Media | Kept | None:
     """None if the call has no media, or dense ones without padding."""
     found = [each for name in _MASKS if (each := _find(model, given, name)) is not None]
-    if len(found) < 2 or type(found[0]) is Kept:
-        return found[0] if found else None
-    first, second = found[:2]
+    first, second = (*found, None, None)[:2]
+    if not isinstance(first, Media):
+        return first
     return second if isinstance(second, Kept) else first._replace(other=second)
 
 
@@ -114,13 +115,13 @@ def _find(model: Model, given: Arguments, name: str) -> Media | Kept | None:
         return None
     if _has_a_fixed_length(model.config):
         return Kept("it is meant to see a fixed length, padding included", is_meant=True)
-    if reason := _why_it_is_left_to_a_backbone(model, given, name):
-        return Kept(reason)
-    if reason := _why_it_needs_its_padding(model, given):
-        return Kept(reason, is_final=tokens_in(given) is None)
+    if why := _why_it_is_left_to_a_backbone(model, given, name):
+        return Kept(why)
+    if why := _why_it_needs_its_padding(model, given):
+        return Kept(why, is_final=tokens_in(given) is None)
     if (dims := _dims_of(name, values, mask_name, mask)) is None:
-        shapes = f"{list(mask.shape)}, does not fit that of `{name}`, {list(values.shape)}"
-        return Kept(f"the shape of `{mask_name}`, {shapes}", is_final=True)
+        shapes = f"{list(mask.shape)} and {list(values.shape)}"
+        return Kept(f"`{mask_name}` does not fit `{name}` ({shapes})", is_final=True)
     if (sizes := _sizes_in(mask)) is None:
         return Kept(f"`{mask_name}` has holes, or an empty sample", is_final=True)
     return Media(name, mask_name, dims, sizes)
@@ -186,6 +187,7 @@ def _why_it_needs_its_padding(model: Model, given: Arguments) -> str | None:
 def _dims_of(name: str, values: Tensor, mask_name: str, mask: Tensor) -> tuple[int, ...] | None:
     """By the names. A mask of another resolution does not say where a sample ends."""
     last = values.ndim - 1
+    choices: list[tuple[int, ...]]
     if name == "pixel_values":
         choices = [(last - 1, last)]
     elif name == "input_values" and mask_name != "attention_mask":  # a codec's channels come first

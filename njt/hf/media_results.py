@@ -26,12 +26,13 @@ _STRIDES = (2, 4, 8, 16, 32, 64, 128)
 
 def padded(model: Model, given: Arguments, media: Media, output: Output) -> Output:
     """`given` are the caller's own arguments."""
-    assert media.sizes is not None
+    sizes = media.sizes
+    assert sizes is not None
     room = torch.tensor([given[media.name].shape[dim] for dim in media.dims], device="cpu")
     results = dict(output) if isinstance(output, Mapping) else {"": output}
     for name in results:
         if name.startswith(_OF_EACH_CELL) and len(media.dims) == 2:
-            results[name] = zipped(lambda x: _on_grids(x, media.sizes, room), [results[name]])
+            results[name] = zipped(lambda x: _on_grids(x, sizes, room), [results[name]])
     shapes = _stock_shapes(model, given, media, room, results)
     for name, value in results.items():
         # Layers that were dropped in training have no states, so there may be shapes to spare.

@@ -42,7 +42,8 @@ def reaching(parent: Argument) -> dict[str, object]:
         part = parent.__getattr__(self, name)
         if thread.active is None or not isinstance(part, nn.Module) or not is_within(part):
             return part
-        twin: nn.Module = object.__new__(_twin_class(part.__class__))
+        kind: Argument = type(part)
+        twin: nn.Module = object.__new__(_twin_class(kind))
         object.__setattr__(twin, "__dict__", part.__dict__)
         return twin
 

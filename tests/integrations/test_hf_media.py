@@ -170,6 +170,18 @@ def test_features_under_a_decoder():
 
 
 @torch.no_grad()
+def test_a_codec_has_its_channels_and_its_chunks_first():
+    sizes = {"hidden_size": 8, "num_filters": 4, "codebook_size": 16, "upsampling_ratios": [4, 2]}
+    model = stock("EncodecModel", **sizes, target_bandwidths=[24.0], use_causal_conv=False)
+    samples = [torch.randn(1, n) for n in (90, 41, 64)]
+    inputs, alone = padded(samples, [2]), [model(x[None]) for x in samples]
+    with njt.strict():
+        output = unpadded(model)(*inputs)
+    assert output.audio_codes.shape == model(*inputs).audio_codes.shape
+    assert_rows(output.audio_values, [x.audio_values for x in alone])
+
+
+@torch.no_grad()
 def test_whisper_keeps_its_fixed_length():
     tokens = {f"{name}_token_id": 1 for name in ("pad", "bos", "eos", "decoder_start")}
     sizes = {"vocab_size": 30, "num_mel_bins": 4, "max_source_positions": 10}
