@@ -32,7 +32,13 @@ _GEMMA4_VISION = {
     "num_hidden_layers": 1,
 }
 _DINO = {
-    "backbone_config": {"embed_dim": 8, "depths": [1] * 4, "num_heads": [1] * 4, "image_size": 128}
+    "backbone_config": {
+        "embed_dim": 8,
+        "depths": [1] * 4,
+        "num_heads": [1] * 4,
+        "out_indices": [2, 3, 4],
+        "image_size": 128,
+    }
 }
 _CONFORMER = {"window_size": 10, "encoder_config": {"input_dim": 8, "hidden_dim": 32}}
 _SAM = {"vision_config": {"fpn_hidden_size": 32}}
