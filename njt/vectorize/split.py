@@ -70,7 +70,12 @@ def run_split(function: Op, args: tuple, kwargs: dict[str, Argument], options: O
         splitter = _Splitter(function, args, kwargs, options)
         before = _state_of((args, kwargs))
     try:
-        return _returnable(function(*args, **kwargs))
+        result = _returnable(function(*args, **kwargs))
+        # Only groups show that `max(len(row) for row in x)` is each sequence's own length.
+        if scope.read and options.may_run_dense and not splitter.has_unnamed_tensors():
+            del result
+            raise RuntimeError("njt.vectorize: a loop over the batch has read the lengths")
+        return result
     except _REFUSALS as error:
         is_final = isinstance(error, (CannotSplit, torch.OutOfMemoryError)) or splitter.count == 0
         if is_final or not (options.may_run_dense or splitter.can_follow(error, splitter.count)):
@@ -123,6 +128,13 @@ class _Splitter:
         """Whether it tells which sequences go together."""
         is_usable = isinstance(error, Disagreement) and len(error.values) == count
         return is_usable and not error.values.isnan().any()  # type: ignore[attr-defined]
+
+    def has_unnamed_tensors(self) -> bool:
+        """Such as the images of all prompts end to end, which no group could take its part of."""
+        (args, kwargs), options = self.arguments, self.options
+        given = [*zip((*options.positional, *[None] * len(args)), args), *kwargs.items()]
+        unnamed = [x for name, x in given if name not in (*options.shared, *options.batched)]
+        return any(type(x) is Tensor and x.ndim for x in leaves_of(unnamed))
 
     def run(self, refusal: Exception) -> Argument:
         everyone = torch.arange(self.count, device="cpu")

@@ -198,6 +198,10 @@ def test_one_sequence_does_not_reach_another(function):
     assert not is_served(function, sequences())
 
 
+def test_under_split_the_longest_of_the_lengths_in_a_loop_is_each_sequence_s_own():
+    assert_as_alone(lambda x: x / max(len(row) for row in x), sequences(), split=True)
+
+
 def test_a_loss_that_a_loop_adds_up_is_that_of_all_sequences():
     def loss_of(x):
         loss = 0
@@ -220,7 +224,8 @@ def test_sequences_are_returned_as_plain_tensors():
     assert_close([*rows, second], [*(x * 2 for x in given), given[1]])
 
 
-def test_features_of_all_images_are_dealt_out_by_a_running_offset():
+@pytest.mark.parametrize("split", [False, True])
+def test_features_of_all_images_are_dealt_out_by_a_running_offset(split):
     def with_features(x, features):
         out, start = x.clone(), 0
         for i in range(len(x)):
@@ -231,7 +236,9 @@ def test_features_of_all_images_are_dealt_out_by_a_running_offset():
 
     given = sequences()
     features = [torch.randn(int((x[:, 0] > 0).sum()), 4) for x in given]
-    got = njt.vectorize(with_features)(njt.as_nested_tensor(given), torch.cat(features))
+    got = njt.vectorize(with_features, split=split)(
+        njt.as_nested_tensor(given), torch.cat(features)
+    )
     assert_close(
         list(got.unbind()), [with_features(x[None], f)[0] for x, f in zip(given, features)]
     )

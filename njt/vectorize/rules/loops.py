@@ -77,7 +77,7 @@ def owner_of(x: Argument) -> Owner | None:
 
 def require_no_foreign_write(call: Call) -> None:
     """For a call that `in_a_loop` has declined. A piece that it changes loses its owner."""
-    target = call.args[0] if call.args and call.is_in_place else None
+    target: Argument = call.args[0] if call.args and call.is_in_place else None
     if (owner := owner_of(target)) is not None:
         if owner.view_of == "batch" and owner.batches:
             raise RuntimeError(f"this would write into sequence {owner.index} what {MIXED}")
@@ -144,7 +144,8 @@ def _run_for(owner: Owner, call: Call) -> Argument:
 
     if call.name == "__iter__":
         results = list(results)
-    if not isinstance(results, Tensor) and not call.is_in_place:  # how many there are is a size
+    is_a_record = hasattr(results, "n_fields")  # such as the values and indices of `max`
+    if not (isinstance(results, Tensor) or is_a_record or call.is_in_place):  # it may tell a size
         current().note_a_read(owner)
     return iter(mapped(piece, results)) if call.name == "__iter__" else mapped(piece, results)
 

@@ -44,8 +44,8 @@ def under_vmap(op: Op, args: tuple, kwargs: dict[str, Argument]) -> Argument:
             return call.run_again(lambda x: without_levels(x)[0] if _is_mapped(x) else x)
         result = _by_broadcasting(call, list(levels))
         # Where a result lacks a level, vmap would expand it to the size that it was told.
-        sizes = [current().mapped_length(size) for size in levels.values()]
-        whole = run(Tensor.expand, result, *sizes, *[-1] * (result.ndim - len(levels)))
+        lengths = [current().mapped_length(size) for size in levels.values() if size is not None]
+        whole = run(Tensor.expand, result, *lengths, *[-1] * (result.ndim - len(levels)))
         if type(whole) is JaggedTensor:  # which PyTorch wraps only once
             whole = per_sequence(stack_of(whole), FIRST)
     wrapped = with_levels(whole, list(levels))
@@ -80,7 +80,7 @@ def _lined_up(x: Tensor, levels: list[int], ndim: int = 0) -> Tensor:
 def _by_broadcasting(call: Call, levels: list[int]) -> Tensor:
     x = call.args[0]
     if call.name == "__getitem__":
-        items = keys.items_of(call.args[1])
+        items: Argument = keys.items_of(call.args[1])
         indices = [item for item in items if isinstance(item, Tensor)]
         if _is_mapped(x) and not indices:
             return run(call.op, _lined_up(x, levels), (*[ALL] * len(levels), *items))

@@ -372,7 +372,7 @@ class _Repeated:
 
     __len__ = __getitem__ = __setitem__ = __add__ = __radd__ = __mul__ = __rmul__ = _disagree
     __eq__ = __lt__ = __le__ = __gt__ = __ge__ = __hash__ = __str__ = __getattr__ = _disagree
-    __class__ = property(_disagree)  # type: ignore[assignment]
+    __class__ = property(_disagree)
 
 
 def length_of(
