@@ -49,6 +49,12 @@ def pair_apply(
     p: _Array, x: _Array, rows: _Array, cols: _Array, out: _Array, transpose: bool, /
 ) -> None: ...
 
+# See csrc/segments/moves.cpp.
+def copy_moves(
+    values: _Array, moves: _Array, out: _Array, fill: _Array, item_bytes: int, /
+) -> None: ...
+def undo_moves(moved: _Array, moves: _Array, out: _Array, /) -> None: ...
+
 # See csrc/images/runs.cpp.
 def gather_runs(
     values: _Array, runs: _Array, lines: _Array, clamp: bool, item_bytes: int, /
