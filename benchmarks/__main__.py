@@ -8,7 +8,10 @@ from pathlib import Path
 
 from benchmarks import chart
 
-NAMES = "attention segments models vectorize images overhead hf language_models recurrent".split()
+NAMES = """
+    attention segments models vectorize images overhead ops features
+    hf engines language_models recurrent
+""".split()
 ROOT = Path(__file__).parent.parent
 
 

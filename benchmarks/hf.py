@@ -1,13 +1,12 @@
 """Pretrained models, stock and after `njt.hf.unpad`, on the paragraphs of Python's own help.
 
 Both get the same padded batches of 32. All the paragraphs are batched, and then evenly spaced
-batches are timed: a quarter for inference by default, and all of them with `--budget 0.8`.
+batches are timed. A larger `--budget` times more of them.
 """
 
 import copy
 import functools
 import time
-import types
 from collections.abc import Callable
 from pydoc_data.topics import topics
 from typing import Any
@@ -56,25 +55,6 @@ def models(device: str, name: str = NAME, kind: str = "AutoModel") -> dict[str, 
     return {"njt": njt.hf.unpad(copy.deepcopy(stock)), "stock": stock}
 
 
-def onnx_model() -> Callable[..., Any]:
-    """The same weights in float32, called as a transformers model is."""
-    import onnxruntime
-    from huggingface_hub import hf_hub_download
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    # Its idle threads would spin while the others are timed.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
-    session = onnxruntime.InferenceSession(path, options)
-
-    def run(**batch: Tensor) -> Any:
-        hidden = session.run(None, {name: tensor.numpy() for name, tensor in batch.items()})[0]
-        return types.SimpleNamespace(last_hidden_state=torch.from_numpy(hidden))
-
-    return run
-
-
 def embed(model: Any, batch: Batch) -> Tensor:
     mask = batch["attention_mask"].unsqueeze(-1)
     return F.normalize((model(**batch).last_hidden_state * mask).sum(1) / mask.sum(1))
@@ -86,6 +66,7 @@ def compare(
     steps: dict[str, Callable[[Batch], Tensor]],
     share: float,
     orders: dict[str, list[Batch]] | None = None,
+    exact: str = "stock",
 ) -> None:
     """Each batch is run once by each model in turn, as in real use, where no batch recurs."""
     table, wait = report.table(title), torch.get_device_module(report.device).synchronize
@@ -106,7 +87,8 @@ def compare(
                 results[name] = step(batch)
                 wait()
                 seconds[name] += time.perf_counter() - start
-            difference = max(difference, float((results["njt"] - results["stock"]).abs().max()))
+            error = (results["njt"] - results[exact]).abs().max()
+            difference = max(difference, float(error))
         real = torch.cat([batch["attention_mask"].flatten() for batch in batches])
         texts = sum(len(batch["input_ids"]) for batch in batches)
         cells = {
@@ -119,14 +101,6 @@ def compare(
             cells["largest difference"] = f"{difference:.0e}"
         table.add(order, cells)
     table.note("Length is in characters, by which SentenceTransformer.encode sorts.")
-
-
-@torch.no_grad()
-def inference(report: Report) -> None:
-    steps = {name: functools.partial(embed, model) for name, model in models(report.device).items()}
-    if report.device == "cpu":
-        steps["ONNX Runtime"] = functools.partial(embed, onnx_model())
-    compare(report, "MiniLM sentence embeddings", steps, share=report.budget / 0.8)
 
 
 def fine_tuning(report: Report) -> None:
@@ -231,7 +205,6 @@ def host(report: Report) -> None:
 
 SECTIONS = {
     "host": host,
-    "inference": inference,
     "fine-tuning": fine_tuning,
     "mpnet": mpnet,
     "decoder": decoder,

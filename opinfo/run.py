@@ -9,6 +9,7 @@ import traceback
 from collections import Counter
 
 from . import FAMILIES, OPS
+from .large import ROUTES, as_if_large
 from .modes import COMPILE_MODES, EAGER_MODES, FAILURES, Outcome, modes_of, run_op, run_some
 
 
@@ -30,6 +31,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--sample", default="", help="only samples whose label holds this text")
     parser.add_argument("--count", type=int, help="only this many samples of each op")
+    parser.add_argument("--as-if-large", choices=ROUTES, help="take a route for large batches")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dense-only", action="store_true", help="run only the references")
     parser.add_argument("-v", "--verbose", action="store_true", help="list every failing sample")
@@ -59,6 +61,11 @@ def print_failures(outcomes: list[Outcome], options: argparse.Namespace) -> None
 
 def main() -> int:
     options = parse_arguments()
+    with as_if_large(options.as_if_large):
+        return run(options)
+
+
+def run(options: argparse.Namespace) -> int:
     ops = [
         op
         for op in OPS

@@ -77,8 +77,9 @@ class _Collator:
 
     def join(self, items: list[Any], path: str) -> Any:
         try:
-            items = [without_pandas(item, at) for at, item in enumerate(items)]
-            kind = _same_for_all([*map(_kind, items)], "is")
+            if (kind := _usual_kind(items)) is None:
+                items = [without_pandas(item, at) for at, item in enumerate(items)]
+                kind = _same_for_all([*map(_kind, items)], "is")
             if kind != "a record":
                 self.fields.append(path)
                 return self._join_values(items, kind, path)
@@ -104,12 +105,23 @@ class _Collator:
             if all(isinstance(item, (int, float)) for item in items) and dtype is not None:
                 return torch.tensor(items, dtype=dtype)
             return default_collate(items).to(dtype=dtype)
-        if kind != "a sequence" or not all(map(_is_numeric, items)):
+        are_tensors = set(map(type, items)) == {Tensor}
+        if kind != "a sequence" or not (are_tensors or all(map(_is_numeric, items))):
             return items
         if path not in self.dense:
+            if are_tensors and all(map(Tensor.numel, items)) and len({x.dtype for x in items}) == 1:
+                return as_nested_tensor(items, dtype, jagged_dim=dims)
             return _jagged(items, dtype, dims)
         values, lengths = _end_to_end(items, dtype), [len(item) for item in items]
         return values.unflatten(0, (len(items), _same_for_all(lengths, "has length")))
+
+
+def _usual_kind(items: list[Any]) -> str | None:
+    """The kind of all the items, where their one type tells it without a look at each."""
+    first, *others = set(map(type, items))
+    if others or (first is Tensor and not all(map(Tensor.dim, items))):
+        return None
+    return _kind(items[0]) if first in (dict, tuple, list, int, float, str, Tensor) else None
 
 
 def _kind(item: Any) -> str:

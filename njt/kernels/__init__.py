@@ -5,4 +5,4 @@ C++ kernels, and `export` has the decompositions of those whose reference cannot
 """
 
 # Importing these defines every op, which a saved program needs before it is loaded.
-from njt.kernels import attention, images, norms, padding, products, runs, scans, segments  # noqa: F401
+from njt.kernels import attention, images, moves, norms, padding, products, runs, scans, segments  # noqa: F401

@@ -1,6 +1,7 @@
 """`to`, `clone` and `contiguous`, and conversions to dense tensors, lists and `torch.nested`."""
 
 import contextlib
+import itertools
 import weakref
 from typing import Any
 
@@ -77,6 +78,9 @@ def _iterate(op: Op, x: JaggedTensor) -> Any:
 
 @rule("tolist")
 def _tolist(op: Op, x: JaggedTensor) -> list[Any]:
+    if x._layout.dims == (1,) and not x._layout.ragged.traced:
+        rows, offsets = to_packed(x)[0].tolist()[0], x._layout.ragged.host_offsets.tolist()
+        return [rows[start:end] for start, end in itertools.pairwise(offsets)]
     return [sequence.tolist() for sequence in sequences(x.detach().cpu())]  # type: ignore[arg-type]
 
 

@@ -25,6 +25,7 @@ from njt.ops.common.dims import (
     take_positions,
     take_within,
 )
+from njt.ops.common.large import loop_is_faster, on_each_sequence
 from njt.ops.common.reduction import reduce_dims
 
 
@@ -54,6 +55,11 @@ def _topk(
         results = along_dim(x, dim, lambda data, dim: op(data, k, dim, largest, sorted), _unused)
         return torch.return_types.topk(results)
     x._layout.ragged_at(dim).require_at_least(k, "each sequence needs at least k elements")
+    if loop_is_faster(x, 8 if x._layout.grid is not None or _is_long(x, dim, k) else 0):
+        others = [Layout(x._layout.ragged_at(d), d) for d in x._layout.dims if d != dim]
+        return torch.return_types.topk(
+            on_each_sequence(lambda own: op(own, k, dim, largest, sorted), *others or [None], x)
+        )
     along = AlongRaggedDim(x, dim)
     rows, segments, layout = along.rows, along.segments, along.layout
     first_rows = segments.starts.unsqueeze(1) + torch.arange(k, device=rows.device)
@@ -70,6 +76,12 @@ def _topk(
 
     values = gather_rows(rows, positions + starts)
     return torch.return_types.topk((finish(values), finish(positions)))
+
+
+def _is_long(x: JaggedTensor, dim: int, k: int) -> bool:
+    """The packed route sorts whole sequences, which is quick only for short ones."""
+    ragged = x._layout.ragged_at(dim)
+    return not ragged.traced and ragged.total > 32 * k * ragged.count
 
 
 def _unused(rows: Tensor, segments: Ragged) -> Tensor:

@@ -9,8 +9,10 @@ from torch import Tensor
 from njt.core.autograd.link import to_packed
 from njt.core.construction.trusted import from_rows
 from njt.core.rules import Op, rule
+from njt.core.structure.layout import Layout
 from njt.core.tensor import JaggedTensor
-from njt.ops.common.windows.sliding import Window
+from njt.ops.common.large import HEAVY_CALL, loop_is_faster, on_each_sequence
+from njt.ops.common.windows.sliding import Window, picked
 
 
 @rule("torch.stft Tensor.stft")
@@ -41,10 +43,15 @@ def _stft(
     elif align_to_window and win_length is not None and win_length < n_fft:
         margin = n_fft - win_length  # the window stands in the middle of its frame
         signals = F.pad(x, (margin // 2, margin - margin // 2))
-    data, layout = to_packed(signals)
     frame = Window(n_fft, hop, 0, 0)
-    frames = frame.outputs(layout.ragged)
-    apart, wanted = frame.set_apart(data, 1, layout.ragged, frames, 0)
+    frames = frame.outputs(signals._layout.ragged)
     options = {"normalized": normalized, "onesided": onesided, "return_complex": return_complex}
-    spectra = torch.stft(apart, n_fft, hop, win_length, window, center=False, **options)  # type: ignore[arg-type]
-    return from_rows(spectra.squeeze(0).transpose(0, 1).index_select(0, wanted), frames, 2)
+
+    def dense(signal: Tensor) -> Tensor:
+        return torch.stft(signal, n_fft, hop, win_length, window, center=False, **options)  # type: ignore[arg-type]
+
+    if loop_is_faster(signals, 2, HEAVY_CALL):
+        return on_each_sequence(dense, Layout(frames, 2), signals)
+    data, layout = to_packed(signals)
+    apart, firsts = frame.set_apart(data, 1, layout.ragged, 0)
+    return from_rows(picked(dense(apart).squeeze(0).transpose(0, 1), 0, frames, firsts), frames, 2)

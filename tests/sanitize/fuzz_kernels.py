@@ -186,6 +186,31 @@ def scatter_runs(draw):
     return lines.sign() if lines.itemsize == 2 else lines, table, len(values), draw.flag()
 
 
+def moves(draw, dtypes):
+    """Values, moves of their rows, and as many rows as the targets need."""
+    shape = draw.size(5), draw.size(3000), draw.choice([1, 1, draw.size(40)])
+    rows, table, end = shape[1], [], 0
+    for _ in range(draw.size(100) + 1):
+        step, source = draw.choice([1, 1, 1, -1, 0, 3]), draw.randrange(max(rows, 1))
+        room = 20 if step == 0 else (rows - 1 - source if step > 0 else source) // abs(step) + 1
+        count, target = draw.size(room) * (rows > 0), end + draw.size(5)
+        table.append([source, step, target, count])
+        end = target + count
+    draw.indices.append(draw.strided(torch.tensor(table)))
+    return draw.tensor(shape, draw.choice(dtypes), True), draw.indices[-1], end + draw.size(5)
+
+
+def copy_moves(draw):
+    return *moves(draw, COPIED), draw.choice([0, 1])
+
+
+def undo_moves(draw):
+    values, table, rows = moves(draw, FLOATS)
+    moved = draw.tensor((len(values), rows, values.shape[2]), values.dtype, True)
+    # In 16 bits the sums are rounded one by one, so they must be exact.
+    return moved.sign() if moved.itemsize == 2 else moved, table, values.shape[1]
+
+
 def images(draw):
     """Any sides suit any window. Gives the shapes, the window, and the rows on both sides."""
     sides = [
@@ -367,6 +392,7 @@ CASES = [
     *(segment_softmax, segment_softmax_backward, segment_scan, segment_argsort),
     *(segment_argscan, segment_recurrence, segment_group_norm, segment_group_norm_backward),
     *(segment_broadcast, to_padded, from_padded, gather_runs, scatter_runs),
+    *(copy_moves, undo_moves),
     *(image_conv, image_conv_weight, image_max_pool),
     *(segment_matmul, segment_contract, pair_product, pair_apply),
     *(attention, attention_backward, attention_qkvpacked, attention_qkvpacked_backward),

@@ -2,8 +2,9 @@
 
 import functools
 import itertools
+import sys
 from array import array
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from operator import attrgetter
 from typing import Any
 
@@ -17,7 +18,7 @@ from njt.core.autograd.link import to_packed
 from njt.core.compile.graph_op import graph_op
 from njt.core.construction.arguments import check_dense, ragged_dims
 from njt.core.construction.dense import from_jagged
-from njt.core.construction.lists import checked_tensor, plain_row
+from njt.core.construction.lists import are_alike_arrays, checked_tensor, plain_row
 from njt.core.construction.trusted import from_values, join
 from njt.core.structure.layout import Layout
 from njt.core.structure.ragged import Ragged
@@ -36,6 +37,9 @@ def from_sequences(
         raise TypeError("expected a list of sequences; for a tensor, use njt.as_nested_tensor")
     sequences = list(sequences)
     if sequences and not (isinstance(sequences[0], Tensor) or torch.compiler.is_dynamo_compiling()):
+        if device is None and dims in ([], [1]) and are_alike_arrays(sequences):
+            values = torch.as_tensor(sys.modules["numpy"].concatenate(sequences), dtype=dtype)
+            return _with_lengths_of(sequences, values.contiguous())
         sequences = [row if type(row) is list else plain_row(row) for row in sequences]
     if are_documents(sequences, dims):
         return from_documents(sequences, dtype, device, dims, from_sequences)
@@ -100,7 +104,11 @@ def _from_python_lists(lists: list[Any], dtype: torch.dtype | None, device: Any)
         values = checked_tensor([*itertools.chain(*lists)], dtype, device)
     except ValueError:
         return None  # they differ in a later dim
-    offsets = torch.tensor([0, *itertools.accumulate(map(len, lists))], device="cpu")
+    return _with_lengths_of(lists, values)
+
+
+def _with_lengths_of(sequences: Sequence[Sized], values: Tensor) -> JaggedTensor:
+    offsets = torch.tensor([0, *itertools.accumulate(map(len, sequences))], device="cpu")
     return from_jagged(values, offsets, None, 1, None, None)
 
 

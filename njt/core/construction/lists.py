@@ -34,6 +34,14 @@ def _holds_arrays(data: object) -> bool:
     return False
 
 
+def are_alike_arrays(rows: list) -> bool:
+    """Whether all are NumPy's own arrays of numbers, and differ at most in their first size."""
+    if set(map(type, rows)) != {getattr(sys.modules.get("numpy"), "ndarray", None)}:
+        return False
+    forms = {(row.dtype, row.ndim, row.shape[1:]) for row in rows}
+    return len(forms) == 1 and rows[0].ndim > 0 and rows[0].dtype.kind in "biufc"
+
+
 def plain_row(row: object) -> object:
     """A row of polars or pandas, or an array of objects, as lists and arrays of numbers."""
     if _is_a(row, "numpy", "ndarray"):

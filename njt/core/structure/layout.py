@@ -8,7 +8,7 @@ ragged dims, `dim` runs over all the cells and `minor_dim` has size 1.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,8 +19,17 @@ from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import Size
 from njt.kernels.common.indices import select_along
 from njt.kernels.common.streams import upload
+from njt.kernels.moves import moved, moves_of, suits_moves
 
 MOST_PLANS = 16  # on one layout, which a loop over feature sizes would otherwise fill
+
+
+class Lines(NamedTuple):
+    """Runs of evenly spaced rows in a buffer. `ragged` says how many rows each has."""
+
+    ragged: Ragged
+    starts: Tensor
+    step: int
 
 
 class Gaps:
@@ -37,10 +46,12 @@ class Gaps:
         *,
         offsets: Tensor | None = None,
         rows: Tensor | None = None,
+        lines: Lines | None = None,
         from_slice: bool = False,
     ) -> None:
         """Give `offsets` (each start, then an end) if each sequence is one run, else `rows`.
 
+        In eager mode on the CPU, `lines` may stand for the rows, and are quicker to make.
         Offsets that are given on the host stay there too, so that `unbind` need not wait.
         """
         self.ragged, self.traced, self.device = ragged, ragged.traced, ragged.device
@@ -52,6 +63,8 @@ class Gaps:
                 vars(self)["host_offsets"] = self.offsets
             if self.offsets.device != self.device:
                 self.offsets = make_cacheable(upload(self.offsets, self.device))
+        if lines is not None:
+            vars(self)["lines"] = lines
         # The compiler asks a result for its rows when it is too late to trace anything.
         if rows is not None or self.traced:
             vars(self)["rows"] = make_cacheable(self.rows if rows is None else rows)
@@ -59,8 +72,21 @@ class Gaps:
     @derived
     def rows(self) -> Tensor:
         """For each packed row, its row in the buffer."""
-        assert self.offsets is not None
-        return self.ragged.rows_from(self.offsets)
+        if self.offsets is not None:
+            return self.ragged.rows_from(self.offsets)
+        assert self.lines is not None
+        return self.lines.ragged.rows_from(self.lines.starts, self.lines.step)
+
+    @derived
+    def lines(self) -> Lines | None:
+        return None if self.offsets is None else Lines(self.ragged, self.offsets[:-1], 1)
+
+    @derived
+    def moves(self) -> Tensor:
+        """What packs the `lines`."""
+        assert self.lines is not None
+        ragged, starts, step = self.lines
+        return moves_of(starts, step, ragged.starts, ragged.lengths)
 
     @derived_on_host
     def host_offsets(self) -> Tensor:
@@ -178,7 +204,11 @@ class Layout:
 
     def pack(self, buffer: Tensor) -> Tensor:
         """The real rows of a buffer in this layout."""
-        return buffer if self.gaps is None else buffer.index_select(self.dim, self.gaps.rows)
+        if self.gaps is None:
+            return buffer
+        if suits_moves(buffer) and self.gaps.lines is not None:
+            return moved(buffer, self.dim, self.gaps.moves, self.total)
+        return buffer.index_select(self.dim, self.gaps.rows)
 
     def spread(self, packed: Tensor, buffer_rows: Size) -> Tensor:
         """The inverse of `pack`, with zeros in the gaps."""

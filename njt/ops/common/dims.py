@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from njt.core.autograd.link import to_packed, wrap
@@ -13,6 +14,7 @@ from njt.core.structure.sizes import depends_on_data, wrap_dim, wrap_dims
 from njt.core.tensor import JaggedTensor
 from njt.kernels.common.indexing import gather_rows
 from njt.kernels.common.indices import as_column
+from njt.kernels.moves import suits_moves
 
 
 def packed_to_rows(packed: Tensor, dim: int) -> Tensor:
@@ -55,6 +57,19 @@ def with_spare_rows(dense: Callable[..., Any], layout: Layout) -> Callable[..., 
         return trimmed(results) if isinstance(results, Tensor) else [*map(trimmed, results)]
 
     return run
+
+
+def as_one_feature(rows: Tensor, segments: Ragged) -> tuple[Tensor, Ragged] | None:
+    """Rows that lie one feature after another in memory, as a vector with a segment for each
+    feature of each segment. The kernels would otherwise transpose them. None if they do not.
+    """
+    if rows.ndim < 2 or not suits_moves(rows) or rows.stride(0) != 1 or rows.numel() == len(rows):
+        return None
+    if not (planes := rows.movedim(0, -1)).is_contiguous():
+        return None
+    firsts = torch.arange(0, rows.numel(), len(rows), device=rows.device).unsqueeze(1)
+    offsets = F.pad((firsts + segments.starts).flatten(), (0, 1), value=rows.numel())
+    return planes.flatten(), Ragged(offsets, rows.numel())
 
 
 class AlongRaggedDim:
@@ -120,12 +135,13 @@ def along_dim(
         raise RuntimeError("this op cannot run along the batch dim: the sequences do not line up")
     if dim in x._layout.dims:
         along = AlongRaggedDim(x, dim)
-        results = per_segment(along.rows, along.segments)
-        return (
-            along.each_row(results)
-            if isinstance(results, Tensor)
-            else [*map(along.each_row, results)]
-        )
+        flat, shape = as_one_feature(along.rows, along.segments), along.rows.shape
+        results = per_segment(*flat or (along.rows, along.segments))
+
+        def finish(rows: Tensor) -> Tensor:
+            return along.each_row(rows.view(*shape[1:], -1).movedim(-1, 0) if flat else rows)
+
+        return finish(results) if isinstance(results, Tensor) else [*map(finish, results)]
     data, layout = to_packed(x)
     results = dense(data, dim)
     return (

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -13,7 +14,7 @@ from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import wrap_dims
 from njt.core.tensor import JaggedTensor
 from njt.kernels.segments import segment_reduce
-from njt.ops.common.dims import AlongRaggedDim, packed_to_rows
+from njt.ops.common.dims import AlongRaggedDim, as_one_feature, packed_to_rows
 
 # Takes the packed values and the dims, and keeps them with size 1.
 DenseReduction = Callable[[Tensor, list[int]], Any]
@@ -65,6 +66,8 @@ def reduce_dims(
     else:
         along = AlongRaggedDim(x, ragged_dims[0])
         layout, rows, segments, place = along.layout, along.rows, along.segments, along.each_segment
+    if len(dims) == len(ragged_dims):
+        per_segment = partial(_without_transposing, per_segment)
     if len(dims) == 1 and layout.grid is None and not keepdim:
         return per_segment(rows, segments)
     features = [dim - (dim > layout.dim) for dim in dims if dim not in layout.dims]
@@ -79,6 +82,13 @@ def reduce_dims(
 
 def _each(results: Any, finish: Callable[[Tensor], Tensor]) -> Any:
     return finish(results) if isinstance(results, Tensor) else tuple(map(finish, results))
+
+
+def _without_transposing(per_segment: SegmentReduction, rows: Tensor, segments: Ragged) -> Any:
+    if (flat := as_one_feature(rows, segments)) is None:
+        return per_segment(rows, segments)
+    shape = *rows.shape[1:], segments.count
+    return _each(per_segment(*flat), lambda out: out.view(shape).movedim(-1, 0).contiguous())
 
 
 def _require_elements(x: JaggedTensor, ragged_dims: list[int]) -> None:

@@ -25,7 +25,7 @@ def sequence_of(x: JaggedTensor, index: Size) -> Tensor:
 
 
 def _own_sequences(x: JaggedTensor) -> tuple[Tensor, ...]:
-    layout, dim = x._layout, x._layout.dim - 1
+    layout = x._layout
     if layout.gaps is not None and layout.gaps.offsets is not None and not layout.ragged.traced:
         return _sequences_between_gaps(buffer_of(x).squeeze(0), layout)
     if layout.gaps is not None and not layout.ragged.traced:
@@ -33,7 +33,12 @@ def _own_sequences(x: JaggedTensor) -> tuple[Tensor, ...]:
     if layout.gaps is not None:
         # A graph may return several views of one tensor only if each comes from an unbind or split.
         return tuple(x.select(0, at)[None].unbind()[0] for at in range(layout.ragged.count))
-    data = buffer_of(x)
+    return packed_sequences(buffer_of(x), layout)
+
+
+def packed_sequences(data: Tensor, layout: Layout) -> tuple[Tensor, ...]:
+    """A view of each sequence in data that has no gaps."""
+    dim = layout.dim - 1
     if layout.grid is None:
         return data.squeeze(0).split_with_sizes(layout.ragged.length_list(), dim)
     shapes = list(zip(layout.grid.major.length_list(), layout.grid.minor.length_list()))

@@ -16,6 +16,8 @@ from njt.kernels.common.indices import as_column
 from njt.ops.common.broadcasting import common_layout
 from njt.ops.common.contraction import require_contractible
 from njt.ops.common.indexing.coordinates import look_up, nonzero
+from njt.ops.common.large import HEAVY_CALL, loop_is_faster, on_each_sequence
+from njt.ops.common.layouts import layout_of
 
 # In the order of the numbers by which aten names them.
 _COMPUTE_MODES = (
@@ -42,6 +44,8 @@ def _cdist(op: Op, x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: Any = N
         x1, x2 = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in (x1, x2))
     if x1.dtype is not x2.dtype or not x1.dtype.is_floating_point:
         raise RuntimeError(f"expected one floating dtype, got {x1.dtype} and {x2.dtype}")
+    if (looped := _in_a_loop(x1, x2, p, mode)) is not None:
+        return looped
     if p == 0:  # a count, but with dense's gradient of zeros
         return (x1.unsqueeze(-2) - x2.unsqueeze(-3)).abs().ceil().clamp_max(1).sum(-1)
     may_subtract = mode == _COMPUTE_MODES[0]
@@ -55,6 +59,24 @@ def _cdist(op: Op, x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: Any = N
     if not may_subtract:
         return _by_products(x1, x2)
     return _by_the_dense_op_s_choice(x1, x2)  # type: ignore[arg-type]
+
+
+def _in_a_loop(x1: Tensor, x2: Tensor, p: float, mode: str) -> Tensor | None:
+    """For two batches of points, whose pairs the packed route passes over many times."""
+    dim = x1.ndim - 2
+    if not (isinstance(x1, JaggedTensor) and isinstance(x2, JaggedTensor)) or x1.ndim != x2.ndim:
+        return None
+    first, second = x1._layout.ragged, x2._layout.ragged
+    if x1._layout.dims != (dim,) or x2._layout.dims != (dim,) or not x1._data.is_cpu:
+        return None
+    if first.traced or first.count != second.count or x1.dtype.itemsize < 4:
+        return None
+    pairs = int((first.lengths * second.lengths).sum())
+    excess = 20 + x1.size(-1) / 2
+    if not all(loop_is_faster(x, excess, HEAVY_CALL, pairs) for x in (x1, x2)):
+        return None
+    layout = layout_of({dim: first, dim + 1: second}, pairs)
+    return on_each_sequence(lambda a, b: torch.cdist(a, b, p, mode), layout, x1, x2)
 
 
 def _by_products(x1: Tensor, x2: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from njt.core.rules import Op, name_of, rule
 from njt.core.tensor import JaggedTensor
 from njt.kernels.common.dtypes import autocast_to_float32, upcast_to_float32
 from njt.ops.common.fallback import run_per_sequence
+from njt.ops.common.large import loop_is_faster, on_each_sequence
 from njt.ops.common.windows.images import needs_a_loop
 from njt.ops.common.windows.pooling import (
     along_dense_dim,
@@ -40,12 +41,11 @@ def _adaptive_pool(op: Op, x: JaggedTensor, output_size: Any, return_indices: bo
     if not x.dtype.is_floating_point:
         raise RuntimeError(f"expected a floating dtype, got {x.dtype}")
     sizes = per_dim(output_size, len(dims))
-    if (
-        layout.grid is not None
-        and not is_max
-        and min(layout.dims) in dims
-        and all(type(size) is int and size == 1 for size in sizes)
-    ):
+    is_global = all(type(size) is int and size == 1 for size in sizes)
+    gives_a_dense_batch = min(layout.dims) in dims and all(type(size) is int for size in sizes)
+    if gives_a_dense_batch and loop_is_faster(x, 0.3 if is_global and not is_max else 4):
+        return on_each_sequence(lambda own: op(own, output_size), None, x)
+    if layout.grid is not None and not is_max and min(layout.dims) in dims and is_global:
         for dim in layout.dims:
             layout.ragged_at(dim).require_at_least(1, "pooling needs at least one element")
         return x.mean(list(dims), keepdim=True)

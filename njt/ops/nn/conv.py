@@ -7,14 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from njt.core.autograd.link import to_packed, wrap
+from njt.core.autograd.link import packed_values, to_packed, wrap
 from njt.core.rules import Op, name_of, rule
 from njt.core.structure.layout import Layout
-from njt.core.structure.sizes import depends_on_data, guard_or_false
+from njt.core.structure.sizes import Size, depends_on_data, guard_or_false
 from njt.core.tensor import JaggedTensor
 from njt.kernels.images import image_conv
 from njt.ops.common.dims import cells_to_rows, rows_to_cells
 from njt.ops.common.fallback import run_per_sequence
+from njt.ops.common.large import HEAVY_CALL, loop_is_faster, on_each_sequence
 from njt.ops.common.layouts import with_affine_lengths
 from njt.ops.common.windows.images import image_geometry, may_use_cpu_kernels, needs_a_loop
 from njt.ops.common.windows.sliding import (
@@ -22,6 +23,7 @@ from njt.ops.common.windows.sliding import (
     by_length_class,
     is_mostly_filler,
     per_dim,
+    picked,
     placed,
 )
 from njt.ops.common.windows.taps import (
@@ -101,7 +103,7 @@ def _convolve(
         return run_per_sequence(op, (x, weight, bias, stride, padding, dilation, groups), {})
     if x._layout.grid is not None:
         return _convolve_tiles(op, x, weight, bias, stride, padding, dilation, groups)
-    data, layout = to_packed(x)
+    layout = x._layout
     dim, axis, source = layout.dim, layout.dim - 2, layout.ragged
     strides, dilations = per_dim(stride, count), per_dim(dilation, count)
     span = dilations[axis] * (weight.shape[dim] - 1) + 1
@@ -120,12 +122,23 @@ def _convolve(
     def dense(batch: Tensor) -> Tensor:
         return op(batch, weight, bias, strides, padding, dilations, groups)
 
+    if _loop_is_faster(x, weight, target.total, 0.5):
+        return on_each_sequence(dense, Layout(target, dim), x)
+    data = packed_values(x)
     if window.is_too_wide(source, target):
         return wrap(by_length_class(data, dim, source, target, 0, dense), Layout(target, dim))
     if not isinstance(padding, str):
         padding[axis] = 0
-    apart, wanted = window.set_apart(data, dim, source, target, 0)
-    return wrap(dense(apart).index_select(dim, wanted + unused), Layout(target, dim))
+    apart, firsts = window.set_apart(data, dim, source, 0)
+    return wrap(picked(dense(apart), dim, target, firsts + unused), Layout(target, dim))
+
+
+def _loop_is_faster(x: JaggedTensor, weight: Tensor, outputs: Size, excess: float) -> bool:
+    """The packed routes copy the input and the result. A loop rearranges the weight each time."""
+    if x._layout.ragged.traced:
+        return False
+    elements = x._layout.total * x._data.shape[1] + outputs * weight.shape[0]
+    return loop_is_faster(x, excess, HEAVY_CALL + weight.numel(), elements)
 
 
 def _convolve_tiles(
@@ -170,6 +183,9 @@ def _convolve_tiles(
         direct = _convolve_directly(data, weight, bias, layout, result, windows, dilations, False)
         if direct is not None:
             return direct
+    if _loop_is_faster(x, weight, result.total, 2):
+        options = stride, padding, dilation, groups
+        return on_each_sequence(lambda image: op(image, weight, bias, *options), result, x)
     tiles = tiles_for(layout, windows, result)
     if not _suits_taps(tiles, weight, dilations):
         return tiles.run(dense, data)
@@ -258,6 +274,8 @@ def _convolve_transposed(
             )
             if direct is not None:
                 return direct
+        if _loop_is_faster(x, weight, result.total, 2):
+            return on_each_sequence(dense, result, x)
         tiles, unused = _spread_tiles(layout, result, windows)
         if is_valid and _suits_taps(tiles, weight, dilations):
             positions = transposed_tap_positions(windows, dict(enumerate(dilations, 2)))
@@ -271,6 +289,8 @@ def _convolve_transposed(
         for dim in layout.dims:
             outputs = outputs.narrow(dim, unused[dim], tiles.sizes[dim])
         return tiles.joined(outputs)
+    if _loop_is_faster(x, weight, result.total, 0.5):
+        return on_each_sequence(dense, result, x)
     source, target = layout.ragged, result.ragged
     gap = (span + max(0, added - trimmed) - 1) // step
     if is_mostly_filler(source, target, gap * step):
@@ -278,9 +298,8 @@ def _convolve_transposed(
     starts = source.starts + gap * torch.arange(source.count, device=data.device)
     size = source.total + source.count * gap + 2
     paddings[dim - 2] = 0
-    apart = placed(data, dim, source.rows_from(starts), size, 0)
-    wanted = target.rows_from(starts * step + trimmed)
-    return wrap(dense(apart).index_select(dim, wanted), result)
+    apart = placed(data, dim, source, starts, size, 0)
+    return wrap(picked(dense(apart), dim, target, starts * step + trimmed), result)
 
 
 def _spread_tiles(

@@ -14,8 +14,10 @@ from njt.core.structure.sizes import guard_or_false, require
 from njt.core.tensor import JaggedTensor
 from njt.kernels.common.dtypes import upcast_to_float32
 from njt.kernels.common.indices import as_column
+from njt.kernels.moves import suits_moves
 from njt.kernels.norms import segment_group_norm
 from njt.ops.common.dims import AlongRaggedDim, cells_to_rows, rows_to_cells, with_spare_rows
+from njt.ops.common.large import LIGHT_CALL, loop_is_faster, on_each_sequence
 from njt.ops.common.layouts import structure_of
 from njt.ops.common.windows.images import may_use_cpu_kernels
 from njt.ops.common.windows.pooling import window_means
@@ -134,17 +136,23 @@ def _group_norm(
         num_groups > 0 and channels % num_groups == 0,
         lambda: f"{channels} channels do not divide into {num_groups} groups",
     )
-    if x._layout.grid is not None and x.ndim == 4 and may_use_cpu_kernels(x._data, weight, bias):
-        return _group_norm_of_images(x, num_groups, weight, bias, eps)
+    has_a_kernel = x.ndim == 2 + len(x._layout.dims) and may_use_cpu_kernels(x._data, weight, bias)
+    # The kernel wants the channels innermost, and must otherwise copy them there.
+    excess = 4 if not has_a_kernel else 0 if x._data.stride(1) == 1 else 1.5
+    if excess and loop_is_faster(x, excess, 2 * LIGHT_CALL):
+        options = num_groups, weight, bias, eps
+        return on_each_sequence(lambda own: torch.group_norm(own, *options), x._layout.packed, x)
+    if has_a_kernel and (x._layout.grid is not None or suits_moves(x._data)):
+        return _group_norm_in_one_kernel(x, num_groups, weight, bias, eps)
     dtype = _result_dtype(F.group_norm, x, 1)
     grouped = x.unflatten(1, (num_groups, channels // num_groups))
     return _per_channel(_standardised(grouped, 2, eps)[0].flatten(1, 2), weight, bias).to(dtype)
 
 
-def _group_norm_of_images(
+def _group_norm_in_one_kernel(
     x: JaggedTensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> Tensor:
-    """In one kernel: images outgrow the caches, so each further pass would cost as much."""
+    """Large batches outgrow the caches, so each further pass would cost as much."""
     data, layout = to_packed(x)
     weight = data.new_ones(x.size(1)) if weight is None else weight.flatten()
     bias = data.new_zeros(x.size(1)) if bias is None else bias.flatten()
@@ -177,6 +185,10 @@ def _instance_norm(
         layout.blocks.require(
             lambda lengths: lengths != 1, "a channel needs more than one element", ValueError
         )
+    is_untracked = running_mean is None and running_var is None
+    if is_untracked and suits_moves(x._data) and may_use_cpu_kernels(x._data, weight, bias):
+        flat = [None if own is None else own.flatten() for own in (weight, bias)]
+        return _group_norm(op, x, x.size(1), flat[0], flat[1], eps)
     result, mean, variance = _standardised(x, 2, eps)
     with torch.no_grad():
         if running_mean is not None:

@@ -13,9 +13,11 @@ from njt.core.structure.sizes import Size, guard_or_false, is_negative, require
 from njt.core.tensor import JaggedTensor
 from njt.kernels.common.dtypes import autocast_to_float32
 from njt.kernels.common.indexing import copy_to_rows_
+from njt.kernels.moves import moved, moves_of, suits_moves
 from njt.ops.common.dims import is_feature, on_features
-from njt.ops.common.indexing.coordinates import coordinates_of, flat_index
-from njt.ops.common.indexing.remapping import remapped
+from njt.ops.common.indexing.coordinates import coordinates_of, flat_index, look_up
+from njt.ops.common.indexing.lines import is_across_lines, packed_lines
+from njt.ops.common.indexing.remapping import Source, no_breaks, remapped
 from njt.ops.common.layouts import with_affine_lengths
 
 Widths = dict[int, tuple[Size, Size]]
@@ -49,7 +51,9 @@ def _cropped(x: JaggedTensor, dim: int, before: Size, after: Size) -> JaggedTens
         return x
     start, end = torch.sym_max(-before, 0), torch.sym_max(-after, 0)
     _require_size(x, dim, start + end, "to be cropped")
-    return remapped(x, dim, lambda position, _: position + start, extra=-start - end)
+    return remapped(
+        x, dim, lambda position, _: position + start, extra=-start - end, breaks=no_breaks
+    )
 
 
 @rule("constant_pad_nd")
@@ -69,15 +73,26 @@ def _extended(x: JaggedTensor, dim: int, before: Size, after: Size, value: Any) 
     if guard_or_false(before + after == 0):
         return x
     data, layout = to_packed(x)
-    result, coords, shape = (
-        with_affine_lengths(layout, dim, 1, before + after),
-        coordinates_of(layout),
-        [*data.shape],
-    )
+    result = with_affine_lengths(layout, dim, 1, before + after)
+    if suits_moves(data):
+        old, targets = packed_lines(layout), packed_lines(result).starts
+        if is_across_lines(layout, dim):
+            targets = look_up(targets, layout.ragged.rows_from(result.ragged.starts + before))
+        else:
+            targets = targets + before
+        moves = moves_of(old.starts, 1, targets, old.lengths)
+        return wrap(moved(data, layout.dim, moves, result.total, value), result)
+    coords, shape = coordinates_of(layout), [*data.shape]
     coords[dim] = coords[dim] + before
     shape[layout.dim] = result.total
     filled = data.new_full(shape, value)
     return wrap(copy_to_rows_(filled, layout.dim, flat_index(result, coords), data), result)
+
+
+def _padded_from(
+    source: Source, x: JaggedTensor, dim: int, before: Size, after: Size
+) -> JaggedTensor:
+    return remapped(x, dim, source, extra=before + after, breaks=lambda n: [before, before + n])
 
 
 def _reflect(x: JaggedTensor, dim: int, before: Size, after: Size) -> JaggedTensor:
@@ -87,7 +102,7 @@ def _reflect(x: JaggedTensor, dim: int, before: Size, after: Size) -> JaggedTens
     def source(position: Tensor, length: Tensor) -> Tensor:
         return length - 1 - (length - 1 - (position - before).abs()).abs()
 
-    return remapped(x, dim, source, extra=before + after)
+    return _padded_from(source, x, dim, before, after)
 
 
 def _replicate(x: JaggedTensor, dim: int, before: Size, after: Size) -> JaggedTensor:
@@ -96,14 +111,14 @@ def _replicate(x: JaggedTensor, dim: int, before: Size, after: Size) -> JaggedTe
     def source(position: Tensor, length: Tensor) -> Tensor:
         return (position - before).clamp_min(0).minimum(length - 1)
 
-    return remapped(x, dim, source, extra=before + after)
+    return _padded_from(source, x, dim, before, after)
 
 
 def _circular(x: JaggedTensor, dim: int, before: Size, after: Size) -> JaggedTensor:
     x = _cropped(x, dim, before, after)
     before, after = torch.sym_max(before, 0), torch.sym_max(after, 0)
     _require_size(x, dim, torch.sym_max(before, after), "to wrap around only once")
-    return remapped(x, dim, lambda position, n: (position - before) % n, extra=before + after)
+    return _padded_from(lambda position, n: (position - before) % n, x, dim, before, after)
 
 
 _MODES = {"reflect": _reflect, "replicate": _replicate, "circular": _circular}

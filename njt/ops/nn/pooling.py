@@ -16,10 +16,12 @@ from njt.core.tensor import JaggedTensor
 from njt.kernels.common.dtypes import autocast_to_float32, upcast_to_float32
 from njt.kernels.common.indices import as_column
 from njt.kernels.images import image_max_pool
+from njt.kernels.moves import suits_moves
 from njt.ops.common.dims import AlongRaggedDim, cells_to_rows, rows_to_cells, rows_to_packed
 from njt.ops.common.fallback import run_per_sequence
 from njt.ops.common.indexing.coordinates import element_coordinates, look_up, lying_along
 from njt.ops.common.indexing.remapping import remapped
+from njt.ops.common.large import loop_is_faster, on_each_sequence
 from njt.ops.common.windows.images import image_geometry, may_use_cpu_kernels, needs_a_loop
 from njt.ops.common.windows.pooling import (
     along_dense_dim,
@@ -32,7 +34,7 @@ from njt.ops.common.windows.pooling import (
     pooling_indices,
     window_means,
 )
-from njt.ops.common.windows.sliding import Window, per_dim
+from njt.ops.common.windows.sliding import Window, per_dim, picked
 from njt.ops.common.windows.tiles import tiles_for, windowed
 
 
@@ -71,6 +73,13 @@ def _avg_pool(
     lacks_a_route = layout.grid is None and divisor_override is not None
     if lacks_a_route or needs_a_loop(x) or not x.dtype.is_floating_point:
         return run_per_sequence(op, (x, *options), {})
+    if not layout.ragged.traced:
+        windows, others = _for_tiles(layout, dims, ceil_mode, kernel_size, stride, padding)
+        if loop_is_faster(x, 1):
+            return on_each_sequence(lambda own: op(own, *options), windowed(layout, windows), x)
+        if _suits_one_call(x, dims, windows, may_pad=count_include_pad):
+            options[2] = others
+            return _in_one_call(lambda apart: op(apart, *options), x, windows, 0)
     if layout.grid is not None:
         return _tiled_avg_pool(op, x, dims, *options)
     result: Any = upcast_to_float32(x)
@@ -81,6 +90,24 @@ def _avg_pool(
         else:
             result = along_dense_dim(result, dim, F.avg_pool1d, *own, ceil_mode, count_include_pad)
     return result.to(x.dtype)
+
+
+def _suits_one_call(
+    x: JaggedTensor, dims: range, windows: dict[int, Window], may_pad: bool
+) -> bool:
+    """Whether the dense op gives the same on filler as on its own padding, if there is any."""
+    if x._layout.grid is not None or dims[0] < 2 or not suits_moves(x._data):
+        return False
+    window, source = windows[x._layout.dim], x._layout.ragged
+    is_alike = not window.ceil_mode and (may_pad or not window.before)
+    return is_alike and not window.is_too_wide(source, window.outputs(source))
+
+
+def _in_one_call(dense: Op, x: JaggedTensor, windows: dict[int, Window], fill: float) -> Tensor:
+    (data, layout), ((dim, window),) = to_packed(x), windows.items()
+    target = window.outputs(layout.ragged)
+    apart, firsts = window.set_apart(data, dim, layout.ragged, fill)
+    return wrap(picked(dense(apart), dim, target, firsts), Layout(target, dim))
 
 
 def _ragged_avg_pool(x: JaggedTensor, dim: int, window: Window, counts_padding: bool) -> Tensor:
@@ -190,6 +217,16 @@ def _max_pool(
         return on_each_token(op, x, *options)
     if needs_a_loop(x):
         return run_per_sequence(op, (x, *options), {})
+    if not layout.ragged.traced:
+        windows, others = _for_tiles(layout, dims, ceil_mode, *options[:4])
+        has_a_kernel = layout.dims == tuple(dims) == (2, 3) and may_use_cpu_kernels(x._data)
+        if (with_indices or not has_a_kernel) and loop_is_faster(x, 5 if with_indices else 0.5):
+            return on_each_sequence(lambda own: op(own, *options), windowed(layout, windows), x)
+        # Among values of -inf the filler would win, and take the gradient.
+        is_plain = x.dtype.is_floating_point and not with_indices
+        if is_plain and _suits_one_call(x, dims, windows, may_pad=not x.requires_grad):
+            unpadded = kernel_size, stride or [], others, dilation
+            return _in_one_call(lambda apart: op(apart, *unpadded), x, windows, -math.inf)
     if layout.grid is not None:
         return _tiled_max_pool(op, x, dims, *options)
     result: Any = x
@@ -221,9 +258,10 @@ def _ragged_max_pool(
         padded = partial(find, padding=window.before, ceil_mode=window.ceil_mode)
         positions = pooled_by_length_class(rows.detach(), source, target, lowest, padded)
     else:
-        apart, wanted = window.set_apart(rows.detach(), 0, source, target, lowest)
-        origins = (wanted - target.positions) * window.stride + window.before
-        positions = as_rows(find(as_channels(apart)), wanted, rows) - as_column(origins, rows)
+        apart, firsts = window.set_apart(rows.detach(), 0, source, lowest)
+        origins = firsts.index_select(0, target.ids) * window.stride + window.before
+        found = as_rows(find(as_channels(apart)), target, firsts, rows)
+        positions = found - as_column(origins, rows)
     if window.before:  # where all are lowest, the filler comes first: take the first real tap
         positions = positions.maximum(positions % dilation)
     sources = positions + as_column(source.offsets.index_select(0, target.ids), rows)

@@ -16,7 +16,8 @@ from njt.core.structure.sizes import Size, guard_or_false
 from njt.core.tensor import JaggedTensor
 from njt.kernels.common.dtypes import autocast_to_float32, upcast_to_float32
 from njt.ops.common.fallback import run_per_sequence
-from njt.ops.common.layouts import made_ragged, parts_of, structure_of
+from njt.ops.common.large import LIGHT_CALL, loop_is_faster, on_each_sequence
+from njt.ops.common.layouts import layout_of, made_ragged, parts_of, structure_of
 from njt.ops.common.windows.interpolation import Interpolation
 from njt.ops.common.windows.pooling import on_each_token
 from njt.ops.common.windows.resampling import Resampling
@@ -64,9 +65,28 @@ def _interpolate(op: Op, x: JaggedTensor, **options: Any) -> Tensor:
         if size is not None and any(isinstance(own, Ragged) for own in sizes):
             raise RuntimeError(_WIDTH_ONE)
         return run_per_sequence(op, (x,), options)
+    if (result := _resized_in_a_loop(op, x, sizes, options)) is not None:
+        return result
     if options["recompute_scale_factor"]:
         factors = [None] * len(factors)
     return _resized(x, sizes, factors, mode, bool(options["align_corners"]), options["antialias"])
+
+
+def _resized_in_a_loop(op: Op, x: JaggedTensor, sizes: list, options: dict) -> Tensor | None:
+    """The packed route gathers each tap of each dim, so even small images gain from a loop."""
+    excess = 3 if options["mode"] in _NEAREST else 10
+    if not loop_is_faster(x, excess * len(sizes), 2 * LIGHT_CALL):
+        return None
+    raggeds = {dim: size for dim, size in enumerate(sizes, 2) if isinstance(size, Ragged)}
+    if any(own.count != len(x) or own.may_have_empty for own in raggeds.values()):
+        return None  # the packed route says what is wrong
+    lengths = [n.length_list() if isinstance(n, Ragged) else [n] * len(x) for n in sizes]
+    shapes = zip(*lengths)
+
+    def dense(image: Tensor) -> Tensor:
+        return op(image, **options | {"size": None if options["size"] is None else next(shapes)})
+
+    return on_each_sequence(dense, layout_of(raggeds) if raggeds else None, x)
 
 
 def _has_width_one(x: JaggedTensor, width: Size | Ragged) -> bool:

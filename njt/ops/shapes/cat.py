@@ -7,10 +7,14 @@ from torch import Tensor
 
 from njt.core.autograd.link import wrap
 from njt.core.rules import Op, name_of, rule
+from njt.core.structure.layout import Layout
 from njt.core.structure.ragged import Ragged, combined_bound
-from njt.core.structure.sizes import guard_or_false, require, wrap_dim
+from njt.core.structure.sizes import Size, guard_or_false, require, wrap_dim
 from njt.core.tensor import JaggedTensor
+from njt.kernels.common.indices import offsets_of
+from njt.kernels.moves import moved, moves_of, suits_moves
 from njt.ops.common.indexing.coordinates import coordinates_of, flat_index, look_up
+from njt.ops.common.large import LIGHT_CALL, loop_is_faster
 from njt.ops.common.layouts import Batch, for_each_sequence, layout_of, ragged_in, with_lengths
 
 
@@ -43,6 +47,10 @@ def _cat(op: Op | None, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
             for other in set(dims) - {dim}:
                 layout.ragged_at(other).require_same(own.ragged_at(other))
     along = dim if dim and dim not in dims else layout.dim
+    if dims == [dim] and not blanks and loop_is_faster(first, 0.15, LIGHT_CALL // 4 * len(parts)):
+        each = [data.split(own.ragged.length_list(), dim) for data, own in parts]
+        joined = torch.cat([piece for pieces in zip(*each) for piece in pieces], dim)
+        return wrap(joined, _lengthened(parts, dim, joined.shape[dim]))
     data = torch.cat([*(data for data, _ in parts), *blanks], along)
     if dim in dims:
         return _interleaved(data, parts, dim)
@@ -64,12 +72,22 @@ def _joined(
     return Ragged.from_lengths(lengths, total, combined_bound(raggeds, join_bounds))
 
 
+def _lengthened(parts: list[Batch], dim: int, total: Size) -> Layout:
+    raggeds = [layout.ragged_at(dim) for _, layout in parts]
+    ragged = _joined(raggeds, lambda lengths: torch.stack(lengths).sum(0), sum)
+    return with_lengths(parts[0][1], dim, ragged, total)
+
+
 def _interleaved(data: Tensor, parts: list[Batch], dim: int) -> Tensor:
     """Reorder `data`, which holds the parts one after another, sequence by sequence."""
     raggeds = [layout.ragged_at(dim) for _, layout in parts]
-    ragged = _joined(raggeds, lambda lengths: torch.stack(lengths).sum(0), sum)
-    result = with_lengths(parts[0][1], dim, ragged, data.shape[parts[0][1].dim])
-    before, destinations = torch.zeros_like(ragged.lengths), []
+    result = _lengthened(parts, dim, data.shape[parts[0][1].dim])
+    if result.grid is None and suits_moves(data):
+        lengths = torch.stack([own.lengths for own in raggeds])
+        sources, counts = offsets_of(lengths.flatten())[:-1].view_as(lengths).T, lengths.T
+        targets = offsets_of(counts.flatten())[:-1].view_as(counts)
+        return wrap(moved(data, dim, moves_of(sources, 1, targets, counts), result.total), result)
+    before, destinations = torch.zeros_like(result.ragged_at(dim).lengths), []
     for (_, layout), own in zip(parts, raggeds):
         coords = coordinates_of(layout)
         coords[dim] = coords[dim] + look_up(before, coords[0])

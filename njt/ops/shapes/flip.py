@@ -8,7 +8,7 @@ from njt.core.rules import Op, name_of, rule
 from njt.core.structure.sizes import Size, as_sizes, wrap_dim, wrap_dims
 from njt.core.tensor import JaggedTensor
 from njt.ops.common.dims import is_feature, on_features, with_spare_rows
-from njt.ops.common.indexing.remapping import remapped
+from njt.ops.common.indexing.remapping import no_breaks, remapped
 
 
 @rule("flip")
@@ -19,7 +19,7 @@ def _flip(op: Op | None, x: JaggedTensor, *args: Any, dims: Any = None) -> Tenso
         x = on_features(x, lambda data: data.flip(features))
     for dim in chosen:
         if dim not in features:
-            x = remapped(x, dim, lambda position, length: length - 1 - position)
+            x = remapped(x, dim, lambda position, length: length - 1 - position, breaks=no_breaks)
     return x
 
 
@@ -43,4 +43,9 @@ def _roll(op: Op, x: JaggedTensor, shifts: Any, dims: Any = ()) -> Tensor:
 def _rolled(x: JaggedTensor, shift: Size, dim: int) -> JaggedTensor:
     if is_feature(x, dim):
         return on_features(x, with_spare_rows(lambda data: data.roll(shift, dim), x._layout))
-    return remapped(x, dim, lambda position, length: (position - shift) % length)
+    return remapped(
+        x,
+        dim,
+        lambda position, length: (position - shift) % length,
+        breaks=lambda length: [shift % length],
+    )

@@ -10,8 +10,10 @@ from njt.core.structure.sizes import Size, guard_or_false, require, wrap_dim
 from njt.core.tensor import JaggedTensor
 from njt.core.views.copied_views import copied_view
 from njt.core.views.mutation import view_of
+from njt.kernels.moves import moved, moves_of, suits_moves
 from njt.ops.common.dims import is_feature
 from njt.ops.common.indexing.coordinates import coordinates_of, flat_index
+from njt.ops.common.indexing.lines import lines_in_buffer
 from njt.ops.common.layouts import with_affine_lengths, with_lengths
 
 
@@ -37,10 +39,13 @@ def _unfold(op: Op, x: JaggedTensor, dimension: int, size: Size, step: Size) -> 
 
 def _windows(x: JaggedTensor, dim: int, size: Size, step: Size, result: Layout) -> JaggedTensor:
     layout = x._layout
-    coords = {d: coord.unsqueeze(1) for d, coord in coordinates_of(result).items()}
-    coords[dim] = coords[dim] * step + torch.arange(size, device=x.device)
-    rows = flat_index(layout, coords)
-    windows = (
-        buffer_of(x).index_select(layout.dim, rows.flatten()).unflatten(layout.dim, rows.shape)
-    )
+    if layout.grid is None and suits_moves(x._data) and (lines := lines_in_buffer(layout)):
+        sources = result.ragged.rows_from(lines.starts, step * lines.step)
+        moves = moves_of(sources, lines.step, result.ragged.row_numbers * size, size)
+        windows = moved(buffer_of(x), dim, moves, result.total * size)
+    else:
+        coords = {d: coord.unsqueeze(1) for d, coord in coordinates_of(result).items()}
+        coords[dim] = coords[dim] * step + torch.arange(size, device=x.device)
+        windows = buffer_of(x).index_select(layout.dim, flat_index(layout, coords).flatten())
+    windows = windows.unflatten(layout.dim, (result.total, size))
     return wrap(windows.movedim(layout.dim + 1, -1), result)

@@ -74,6 +74,16 @@ def pick_sequences(
     return wrap(data.index_select(layout.dim, flat_index(layout, coords)), result)
 
 
+def _row_of_each(layout: Layout, points: dict[int, Size]) -> Tensor | None:
+    """The rows of `x[:, 0]` or `x[:, -1]`, if the host knows that each sequence has that one."""
+    ragged, point = layout.ragged, points.get(layout.dim)
+    if not (layout.is_plain and type(point) is int and ragged.is_on_host):
+        return None
+    if ragged.min_length <= (point if point >= 0 else -point - 1):
+        return None
+    return (ragged.starts if point >= 0 else ragged.offsets[1:]) + point
+
+
 class AdvancedIndex:
     """What `x[key]` picks, for int64 `indices` in some dims, and ints in some ragged ones.
 
@@ -105,14 +115,40 @@ class AdvancedIndex:
         self.ndim = ndim = len(kept) + width
         new_dim = {dim: k if k < front else k + width for k, dim in enumerate(kept)}
 
-        coords = {
-            dim: index[(*[None] * (front + width - index.ndim), ..., *[None] * (len(kept) - front))]
-            for dim, index in indices.items()
-        }
-        count, where = layout.ragged.count, layout.ragged.checked_on
+        self._one_each = None if indices or not from_end else _row_of_each(layout, points)
+        if self._one_each is not None:
+            coords, self.rows = {}, lying_along(self._one_each, 0, ndim)
+        else:
+            lead, trail = front + width, [None] * (len(kept) - front)
+            coords = {
+                dim: index[(*[None] * (lead - index.ndim), ..., *trail)]
+                for dim, index in indices.items()
+            }
+            coords = self._completed(coords, points, data, layout, new_dim, from_end)
+            self.rows = flat_index(layout, coords)
+        features = [dim for dim in range(1, data.ndim) if dim not in layout.dims]
+        self._columns = [coords[dim] for dim in features if dim in indices]
+        self._whole = [new_dim[dim] for dim in features if dim in kept]
+        # The rows come first, then the other indexed dims, the whole ones, and those of size 1.
+        features.sort(key=kept.__contains__)
+        self._order = [layout.dim, *features, 0, *layout.dims[1:]]
+        self._ones = list(range(1 + len(features), data.ndim))
+
+    def _completed(
+        self,
+        coords: Coordinates,
+        points: dict[int, Size],
+        data: Tensor,
+        layout: Layout,
+        new_dim: dict[int, int],
+        from_end: bool,
+    ) -> Coordinates:
+        """Checked coordinates in the batch dim and each ragged one. `new_dim` has the kept dims."""
+        count, where, ndim = layout.ragged.count, layout.ragged.checked_on, self.ndim
+        kept_ragged = [dim for dim in layout.dims if dim in new_dim]
         for dim, point in points.items():
             coords[dim] = torch.full([1] * ndim, point, dtype=torch.int64, device=where)
-        if 0 in kept:
+        if 0 in new_dim:
             coords[0] = lying_along(torch.arange(count, device=where), new_dim[0], ndim)
         elif kept_ragged:
             coords[0] = whole_sequences(coords[0], layout.ragged, from_end)
@@ -121,10 +157,10 @@ class AdvancedIndex:
         for dim in layout.dims:
             if dim in coords:
                 ragged = layout.ragged_at(dim)
-                if 0 in kept:
+                if 0 in new_dim:
                     require_positions(ragged, dim, coords[dim])
                 coords[dim] = in_sequences(coords[dim], ragged, dim, coords[0], from_end)
-        picked = None if 0 in kept else coords[0]
+        picked = None if 0 in new_dim else coords[0]
         if not data.is_cpu:
             coords = {dim: on_device(coord, data.device) for dim, coord in coords.items()}
         if kept_ragged:
@@ -132,15 +168,7 @@ class AdvancedIndex:
                 raise IndexError(_BATCH_FIRST)
             dims = {dim: new_dim[dim] for dim in kept_ragged}
             self._keep_ragged_dims(layout, coords, dims, picked)
-
-        self.rows = flat_index(layout, coords)
-        features = [dim for dim in range(1, data.ndim) if dim not in layout.dims]
-        self._columns = [coords[dim] for dim in features if dim in indices]
-        self._whole = [new_dim[dim] for dim in features if dim in kept]
-        # The rows come first, then the other indexed dims, the whole ones, and those of size 1.
-        features.sort(key=kept.__contains__)
-        self._order = [layout.dim, *features, 0, *layout.dims[1:]]
-        self._ones = list(range(1 + len(features), data.ndim))
+        return coords
 
     def _keep_ragged_dims(
         self, layout: Layout, coords: Coordinates, dims: dict[int, int], picked: Tensor | None
@@ -171,6 +199,8 @@ class AdvancedIndex:
 
     def read(self, data: Tensor) -> Tensor:
         table = data.permute(self._order).squeeze(self._ones)
+        if self._one_each is not None:
+            return table.index_select(0, self._one_each)
         found = table[(self.rows, *self._columns)] if self._columns else look_up(table, self.rows)
         found = self._swap_whole_dims(found).squeeze(list(range(self.ndim, found.ndim)))
         found = found.contiguous()

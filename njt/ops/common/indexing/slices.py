@@ -8,7 +8,8 @@ import torch
 from torch import SymInt, Tensor
 
 from njt.core.autograd.link import buffer_of
-from njt.core.structure.layout import Gaps, Layout
+from njt.core.structure.derived import make_cacheable
+from njt.core.structure.layout import Gaps, Layout, Lines
 from njt.core.structure.nested_int import is_ragged_size
 from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import Size, guard_or_false, is_negative, read_size, require
@@ -18,8 +19,16 @@ from njt.core.views.mutation import view_of
 from njt.ops.common.indexing.advanced_index import AdvancedIndex
 from njt.ops.common.indexing.coordinates import coordinates_of, flat_index, look_up
 from njt.ops.common.indexing.indices import as_int
+from njt.ops.common.indexing.lines import (
+    for_each_line,
+    is_across_lines,
+    lines_in_buffer,
+    packed_lines,
+)
 from njt.ops.common.layouts import Batch, layout_of, with_lengths
 from njt.ops.common.sequences import narrowed
+
+_MANY_ROWS = 1024  # from here on, a slice is described by its lines and not by each row
 
 
 def through_rows(layout: Layout, rows: Tensor) -> Layout:
@@ -96,6 +105,16 @@ def window(
     if runs is not None and guard_or_false(step == 1):
         offsets = runs + torch.nn.functional.pad(starts(whole.lengths_beside(runs)), (0, 1))
         return result.with_gaps(Gaps(ragged, offsets=offsets, from_slice=True))
+    has_many_rows = whole.device.type == "cpu" and not ragged.traced and not whole.traced
+    has_many_rows = has_many_rows and type(step) is int and result.total >= _MANY_ROWS
+    if has_many_rows and (lines := lines_in_buffer(layout)):
+        begins = starts(whole.lengths)
+        if is_across_lines(layout, dim):
+            firsts, step = look_up(lines.starts, ragged.rows_from(whole.starts + begins, step)), 1
+        else:
+            firsts = lines.starts + for_each_line(layout, begins) * lines.step
+        lines = Lines(packed_lines(result), make_cacheable(firsts), lines.step * step)
+        return result.with_gaps(Gaps(result.blocks, lines=lines))
     coords = coordinates_of(result)
     coords[dim] = look_up(starts(whole.lengths), coords[0]) + coords[dim] * step
     return through_rows(result, flat_index(layout, coords))

@@ -13,7 +13,7 @@ from njt.core.rules import Op, name_of
 from njt.core.structure.ragged import Ragged
 from njt.core.tensor import JaggedTensor
 from njt.kernels.common.indices import as_column
-from njt.ops.common.windows.sliding import Window, by_length_class
+from njt.ops.common.windows.sliding import Window, by_length_class, picked
 
 
 def in_each_rank(*patterns: str) -> list[str]:
@@ -75,8 +75,8 @@ def as_channels(rows: Tensor) -> Tensor:
     return rows.reshape(1, rows.shape[0], math.prod(rows.shape[1:])).mT
 
 
-def as_rows(pooled: Tensor, wanted: Tensor, like: Tensor) -> Tensor:
-    return pooled.squeeze(0).T.index_select(0, wanted).view(wanted.shape[0], *like.shape[1:])
+def as_rows(pooled: Tensor, target: Ragged, firsts: Tensor, like: Tensor) -> Tensor:
+    return picked(pooled.squeeze(0).T, 0, target, firsts).view(target.total, *like.shape[1:])
 
 
 def pooled_by_length_class(
@@ -97,5 +97,6 @@ def window_means(rows: Tensor, source: Ragged, target: Ragged, window: Window) -
             return F.avg_pool2d(batch.unsqueeze(2), *options).squeeze(2)
 
         return pooled_by_length_class(rows, source, target, 0, means)
-    apart, wanted = window.set_apart(rows, 0, source, target, 0)
-    return as_rows(F.avg_pool1d(as_channels(apart), window.span, window.stride), wanted, rows)
+    apart, firsts = window.set_apart(rows, 0, source, 0)
+    averages = F.avg_pool1d(as_channels(apart), window.span, window.stride)
+    return as_rows(averages, target, firsts, rows)

@@ -16,6 +16,7 @@ from njt.core.structure.sizes import Size
 from njt.kernels.common.indexing import copy_to_rows_
 from njt.kernels.common.indices import offsets_of
 from njt.kernels.common.length_classes import class_rows, length_classes
+from njt.kernels.moves import moved, moves_of, suits_moves
 
 # Filler rows that are not worth more calls.
 FREE_FILLER = 4096
@@ -29,11 +30,20 @@ def per_dim(option: Any, count: int) -> list[Any]:
     return values * (count // len(values))
 
 
-def placed(data: Tensor, dim: int, rows: Tensor, size: Size, fill: Any) -> Tensor:
-    """A tensor of `size` along `dim` that has `data` at `rows`, and `fill` elsewhere."""
+def placed(data: Tensor, dim: int, source: Ragged, starts: Tensor, size: Size, fill: Any) -> Tensor:
+    """A tensor of `size` along `dim` that has the sequences from `starts` on, between `fill`."""
+    if suits_moves(data):
+        return moved(data, dim, moves_of(source.starts, 1, starts, source.lengths), size, fill)
     shape = list(data.shape)
     shape[dim] = size
-    return copy_to_rows_(data.new_full(shape, fill), dim, rows, data)
+    return copy_to_rows_(data.new_full(shape, fill), dim, source.rows_from(starts), data)
+
+
+def picked(data: Tensor, dim: int, target: Ragged, starts: Tensor) -> Tensor:
+    """The inverse of `placed`."""
+    if suits_moves(data):
+        return moved(data, dim, moves_of(starts, 1, target.starts, target.lengths), target.total)
+    return data.index_select(dim, target.rows_from(starts))
 
 
 def is_mostly_filler(source: Ragged, target: Ragged, gap: int) -> bool:
@@ -68,7 +78,7 @@ def by_length_class(
         results.append(result.unsqueeze(dim).transpose(0, dim).flatten(dim, dim + 1))
         starts[members] = done + result.shape[dim] * torch.arange(len(members), device=data.device)
         done += results[-1].shape[dim]
-    return torch.cat(results, dim).index_select(dim, target.rows_from(starts))
+    return picked(torch.cat(results, dim), dim, target, starts)
 
 
 class Window(NamedTuple):
@@ -114,15 +124,12 @@ class Window(NamedTuple):
         """Whether `set_apart` would be mostly filler."""
         return is_mostly_filler(source, target, max(self.before, self.reach) + self.stride - 1)
 
-    def set_apart(
-        self, data: Tensor, dim: int, source: Ragged, target: Ragged, fill: Any
-    ) -> tuple[Tensor, Tensor]:
-        """`data` with filler along `dim`, and which unpadded windows on that are wanted."""
+    def set_apart(self, data: Tensor, dim: int, source: Ragged, fill: Any) -> tuple[Tensor, Tensor]:
+        """`data` with filler along `dim`, and each sequence's first unpadded window on that."""
         gap, stride = max(self.before, self.reach), self.stride
         steps = (source.lengths + (gap + stride - 1)) // stride
         firsts = offsets_of(steps)[:-1]
         # A bound, so that nothing is read back. It leaves an empty batch room for two windows.
         size = source.total + source.count * (gap + stride - 1) + gap + self.span + stride
         size = (size // stride + 1) * stride  # or torch 2.11 guards on the remainder
-        rows = source.rows_from(firsts * stride + self.before)
-        return placed(data, dim, rows, size, fill), target.rows_from(firsts)
+        return placed(data, dim, source, firsts * stride + self.before, size, fill), firsts

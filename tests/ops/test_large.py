@@ -1,0 +1,96 @@
+"""The routes for large batches: a loop over the sequences, and copies of whole lines."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
+
+import njt
+from njt.ops.common import large
+from opinfo import OPS
+from opinfo.large import as_if_large
+from opinfo.modes import failure_report, run_some
+from tests.support.alone import gradients_of
+
+FAMILIES = {
+    "moves": "nn.conv nn.padding nn.pooling nn.normalization nn.softmax shapes.cat shapes.flip "
+    "shapes.unfold indexing.getitem reductions scans sorting stft",
+    "loop": "nn.conv nn.pooling nn.adaptive_pooling nn.upsampling nn.normalization nn.shuffle "
+    "nn.fold shapes.cat linalg.cdist sorting stft",
+}
+
+
+@pytest.mark.parametrize(
+    ("route", "family"),
+    [(route, one) for route, names in FAMILIES.items() for one in names.split()],
+)
+def test_the_database_passes(route, family):
+    ops = [op for op in OPS if op.family == family]
+    with as_if_large(route):
+        modes = [(op, "backward" if op.differentiable else "forward") for op in ops]
+        report = failure_report(each for op, mode in modes for each in run_some(op, mode, 6))
+    assert ops and not report, report
+
+
+ON_IMAGES = {
+    "crop": lambda x: x[..., 2:-1, 1::2] * 2,
+    "crop of a crop": lambda x: x[..., 1::2, :][..., 3:, 1:-1][..., ::3].flip(-2, -1),
+    "transposed crop": lambda x: x.mT[..., 1:, ::2].roll((3, -70), (2, 3)),
+    "padding": lambda x: F.pad(x, (1, -2, 3, 0), value=2.0),
+    "reflection": lambda x: F.pad(x[..., ::2], (3, -2, -1, 4), "reflect"),
+    "resizing": lambda x: F.interpolate(x, (20, 9), mode="bilinear", antialias=True),
+    "doubling": lambda x: F.interpolate(x.mT, scale_factor=2),
+    "depthwise": nn.Conv2d(4, 4, 3, groups=4),
+    "pooling": lambda x: (
+        F.max_pool2d(x, 3, 2, 1, return_indices=True)[1] + F.avg_pool2d(x, 3, 2, 1)
+    ),
+    "norm": nn.InstanceNorm2d(4, affine=True),
+    "topk": lambda x: x.topk(3, 2).values,
+}
+
+
+@pytest.mark.parametrize("name", ON_IMAGES)
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_large_images_match_dense_with_no_warning(name, grad, channels_last):
+    layer, sides = ON_IMAGES[name], [(90, 70), (64, 111), (80, 80)]
+    images = [torch.randn(4, *each, requires_grad=grad) for each in sides]
+    x = njt.as_nested_tensor(images)
+    if channels_last:
+        x = njt.as_nested_tensor([image.permute(1, 2, 0) for image in images]).permute(0, 3, 1, 2)
+    with njt.strict(), torch.set_grad_enabled(grad):
+        found, wanted = list(layer(x).unbind()), [layer(image[None])[0] for image in images]
+    assert_close(found, wanted, rtol=1e-4, atol=1e-4)
+    if grad:
+        assert_close(
+            gradients_of(found, images), gradients_of(wanted, images), rtol=1e-3, atol=1e-3
+        )
+
+
+def test_only_large_sequences_on_the_cpu_take_the_loop():
+    short, long = (njt.nested_tensor([torch.ones(n), torch.ones(n + 1)]) for n in (10, 100_000))
+    assert large.loop_is_faster(long, 1) and not large.loop_is_faster(short, 1)
+    assert not large.loop_is_faster(long.to("meta"), 1)
+    assert not large.loop_is_faster(njt.nested_tensor([torch.ones(0), torch.ones(100_000)]), 1)
+
+
+def test_a_graph_keeps_the_packed_route():
+    conv, signals = nn.Conv1d(1, 4, 5, 2), [torch.randn(1, n) for n in (90_000, 70_000)]
+    compiled = torch.compile(lambda x: conv(x.flip(2)), fullgraph=True, backend="aot_eager")
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        found = compiled(njt.nested_tensor(signals)).unbind()
+    assert_close(list(found), [conv(signal.flip(1)) for signal in signals])
+
+
+def test_moves_pass_through_vmap_and_dispatch_modes():
+    values, lengths = torch.randn(2, 30_000), [10_000, 20_000]
+
+    def flipped(row):
+        return njt.nested_tensor_from_jagged(row, lengths=lengths).flip(1).values()
+
+    wanted = torch.cat([part.flip(1) for part in values.split(lengths, 1)], 1)
+    assert_close(torch.vmap(flipped)(values), wanted)
+    with FlopCounterMode(display=False):
+        assert_close(flipped(values[0]), wanted[0])
