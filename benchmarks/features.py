@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 import njt
 from benchmarks.common import Report, lognormal_lengths, main, offsets_of, uniform_lengths
-from benchmarks.gaps import Row, add_tables, new_batch, with_backward
+from benchmarks.gaps import Row, add_tables, new_batch, timed, with_backward
 
 SIZES = MANY, FEW = "many small", "a few large"
 Layers = dict[str, Callable[[Tensor], object]]
@@ -157,12 +157,12 @@ def _rows(report: Report, layers: Layers, samples: list[Tensor], dims: range) ->
         for tensor in leaf, padded, *rows:
             tensor.requires_grad_(False)
         with torch.no_grad():
-            seconds = report.time({key: run for key, (run, _) in runs.items()}, rounds=3)
-        yield Row(name, seconds)
+            forward = timed(report, name, {key: run for key, (run, _) in runs.items()})
+        yield forward
         for tensor in leaf, padded, *rows:
             tensor.requires_grad_()
         both = {key: with_backward(run, leaves + weights) for key, (run, leaves) in runs.items()}
-        yield Row(f"{name}, backward", report.time(both, rounds=3))
+        yield timed(report, f"{name}, backward", both)
 
 
 def _loading(report: Report, samples: list[Tensor]) -> Iterator[Row]:
@@ -195,7 +195,7 @@ def _loading(report: Report, samples: list[Tensor]) -> Iterator[Row]:
     }
     for name, (own, peer) in pairs.items():
         if _is_chosen(name):
-            yield Row(name, report.time({"njt": own, "by hand": peer}, rounds=3))
+            yield timed(report, name, {"njt": own, "by hand": peer})
 
 
 def features(report: Report) -> None:

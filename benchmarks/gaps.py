@@ -49,6 +49,12 @@ def with_backward(run: Callable[[], object], leaves: Sequence[Tensor]) -> Callab
     return both
 
 
+def timed(report: Report, label: str, runs: Mapping[str, Callable[[], object]]) -> Row:
+    for run in runs.values():
+        run()  # oneDNN builds a kernel for each new shape, whoever calls it
+    return Row(label, report.time(runs, rounds=3))
+
+
 def new_batch(values: Tensor, offsets: Tensor, dim: int = 1) -> Tensor:
     """With offsets of its own, so that it finds nothing cached, as a loader's next batch."""
     return njt.nested_tensor_from_jagged(values, offsets.clone(), jagged_dim=dim)

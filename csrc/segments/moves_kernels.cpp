@@ -9,20 +9,46 @@ namespace {
 
 constexpr int64_t kMoveTaskBytes = 1 << 17;
 
-template <int64_t kBytes>
+// Whole vectors of elements that lie `kStep` apart. Gives how many elements that was.
+template <class Element, int kStep>
+int64_t copy_by_shuffling(char* to, const char* from, int64_t count) {
+  typedef Element Eight __attribute__((vector_size(8 * sizeof(Element))));
+  constexpr int64_t kBytes = sizeof(Element);
+  int64_t at = 0;
+  for (; at + 8 < count; at += 8) {  // With a step of 2, a load goes one element past its last.
+    Eight a, b, out;
+    if constexpr (kStep == -1) {
+      __builtin_memcpy(&a, from - (at + 7) * kBytes, sizeof(a));
+      out = Eight{a[7], a[6], a[5], a[4], a[3], a[2], a[1], a[0]};
+    } else {
+      __builtin_memcpy(&a, from + 2 * at * kBytes, sizeof(a));
+      __builtin_memcpy(&b, from + (2 * at + 8) * kBytes, sizeof(b));
+      out = Eight{a[0], a[2], a[4], a[6], b[0], b[2], b[4], b[6]};
+    }
+    __builtin_memcpy(to + at * kBytes, &out, sizeof(out));
+  }
+  return at;
+}
+
+template <class Element>
 void copy_spaced_as(char* to, const char* from, int64_t count, int64_t apart) {
-  for (int64_t at = 0; at < count; ++at)
-    __builtin_memcpy(to + at * kBytes, from + at * apart, kBytes);
+  constexpr int64_t kBytes = sizeof(Element);
+  int64_t at = 0;
+  if constexpr (kBytes == 2 || kBytes == 4) {
+    if (apart == -kBytes) at = copy_by_shuffling<Element, -1>(to, from, count);
+    if (apart == 2 * kBytes) at = copy_by_shuffling<Element, 2>(to, from, count);
+  }
+  for (; at < count; ++at) __builtin_memcpy(to + at * kBytes, from + at * apart, kBytes);
 }
 
 // `count` pieces of `bytes` each, which lie `apart` bytes from one another.
 void copy_spaced(char* to, const char* from, int64_t count, int64_t apart, int64_t bytes) {
   if (count <= 0) return;
   if (apart == bytes) return static_cast<void>(__builtin_memcpy(to, from, count * bytes));
-  if (bytes == 1) return copy_spaced_as<1>(to, from, count, apart);
-  if (bytes == 2) return copy_spaced_as<2>(to, from, count, apart);
-  if (bytes == 4) return copy_spaced_as<4>(to, from, count, apart);
-  if (bytes == 8) return copy_spaced_as<8>(to, from, count, apart);
+  if (bytes == 1) return copy_spaced_as<uint8_t>(to, from, count, apart);
+  if (bytes == 2) return copy_spaced_as<uint16_t>(to, from, count, apart);
+  if (bytes == 4) return copy_spaced_as<uint32_t>(to, from, count, apart);
+  if (bytes == 8) return copy_spaced_as<uint64_t>(to, from, count, apart);
   for (int64_t at = 0; at < count; ++at)
     __builtin_memcpy(to + at * bytes, from + at * apart, bytes);
 }

@@ -189,7 +189,7 @@ def test_an_empty_sequence_does_not_decide_the_dtype():
         ([torch.ones(1, 2, 3), torch.ones(2, 3, 4)], {}, "^njt.data.collate: the seq.* two dims"),
         ([{"a": [1]}], {"jagged_dims": {"a": 2}}, "field 'a', jagged_dim counts the batch dim"),
         ([{"a": [1]}], {"jagged_dims": {"b": 1}}, "no field 'b'"),
-        ([{"a": 1}], {"jagged_dims": {"a": 1}}, "field 'a', .*no sequence"),
+        ([{"a": 1}], {"jagged_dims": {"a": 1}}, "field 'a', .*not a sequence"),
         ([torch.ones(2), torch.ones(2).long()], {}, "sample 1 has torch.int64"),
         ([{"a": [1]}, {"a": [1, 2]}], {"dense": ["a"]}, "field 'a', .*sample 1 has length 2"),
         ([pd.Series([1]), pd.Series([None], dtype="Int64")], {}, "sample 1 has a missing value"),

@@ -58,15 +58,21 @@ def on_each_sequence(dense: Callable, layout: Layout | None, *batches: JaggedTen
     With no layout they all have one shape, and make a dense batch. A tuple gives a tuple.
     """
     results = (dense(*(own[None] for own in parts)) for parts in zip(*map(sequences, batches)))
-    first = next(results)
+    first, count = next(results), len(batches[0])
     if isinstance(first, Tensor):
-        return _joined(first, results, layout)
-    return tuple(_joined(own, iter(rest), layout) for own, *rest in zip(first, *results))  # type: ignore[return-value]
+        return _joined(first, results, layout, count)
+    return tuple(_joined(own, iter(rest), layout, count) for own, *rest in zip(first, *results))  # type: ignore[return-value]
 
 
-def _joined(first: Tensor, rest: Iterator[Tensor], layout: Layout | None) -> Tensor:
+def _joined(first: Tensor, rest: Iterator[Tensor], layout: Layout | None, count: int) -> Tensor:
+    """Without autograd, each result is copied while it is in the cache, and is then freed."""
     if layout is None:
-        return torch.cat([first, *rest])
+        if first.requires_grad or not first.is_contiguous():
+            return torch.cat([first, *rest])
+        batch = native.empty([count, *first.shape[1:]], first.dtype)
+        for target, result in zip(batch.split(1), chain([first], rest)):
+            target.copy_(result)
+        return batch
     dim, shapes = layout.dim, zip(*(layout.ragged_at(d).length_list() for d in layout.dims))
     results = (_checked(own, layout, shape) for own, shape in zip(chain([first], rest), shapes))
     # As the dense op laid out its result, so that each copy goes straight through memory.
@@ -79,7 +85,7 @@ def _joined(first: Tensor, rest: Iterator[Tensor], layout: Layout | None) -> Ten
     shape.insert(place, layout.total)
     data = native.empty(shape, first.dtype).movedim(place, dim)
     for target, result in zip(packed_sequences(data, layout), results):
-        target.copy_(result[0])  # while it is in the cache, and before the next one takes memory
+        target.copy_(result[0])
     return wrap(data, layout)
 
 

@@ -123,6 +123,9 @@ def _convolve(
         return op(batch, weight, bias, strides, padding, dilations, groups)
 
     if _loop_is_faster(x, weight, target.total, 0.5):
+        is_tracked = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
+        if count == 1 and groups == 1 and not is_tracked and not isinstance(padding, str):
+            dense = _as_channels_last(weight, bias, window, dilations[0])  # type: ignore[assignment]
         return on_each_sequence(dense, Layout(target, dim), x)
     data = packed_values(x)
     if window.is_too_wide(source, target):
@@ -131,6 +134,18 @@ def _convolve(
         padding[axis] = 0
     apart, firsts = window.set_apart(data, dim, source, 0)
     return wrap(picked(dense(apart), dim, target, firsts + unused), Layout(target, dim))
+
+
+def _as_channels_last(weight: Tensor, bias: Tensor | None, window: Window, dilation: int) -> Op:
+    """`conv1d` always goes channels first, and oneDNN then reorders both input and result."""
+    weight = weight.mT.contiguous().unsqueeze(1).permute(0, 3, 1, 2)
+    options = (1, window.stride), (0, window.before), (1, dilation)
+
+    def dense(signal: Tensor) -> Tensor:
+        line = signal.mT.contiguous().unsqueeze(1).permute(0, 3, 1, 2)
+        return torch.conv2d(line, weight, bias, *options).squeeze(2)
+
+    return dense
 
 
 def _loop_is_faster(x: JaggedTensor, weight: Tensor, outputs: Size, excess: float) -> bool:

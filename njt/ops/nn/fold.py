@@ -7,15 +7,17 @@ from torch import Tensor
 
 from njt.core.autograd.link import to_packed, wrap
 from njt.core.rules import Op, rule
+from njt.core.structure.layout import Layout
 from njt.core.structure.nested_int import is_ragged_size
 from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import require
 from njt.core.tensor import JaggedTensor
 from njt.ops.common.indexing.coordinates import flat_index, look_up
+from njt.ops.common.large import loop_is_faster, on_each_sequence
 from njt.ops.common.layouts import layout_of, ragged_in, structure_of
 from njt.ops.common.windows.sliding import Window, per_dim
 from njt.ops.common.windows.taps import run_on_taps, tap_positions, taps_are_smaller
-from njt.ops.common.windows.tiles import tiles_for
+from njt.ops.common.windows.tiles import tiles_for, windowed
 
 
 def _options(*options: Any) -> tuple[list[int], ...]:
@@ -38,6 +40,9 @@ def _patches(
         dim: Window(apart * (size - 1) + 1, step, width, width)
         for dim, size, apart, width, step in zip((2, 3), sizes, dilations, paddings, strides)
     }
+    if x._layout.grid is not None and loop_is_faster(x, 4):
+        result = Layout(windowed(x._layout, windows).blocks, 2)
+        return on_each_sequence(lambda own: op(own, sizes, dilations, paddings, strides), result, x)
     data, layout = ragged_in(x, (2, 3))
     tiles = tiles_for(layout, windows)
     if max(dilations) > 1 and taps_are_smaller(tiles, sizes[0] * sizes[1]):
