@@ -10,7 +10,7 @@ from benchmarks import chart
 
 NAMES = """
     attention segments models vectorize images overhead ops features
-    hf engines language_models recurrent
+    hf engines language_models recurrent media
 """.split()
 ROOT = Path(__file__).parent.parent
 
