@@ -120,3 +120,15 @@ def test_generation_matches_stock_and_leaves_no_mode_on(calls):
     with contextlib.suppress(IndexError):
         model.generate(**padded([ids[0] + 10_000, ids[1]]), **options)
     assert calls and not torch.overrides.has_torch_function((ids[0],))
+
+
+@pytest.mark.parametrize("stride", [1, 2, (1, 3)])
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_a_pointwise_convolution_of_images_matches_dense(stride, is_transposed, calls):
+    conv = torch.nn.Conv2d(3, 5, 1, stride)
+    images = [torch.randn(3, *sides, requires_grad=True) for sides in ((4, 7), (5, 2), (1, 3))]
+    layer = (lambda x: conv(x.mT)) if is_transposed else conv
+    found = list(layer(njt.as_nested_tensor(images)).unbind())
+    wanted, leaves = [layer(image) for image in images], [*images, *conv.parameters()]
+    assert calls
+    assert_close((found, gradients_of(found, leaves)), (wanted, gradients_of(wanted, leaves)))

@@ -13,6 +13,7 @@ from njt.core.structure.layout import Layout
 from njt.core.structure.sizes import Size, depends_on_data, guard_or_false
 from njt.core.tensor import JaggedTensor
 from njt.kernels.images import image_conv
+from njt.kernels.products.dense import linear, pays_off
 from njt.ops.common.dims import cells_to_rows, rows_to_cells
 from njt.ops.common.fallback import run_per_sequence
 from njt.ops.common.large import HEAVY_CALL, loop_is_faster, on_each_sequence
@@ -191,9 +192,15 @@ def _convolve_tiles(
         paddings = [before for before, _ in pairs]
         return _dense_convolution(op, batch, weight, bias, strides, paddings, dilations, groups)
 
-    if set(windows.values()) == {Window(1, 1, 0, 0)} and guard_or_false(layout.total > 0):
-        return wrap(dense(data), windowed(layout, windows))  # each cell is on its own
     result = windowed(layout, windows)
+    is_pointwise = (
+        not layout.ragged.traced and spans == [1, 1] and widths == [(0, 0)] * 2 and groups == 1
+    )
+    if is_pointwise and _is_a_large_linear_layer(data, weight, bias, result):
+        rows = cells_to_rows(*to_packed(x[:, :, :: strides[0], :: strides[1]]))  # type: ignore[arg-type]
+        return wrap(rows_to_cells(linear(rows, weight.flatten(1), bias), result), result)
+    if set(windows.values()) == {Window(1, 1, 0, 0)} and guard_or_false(layout.total > 0):
+        return wrap(dense(data), result)  # each cell is on its own
     if groups == 1:
         direct = _convolve_directly(data, weight, bias, layout, result, windows, dilations, False)
         if direct is not None:
@@ -208,6 +215,14 @@ def _convolve_tiles(
     for dim in windows:
         strides[dim - 2] = dilations[dim - 2] = 1
     return run_on_taps(dense, data, tiles, positions)
+
+
+def _is_a_large_linear_layer(
+    data: Tensor, weight: Tensor, bias: Tensor | None, result: Layout
+) -> bool:
+    """The dense op gives a kernel of size 1 to MKL, even where oneDNN is the faster."""
+    fits = data.shape[1] == weight.shape[1] and (bias is None or bias.shape == weight.shape[:1])
+    return fits and data.is_cpu and pays_off(result.total, weight.numel())
 
 
 def _suits_taps(tiles: ImageTiles, weight: Tensor, dilations: list[int]) -> bool:
