@@ -139,11 +139,11 @@ def _convolve(
 
 def _as_channels_last(weight: Tensor, bias: Tensor | None, window: Window, dilation: int) -> Op:
     """`conv1d` always goes channels first, and oneDNN then reorders both input and result."""
-    weight = weight.mT.contiguous().unsqueeze(1).permute(0, 3, 1, 2)
+    weight = weight.unsqueeze(2).to(memory_format=torch.channels_last)
     options = (1, window.stride), (0, window.before), (1, dilation)
 
     def dense(signal: Tensor) -> Tensor:
-        line = signal.mT.contiguous().unsqueeze(1).permute(0, 3, 1, 2)
+        line = signal.unsqueeze(2).to(memory_format=torch.channels_last)
         return torch.conv2d(line, weight, bias, *options).squeeze(2)
 
     return dense
