@@ -168,7 +168,9 @@ def _counted(mask: Tensor, device: torch.device) -> Ragged:
 
 
 def _real_places(mask: Tensor, total: Size, device: torch.device) -> Tensor:
-    """The rank of each real element finds it with no second size that depends on data."""
+    if mask.is_cpu and not is_traced(mask):
+        return upload(mask.flatten().nonzero().flatten(), device)
+    # The rank of each real element finds it with no second size that depends on data.
     ranks = torch.arange(total, device=mask.device)
     return upload(torch.searchsorted(mask.flatten().cumsum(0), ranks, right=True), device)
 
