@@ -57,9 +57,9 @@ def _topk(
     x._layout.ragged_at(dim).require_at_least(k, "each sequence needs at least k elements")
     if loop_is_faster(x, 8 if x._layout.grid is not None or _is_long(x, dim, k) else 0):
         others = [Layout(x._layout.ragged_at(d), d) for d in x._layout.dims if d != dim]
-        return torch.return_types.topk(
-            on_each_sequence(lambda own: op(own, k, dim, largest, sorted), *others or [None], x)
-        )
+        kept = others[0] if others else None
+        found = on_each_sequence(lambda own: op(own, k, dim, largest, sorted), kept, x)
+        return torch.return_types.topk(found)  # type: ignore[arg-type]
     along = AlongRaggedDim(x, dim)
     rows, segments, layout = along.rows, along.segments, along.layout
     first_rows = segments.starts.unsqueeze(1) + torch.arange(k, device=rows.device)

@@ -156,3 +156,14 @@ def test_accelerate_is_seen_gathering():
     assert operations.gather.__module__ == operations.__name__
     assert eval("ask()", {"__name__": operations.__name__, "ask": callers.accelerate_is_gathering})
     assert not callers.accelerate_is_gathering()
+
+
+def test_a_place_is_one_instruction_of_one_frame():
+    first, second = callers.users_place(), callers.users_place()
+    assert first[:2] == second[:2] and first != second
+
+    def further_out():
+        return callers.places_further_out()
+
+    frame = sys._getframe()
+    assert (id(frame), id(frame.f_code)) in {place[:2] for place in further_out()}

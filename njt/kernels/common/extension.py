@@ -33,7 +33,7 @@ def load() -> ModuleType:
 
 
 def _installed_extension() -> importlib.machinery.ModuleSpec | None:
-    installed = next(importlib.metadata.distributions(name="njt"), None)
+    installed = next(iter(importlib.metadata.distributions(name="njt")), None)
     if installed is None:
         return None
     folder = Path(str(installed.locate_file("njt")))

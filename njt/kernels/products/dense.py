@@ -38,7 +38,7 @@ def is_left_to_njt() -> bool:
     """Whether the user has not chosen how products run."""
     settings = torch.backends.mkldnn
     is_exact = settings.matmul.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
-    return is_exact and settings.enabled and not torch.is_autocast_enabled("cpu")  # type: ignore[attr-defined]
+    return is_exact and bool(settings.enabled) and not torch.is_autocast_enabled("cpu")
 
 
 def _suits(x: Tensor, matrix: Tensor, bias: Tensor | None, inner_dim: int) -> bool:
@@ -112,7 +112,7 @@ class _Product(torch.autograd.Function):
         return onednn_linear(rows, matrix.T, bias)
 
     @staticmethod
-    def backward(ctx: FunctionCtx, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: FunctionCtx, gradient: Tensor) -> tuple[Tensor | None, ...]:
         step, is_row_major = ctx.form  # type: ignore[attr-defined]
         rows, matrix = ctx.saved_tensors[::step]  # type: ignore[attr-defined]
         of_rows = None if matrix is None else matmul(gradient, matrix.T)

@@ -126,7 +126,7 @@ def _convolve(
     if _loop_is_faster(x, weight, target.total, 0.5):
         is_tracked = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
         if count == 1 and groups == 1 and not is_tracked and not isinstance(padding, str):
-            dense = _as_channels_last(weight, bias, window, dilations[0])  # type: ignore[assignment]
+            dense = _as_channels_last(weight, bias, window, dilations[0])
         return on_each_sequence(dense, Layout(target, dim), x)
     data = packed_values(x)
     if window.is_too_wide(source, target):

@@ -7,7 +7,12 @@ from torch import Tensor
 
 from njt.core.autograd.link import wrap
 from njt.core.structure.sizes import require
-from njt.kernels.common.dtypes import autocast_to_float32, upcast_to_float32
+from njt.kernels.common.dtypes import (
+    autocast_takes_whole,
+    autocast_to_float32,
+    autocast_to_widest,
+    upcast_to_float32,
+)
 from njt.ops.common.indexing.coordinates import element_coordinates, look_up
 from njt.ops.common.layouts import parts_of, ragged_in
 from njt.ops.common.windows.interpolation import keys_cubic
@@ -22,7 +27,10 @@ def sample_at_points(
     """From `(B, G, C, H, W)` and `(B, G, h, w, 2)` to `(B, G, C, h, w)`. Either may be dense."""
     if mode not in MODES or padding_mode not in PADDING_MODES:
         raise ValueError(f"mode must be one of {MODES}, and padding_mode one of {PADDING_MODES}")
-    images, points = (autocast_to_float32("grid_sampler", x) for x in (images, points))
+    if images.is_cpu:  # there autocast runs it in float32, and elsewhere in the wider dtype
+        images, points = (autocast_to_float32("grid_sampler", x) for x in (images, points))
+    elif autocast_takes_whole("grid_sampler", images):
+        images, points = autocast_to_widest([images, points])
     if images.dtype != points.dtype or not images.is_floating_point():
         raise RuntimeError(f"expected one floating dtype, got {images.dtype} and {points.dtype}")
     (data, source), (places, layout) = ragged_in(images, (3, 4)), parts_of(points)
