@@ -69,6 +69,40 @@ def test_large_images_match_dense_with_no_warning(name, grad, channels_last):
         )
 
 
+ON_SIGNALS = {
+    "flip": lambda x: x.flip(2),
+    "packing": lambda x: x[..., 1:].contiguous(),
+    "convolution": nn.Conv1d(4, 4, 3),
+    "norm": lambda x: F.group_norm(x.mT.contiguous().mT, 2),
+    "pooling": nn.AvgPool2d(2),
+    "reduction": lambda x: x.amax(2),
+    "product": lambda x: x.mT @ torch.ones(4, 300),
+}
+
+
+@pytest.mark.parametrize("name", ON_SIGNALS)
+def test_a_result_made_without_autograd_may_join_a_graph_in_place(name):
+    signal, found = torch.randn(4, 40_000), []
+    for x in njt.nested_tensor([signal], jagged_dim=2), signal[None]:
+        with torch.no_grad():
+            frozen = ON_SIGNALS[name](x)
+        scale = torch.tensor(2.0, requires_grad=True)
+        found += torch.autograd.grad(frozen.mul_(scale).square().mean(), scale)
+    assert_close(*found, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_results_can_be_viewed_whatever_the_order_of_the_input(grad):
+    signals = [torch.randn(4, n, requires_grad=grad) for n in (9_000, 7_000)]
+    stacked = F.pad(njt.as_nested_tensor(signals).mT, (0, 0, 0, 2)).view(2, -1, 8)
+    assert_close(list(stacked.unbind()), [F.pad(x.T, (0, 0, 0, 2)).view(-1, 8) for x in signals])
+
+    images = [torch.randn(*each, 4, requires_grad=grad) for each in [(90, 70), (64, 111)]]
+    pooled = F.adaptive_avg_pool2d(njt.as_nested_tensor(images).permute(0, 3, 1, 2), 3)
+    wanted = [F.adaptive_avg_pool2d(image.permute(2, 0, 1), 3).flatten() for image in images]
+    assert_close(pooled.view(2, -1), torch.stack(wanted))
+
+
 def test_only_large_sequences_on_the_cpu_take_the_loop():
     short, long = (njt.nested_tensor([torch.ones(n), torch.ones(n + 1)]) for n in (10, 100_000))
     assert large.loop_is_faster(long, 1) and not large.loop_is_faster(short, 1)

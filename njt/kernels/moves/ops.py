@@ -13,6 +13,7 @@ from torch.types import Number
 
 from njt._torch.functorch import forward_ad_is_active
 from njt._torch.symbolic import is_traced
+from njt.kernels.common.results import stays_channels_last, unviewed
 from njt.kernels.common.sizes import require
 from njt.kernels.common.vmap import vmap_by_looping
 from njt.kernels.define import TensorSpec, define_op, no_flops
@@ -37,17 +38,13 @@ def moves_of(sources: Tensor, steps: Tensor | int, targets: Tensor, counts: Tens
 
 
 def moved(data: Tensor, dim: int, moves: Tensor, size: int, fill: Number = 0) -> Tensor:
-    """A copy with `size` rows along `dim`, whose dims lie in memory in the order of `data`'s."""
-    shape, strides = data.shape, data.stride()
-    others = [at for at in range(data.ndim) if at != dim]
-    inner = [at for at in others if shape[at] > 1 and 0 < strides[at] < strides[dim]]
-    outer = [at for at in others if at not in inner]
-    inner.sort(key=lambda at: -strides[at])
-    order = [*outer, dim, *inner]
-    planes, features = ([shape[at] for at in dims] for dims in (outer, inner))
-    values = data.permute(order).reshape(prod(planes), shape[dim], prod(features))
+    """A copy with `size` rows along `dim`, which is contiguous or channels last."""
+    place = 0 if stays_channels_last(data, dim) else dim
+    data = data.movedim(dim, place)
+    planes, features = data.shape[:place], data.shape[place + 1 :]
+    values = data.reshape(prod(planes), data.shape[place], prod(features))
     result = _copy(values, moves, size, fill).view(*planes, size, *features)
-    return result.permute([order.index(at) for at in range(data.ndim)])
+    return unviewed(result.movedim(place, dim))
 
 
 def _meta(values: Tensor, moves: Tensor, rows: int, fill: Number = 0) -> TensorSpec:

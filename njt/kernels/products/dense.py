@@ -12,6 +12,7 @@ from torch.autograd.function import FunctionCtx
 from njt._torch.autograd import any_requires_grad, bare_apply
 from njt._torch.dispatch import reaches_kernel_unchanged
 from njt._torch.tensors import onednn_linear
+from njt.kernels.common.results import unviewed
 
 _PROCESSOR = torch.cpu.get_capabilities()
 ONEDNN_IS_FASTER = bool(
@@ -70,7 +71,7 @@ def _product(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
         result = _recorded(rows, matrix, bias)
     else:
         result = onednn_linear(rows, matrix.T, bias)
-    return result if x.ndim == 2 else result.view(*x.shape[:-1], -1)
+    return result if x.ndim == 2 else unviewed(result.view(*x.shape[:-1], -1))
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -17,6 +17,7 @@ from njt.core.autograd.link import wrap
 from njt.core.structure.layout import Layout
 from njt.core.tensor import JaggedTensor
 from njt.kernels.common import native
+from njt.kernels.common.results import stays_channels_last, unviewed
 from njt.ops.common.sequences import packed_sequences, sequences
 
 # Nanoseconds on a CPU for one turn of the loop: the views, the dense call and the copy. A call that
@@ -67,8 +68,8 @@ def on_each_sequence(dense: Callable, layout: Layout | None, *batches: JaggedTen
 def _joined(first: Tensor, rest: Iterator[Tensor], layout: Layout | None, count: int) -> Tensor:
     """Without autograd, each result is copied while it is in the cache, and is then freed."""
     if layout is None:
-        if first.requires_grad or not first.is_contiguous():
-            return torch.cat([first, *rest])
+        if first.requires_grad:
+            return torch.cat([first, *rest]).contiguous()
         batch = native.empty([count, *first.shape[1:]], first.dtype)
         for target, result in zip(batch.split(1), chain([first], rest)):
             target.copy_(result)
@@ -76,17 +77,17 @@ def _joined(first: Tensor, rest: Iterator[Tensor], layout: Layout | None, count:
     dim, shapes = layout.dim, zip(*(layout.ragged_at(d).length_list() for d in layout.dims))
     results = (_checked(own, layout, shape) for own, shape in zip(chain([first], rest), shapes))
     # As the dense op laid out its result, so that each copy goes straight through memory.
-    fixed = [d for d in range(1, first.ndim) if d not in layout.dims and first.shape[d] > 1]
-    place = 1 if all(first.stride(d) < first.stride(dim) for d in fixed) else dim
+    line = first if layout.grid is None else first.narrow(layout.minor_dim, 0, 1)
+    place = 1 if stays_channels_last(line, dim) else dim
     if first.requires_grad:
         cells = [_as_cells(result, layout).movedim(dim, place) for result in results]
-        return wrap(torch.cat(cells, place).movedim(place, dim), layout)
+        return wrap(torch.cat(cells, place).contiguous().movedim(place, dim), layout)
     shape = [1 if d in layout.dims else size for d, size in enumerate(first.shape) if d != dim]
     shape.insert(place, layout.total)
     data = native.empty(shape, first.dtype).movedim(place, dim)
     for target, result in zip(packed_sequences(data, layout), results):
         target.copy_(result[0])
-    return wrap(data, layout)
+    return wrap(unviewed(data), layout)
 
 
 def _checked(result: Tensor, layout: Layout, shape: tuple[int, ...]) -> Tensor:

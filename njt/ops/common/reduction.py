@@ -13,6 +13,7 @@ from njt.core.autograd.link import to_packed, wrap
 from njt.core.structure.ragged import Ragged
 from njt.core.structure.sizes import wrap_dims
 from njt.core.tensor import JaggedTensor
+from njt.kernels.common.results import unviewed
 from njt.kernels.segments import segment_reduce
 from njt.ops.common.dims import AlongRaggedDim, as_one_feature, packed_to_rows
 
@@ -88,7 +89,8 @@ def _without_transposing(per_segment: SegmentReduction, rows: Tensor, segments: 
     if (flat := as_one_feature(rows, segments)) is None:
         return per_segment(rows, segments)
     shape = *rows.shape[1:], segments.count
-    return _each(per_segment(*flat), lambda out: out.view(shape).movedim(-1, 0).contiguous())
+    results = per_segment(*flat)
+    return _each(results, lambda out: unviewed(out.view(shape).movedim(-1, 0).contiguous()))
 
 
 def _require_elements(x: JaggedTensor, ragged_dims: list[int]) -> None:

@@ -12,6 +12,7 @@ from njt.core.rules import Op, name_of, rule
 from njt.core.structure.layout import Layout
 from njt.core.structure.sizes import Size, depends_on_data, guard_or_false
 from njt.core.tensor import JaggedTensor
+from njt.kernels.common.results import unviewed
 from njt.kernels.images import image_conv
 from njt.kernels.products.dense import linear, pays_off
 from njt.ops.common.dims import cells_to_rows, rows_to_cells
@@ -198,7 +199,8 @@ def _convolve_tiles(
     )
     if is_pointwise and _is_a_large_linear_layer(data, weight, bias, result):
         rows = cells_to_rows(*to_packed(x[:, :, :: strides[0], :: strides[1]]))  # type: ignore[arg-type]
-        return wrap(rows_to_cells(linear(rows, weight.flatten(1), bias), result), result)
+        cells = rows_to_cells(linear(rows, weight.flatten(1), bias), result)
+        return wrap(unviewed(cells), result)
     if set(windows.values()) == {Window(1, 1, 0, 0)} and guard_or_false(layout.total > 0):
         return wrap(dense(data), result)  # each cell is on its own
     if groups == 1:
