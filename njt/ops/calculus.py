@@ -10,6 +10,7 @@ from njt.core.rules import Op, name_of, rule
 from njt.core.structure.sizes import wrap_dim
 from njt.core.tensor import JaggedTensor
 from njt.kernels.common.dtypes import autocast_takes_whole
+from njt.kernels.moves import suits_moves
 from njt.ops.common.dims import dims_within_sequences, is_feature, on_features
 from njt.ops.common.indexing.coordinates import coordinates_of, flat_index
 from njt.ops.common.indexing.slices import slice_view
@@ -38,7 +39,11 @@ def _diff(
 
 def _differences(x: JaggedTensor, dim: int) -> JaggedTensor:
     later, layout = to_packed(slice_view(x, dim, slice(1, None)))
-    earlier = buffer_of(x).index_select(layout.dim, flat_index(x._layout, coordinates_of(layout)))
+    if suits_moves(later):
+        earlier = to_packed(slice_view(x, dim, slice(-1)))[0]
+    else:  # a graph could not know that two slices have the same lengths
+        rows = flat_index(x._layout, coordinates_of(layout))
+        earlier = buffer_of(x).index_select(layout.dim, rows)
     return wrap(later ^ earlier if x.dtype is torch.bool else later - earlier, layout)
 
 

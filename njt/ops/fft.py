@@ -42,5 +42,10 @@ def _along_several(
 def _shift(op: Op, x: JaggedTensor, dim: Any = None) -> Tensor:
     sign = 1 if name_of(op) == "fft_ifftshift" else -1
     for each in dims_within_sequences(x, dim):
-        x = remapped(x, each, lambda position, length: (position + sign * (length // 2)) % length)
+        x = remapped(
+            x,
+            each,
+            lambda position, length: (position + sign * (length // 2)) % length,
+            breaks=lambda length: [-sign * (length // 2) % length],
+        )
     return x

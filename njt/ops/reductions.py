@@ -92,7 +92,10 @@ def _ignoring_nan(
             / segment_sum((~missing).long(), segments)
         ).to(present.dtype)
 
-    return reduce_dims(x, dim, keepdim, lambda t, dims: op(t, dims, True, dtype=dtype), per_segment)
+    def dense(data: Tensor, dims: list[int]) -> Tensor:
+        return op(data, dims, True, dtype=dtype)
+
+    return reduce_dims(x, dim, keepdim, dense, per_segment, excess=1)
 
 
 @rule("count_nonzero")
@@ -110,7 +113,7 @@ def _any_or_all(op: Op, x: JaggedTensor, dim: Any = None, keepdim: bool = False)
         found = segment_reduce(rows != 0, segments.offsets, how)
         return found.to(torch.uint8) if rows.dtype is torch.uint8 else found
 
-    return reduce_dims(x, dim, keepdim, lambda t, dims: op(t, dims, True), per_segment)
+    return reduce_dims(x, dim, keepdim, lambda t, dims: op(t, dims, True), per_segment, excess=1)
 
 
 @rule("hash_tensor")
@@ -126,7 +129,7 @@ def _hash(op: Op, x: JaggedTensor, dim: Any = None, *, keepdim: bool = False, mo
     def dense(data: Tensor, dims: list[int]) -> Tensor:
         return torch.hash_tensor(data, dims, keepdim=True, mode=mode)
 
-    return reduce_dims(x, dim, keepdim, dense, per_segment, needs_elements=True)
+    return reduce_dims(x, dim, keepdim, dense, per_segment, needs_elements=True, excess=300)
 
 
 # Extrema

@@ -16,9 +16,10 @@ from tests.support.alone import gradients_of
 
 FAMILIES = {
     "moves": "nn.conv nn.padding nn.pooling nn.normalization nn.softmax shapes.cat shapes.flip "
-    "shapes.unfold indexing.getitem reductions scans sorting stft",
+    "shapes.unfold indexing.getitem calculus fft reductions scans sorting stft",
     "loop": "nn.conv nn.pooling nn.adaptive_pooling nn.upsampling nn.normalization nn.shuffle "
-    "nn.fold shapes.cat linalg.cdist sorting stft",
+    "nn.fold shapes.cat linalg.cdist linalg.diagonal indexing.gather indexing.masked_select "
+    "reductions sorting stft",
 }
 
 
@@ -128,3 +129,20 @@ def test_moves_pass_through_vmap_and_dispatch_modes():
     assert_close(torch.vmap(flipped)(values), wanted)
     with FlopCounterMode(display=False):
         assert_close(flipped(values[0]), wanted[0])
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_large_pointwise_results_match_dense(is_transposed):
+    sequences, row = [torch.randn(n, 512) for n in (1500, 700)], torch.randn(512)
+    sequences[0][0, :3] = torch.tensor([torch.nan, -torch.inf, -0.0])
+
+    def calls(x):
+        x, other = (x.mT, row[:, None]) if is_transposed else (x, row)
+        yield from (x + other, other * x, 2 * x, 1 + x, 1 - x, x - x, x / other, other / x, x / 3)
+        yield from (x.exp(), x.tanh(), torch.sigmoid(x), x.relu(), F.relu(x), F.silu(x), F.gelu(x))
+        yield from (F.gelu(x, approximate="tanh"), torch.add(x, other, alpha=2), x * other.double())
+        yield from (x.long() / 2, x * 1j, x.bfloat16() * 0.1, x.unsqueeze(1) * torch.ones(2, 1, 1))
+
+    alone = [calls(sequence[None]) for sequence in sequences]
+    for found, *wanted in zip(calls(njt.nested_tensor(sequences)), *alone, strict=True):
+        assert_close(list(found.unbind()), [own[0] for own in wanted], equal_nan=True)

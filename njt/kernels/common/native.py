@@ -16,7 +16,7 @@ FLOATING_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 # The order is that of DType in csrc/runtime/array.h.
 _DTYPE_CODES = {dtype: code for code, dtype in enumerate((*FLOATING_DTYPES, torch.int64))}
 _OTHER_DTYPE = len(_DTYPE_CODES)
-_HUGE_PAGE_THRESHOLD = 4 << 20
+HUGE_PAGE_THRESHOLD = 4 << 20
 
 _enabled = False
 _unreported_failure: Exception | None = None
@@ -65,8 +65,12 @@ def array(tensor: torch.Tensor | None) -> tuple[int, int, tuple[int, ...], tuple
 
 def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """An output for a C++ kernel. A large one asks for huge pages, which fault in far faster."""
-    tensor = torch.empty(shape, dtype=dtype, device="cpu")
-    if _loaded and tensor.nbytes >= _HUGE_PAGE_THRESHOLD:
+    return advised(torch.empty(shape, dtype=dtype, device="cpu"))
+
+
+def advised(tensor: torch.Tensor) -> torch.Tensor:
+    """A new CPU tensor that nothing has written to yet, in huge pages if it is large."""
+    if _loaded and tensor.nbytes >= HUGE_PAGE_THRESHOLD:
         C.advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
     return tensor
 

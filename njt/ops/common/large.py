@@ -18,6 +18,7 @@ from njt.core.structure.layout import Layout
 from njt.core.tensor import JaggedTensor
 from njt.kernels.common import native
 from njt.kernels.common.results import stays_channels_last, unviewed
+from njt.ops.common.fallback import naming_sequence
 from njt.ops.common.sequences import packed_sequences, sequences
 
 # Nanoseconds on a CPU for one turn of the loop: the views, the dense call and the copy. A call that
@@ -49,6 +50,19 @@ def loop_is_faster(
     return not (functorch_is_active() or forward_ad_is_active())
 
 
+def line_up(x: Tensor, *others: object) -> bool:
+    """Whether all are batches of as many sequences, none empty, ragged in the same dims."""
+    if not isinstance(x, JaggedTensor) or x._layout.ragged.traced:
+        return False
+    return all(
+        type(other) is JaggedTensor
+        and (other.ndim, other._layout.dims, len(other)) == (x.ndim, x._layout.dims, len(x))
+        and other._data.is_cpu
+        and not other._layout.blocks.may_have_empty
+        for other in others
+    )
+
+
 def _outweighs(on_elements: float, on_calls: int) -> bool:
     return on_elements >= on_calls > 0
 
@@ -58,11 +72,18 @@ def on_each_sequence(dense: Callable, layout: Layout | None, *batches: JaggedTen
 
     With no layout they all have one shape, and make a dense batch. A tuple gives a tuple.
     """
-    results = (dense(*(own[None] for own in parts)) for parts in zip(*map(sequences, batches)))
+    results = _results(dense, batches)
     first, count = next(results), len(batches[0])
     if isinstance(first, Tensor):
         return _joined(first, results, layout, count)
     return tuple(_joined(own, iter(rest), layout, count) for own, *rest in zip(first, *results))  # type: ignore[return-value]
+
+
+def _results(dense: Callable, batches: tuple[JaggedTensor, ...]) -> Iterator[Tensor]:
+    for at, parts in enumerate(zip(*map(sequences, batches), strict=True)):
+        with naming_sequence(at):
+            result = dense(*(own[None] for own in parts))
+        yield result
 
 
 def _joined(first: Tensor, rest: Iterator[Tensor], layout: Layout | None, count: int) -> Tensor:

@@ -10,6 +10,7 @@ from njt.core.rules import ELEMENTWISE_RULES, Op
 from njt.core.tensor import JaggedTensor
 from njt.core.views.mutation import mutate
 from njt.ops.common.broadcasting import align, broadcast, expand_unit_lengths
+from njt.ops.common.huge_pages import in_huge_pages, is_huge
 
 
 def pointwise(op: Op, *args: Any, **kwargs: Any) -> Tensor:
@@ -18,20 +19,26 @@ def pointwise(op: Op, *args: Any, **kwargs: Any) -> Tensor:
         if len(args) <= 2 and type(x := args[0]) is JaggedTensor and (layout := x._layout).is_plain:
             data, last = buffer_of(x), args[-1]
             if len(args) == 1:
-                result = op(data)
+                result = in_huge_pages(op, data)(data) if is_huge(data) else op(data)
                 return x if result is data else wrap(result, layout)
             if (
                 type(last) is JaggedTensor
                 and last._layout is layout
                 and last._data.ndim == data.ndim
             ):
-                return wrap(op(data, buffer_of(last)), layout)
+                other = buffer_of(last)
+                op = in_huge_pages(op, data, other) if is_huge(data) else op
+                return wrap(op(data, other), layout)
         dense, layout = broadcast(args)
+        if is_huge(dense[0]) or is_huge(dense[-1]):
+            op = in_huge_pages(op, *dense)
         result = op(*dense)
     elif kwargs.get("inplace"):
         return in_place(op, *args, **kwargs)
     else:
         dense, layout = broadcast((*args, *kwargs.values()))
+        if is_huge(dense[0]) and kwargs.keys() <= {"inplace", "approximate"}:
+            op = in_huge_pages(op, *dense[: len(args)])
         result = op(*dense[: len(args)], **dict(zip(kwargs, dense[len(args) :])))
     if result is NotImplemented:  # an operator, given something that is no number
         return result

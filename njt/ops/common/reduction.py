@@ -16,6 +16,7 @@ from njt.core.tensor import JaggedTensor
 from njt.kernels.common.results import unviewed
 from njt.kernels.segments import segment_reduce
 from njt.ops.common.dims import AlongRaggedDim, as_one_feature, packed_to_rows
+from njt.ops.common.large import loop_is_faster, on_each_sequence
 
 # Takes the packed values and the dims, and keeps them with size 1.
 DenseReduction = Callable[[Tensor, list[int]], Any]
@@ -37,8 +38,12 @@ def reduce_dims(
     dense: DenseReduction,
     per_segment: SegmentReduction,
     needs_elements: bool = False,
+    excess: float = 0,
 ) -> Any:
-    """Reduce `x`, by `dense` unless the lengths matter. Either function may return a tuple."""
+    """Reduce `x`, by `dense` unless the lengths matter. Either function may return a tuple.
+
+    `excess` is that of `loop_is_faster`, for a `per_segment` that takes several passes.
+    """
     layout, dims = x._layout, chosen_dims(x, dim)
     ragged_dims = [dim for dim in layout.dims if dim in dims]
     if dims[0] == 0 and len(ragged_dims) < len(layout.dims):
@@ -60,6 +65,9 @@ def reduce_dims(
 
     if needs_elements:
         _require_elements(x, ragged_dims)
+    if excess and len(ragged_dims) == len(layout.dims) and loop_is_faster(x, excess):
+        results = on_each_sequence(lambda own: dense(own, dims), None, x)
+        return _each(results, lambda out: out if keepdim else out.squeeze(dims))
     if len(ragged_dims) == 2:
         data, layout = to_packed(x)
         rows, segments = packed_to_rows(data, layout.dim), layout.blocks

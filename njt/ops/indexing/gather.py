@@ -24,6 +24,7 @@ from njt.ops.common.indexing.coordinates import (
     look_up,
 )
 from njt.ops.common.indexing.indices import as_positions, in_range, on_device, require_positions
+from njt.ops.common.large import LIGHT_CALL, line_up, loop_is_faster, on_each_sequence
 from njt.ops.common.layouts import parts_of
 
 _LITTLE = 8
@@ -217,7 +218,18 @@ def _gathered(x: Tensor, dim: int, indices: Tensor, broadcasts: bool) -> Tensor:
 def _gather(op: Op, x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Tensor:
     if sparse_grad:
         raise RuntimeError("the gradient cannot be sparse")
-    return _gathered(x, _inner_dim(dim, x), index, broadcasts=False)
+    dim = _inner_dim(dim, x)
+    if _loop_is_faster(x, index):
+        layout = index._layout.packed  # type: ignore[attr-defined]
+        return on_each_sequence(lambda own, at: own.gather(dim, at), layout, x, index)  # type: ignore[arg-type]
+    return _gathered(x, dim, index, broadcasts=False)
+
+
+def _loop_is_faster(x: Tensor, index: Tensor, *others: Tensor) -> bool:
+    """The packed route makes a flat index for each element, unless the index is only expanded."""
+    if not (loop_is_faster(index, 4, 2 * LIGHT_CALL) and line_up(index, x, *others)):
+        return False
+    return index.dtype is torch.int64 and 0 not in buffer_of(index).stride()[1:]  # type: ignore[arg-type]
 
 
 @rule("take_along_dim")
@@ -249,6 +261,12 @@ def _part_under(index: _Operand, src: Tensor) -> Tensor:
 def _scatter(op: Op, x: Tensor, dim: int, index: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     name, dim = name_of(op), _inner_dim(dim, x)
     src, *args = args or (kwargs.pop("src" if "src" in kwargs else "value"),)  # type: ignore[assignment]
+    if not name.endswith("_") and isinstance(src, Tensor) and _loop_is_faster(x, index, src):
+
+        def dense(own: Tensor, at: Tensor, values: Tensor) -> Tensor:
+            return op(own, dim, at, values, *args, **kwargs)
+
+        return on_each_sequence(dense, x._layout.packed, x, index, src)  # type: ignore[attr-defined, arg-type]
     in_memory = name.endswith("_") and _touches_little(x, index) and 0 not in x.stride()[1:]
     is_copied = name.endswith("_") and not in_memory  # backward may need x as it was
     target, indices = _Operand(x.clone() if is_copied else x, in_memory), _Operand(index)

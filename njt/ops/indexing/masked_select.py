@@ -15,6 +15,7 @@ from njt.core.structure.validation import readable
 from njt.core.tensor import JaggedTensor
 from njt.core.views.mutation import mutate
 from njt.ops.common.indexing.coordinates import look_up, nonzero_coordinates
+from njt.ops.common.large import line_up, loop_is_faster, on_each_sequence
 
 
 @rule("nonzero argwhere")
@@ -49,7 +50,10 @@ def _masked_scatter(op: Op, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     if source.dtype is not x.dtype:
         raise RuntimeError(f"source must have the dtype {x.dtype}, got {source.dtype}")
     if not name_of(op).endswith("_"):
-        x = torch.broadcast_tensors(x, mask)[0].clone()
+        x, mask = torch.broadcast_tensors(x, mask)
+        if loop_is_faster(x, 10) and line_up(x, mask, source):
+            return on_each_sequence(op, x._layout.packed, x, mask, source)  # type: ignore[attr-defined, arg-type]
+        x = x.clone()
     if not isinstance(x, JaggedTensor):
         raise RuntimeError("a dense tensor cannot take a jagged mask or source")
     mask = mask[(*[None] * (x.ndim - mask.ndim), ...)].expand_as(x)

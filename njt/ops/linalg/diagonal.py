@@ -15,6 +15,7 @@ from njt.core.views.mutation import mutate, view_of
 from njt.kernels.common.indexing import copy_to_rows_
 from njt.ops.common.indexing.coordinates import coordinates_of, element_coordinates, flat_index
 from njt.ops.common.indexing.slices import through_rows
+from njt.ops.common.large import loop_is_faster, on_each_sequence
 from njt.ops.common.layouts import layout_of, require_shape_of
 
 _NOT_THE_BATCH_DIM = "the batch dim cannot be a dim of the matrices"
@@ -33,6 +34,8 @@ def _triangle(op: Op, x: JaggedTensor, diagonal: Size = 0) -> Tensor:
 
     if name.endswith("_"):
         return mutate(x, lambda data: data.masked_fill_(outside(data), 0))
+    if loop_is_faster(x, 1 if layout.grid is None else 8):
+        return on_each_sequence(lambda own: op(own, diagonal), layout, x)
     data = to_packed(x)[0]
     return wrap(data.masked_fill(outside(data), 0), layout)
 

@@ -43,7 +43,9 @@ def _adaptive_pool(op: Op, x: JaggedTensor, output_size: Any, return_indices: bo
     sizes = per_dim(output_size, len(dims))
     is_global = all(type(size) is int and size == 1 for size in sizes)
     gives_a_dense_batch = min(layout.dims) in dims and all(type(size) is int for size in sizes)
-    if gives_a_dense_batch and loop_is_faster(x, 0.3 if is_global and not is_max else 4):
+    if gives_a_dense_batch and loop_is_faster(
+        x, 0.3 if is_global and not is_max else 4 * len(dims)
+    ):
         return on_each_sequence(lambda own: op(own, output_size), None, x)
     if layout.grid is not None and not is_max and min(layout.dims) in dims and is_global:
         for dim in layout.dims:

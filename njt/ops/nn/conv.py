@@ -154,7 +154,8 @@ def _loop_is_faster(x: JaggedTensor, weight: Tensor, outputs: Size, excess: floa
     """The packed routes copy the input and the result. A loop rearranges the weight each time."""
     if x._layout.ragged.traced:
         return False
-    elements = x._layout.total * x._data.shape[1] + outputs * weight.shape[0]
+    across = prod(size for dim, size in enumerate(x._data.shape[2:], 2) if dim != x._layout.dim)
+    elements = (x._layout.total * x._data.shape[1] + outputs * weight.shape[0]) * across
     return loop_is_faster(x, excess, HEAVY_CALL + weight.numel(), elements)
 
 

@@ -29,6 +29,12 @@ def _options(*options: Any) -> tuple[list[int], ...]:
     return sizes, dilations, paddings, strides
 
 
+def _lengths_of(x: JaggedTensor, dim: int) -> Ragged:
+    if dim in x._layout.dims:
+        return x._layout.ragged_at(dim)
+    return Ragged.uniform(len(x), x.size(dim), x.device)
+
+
 @rule("F.unfold im2col")
 def _patches(
     op: Op, x: JaggedTensor, kernel_size: Any, dilation: Any = 1, padding: Any = 0, stride: Any = 1
@@ -40,8 +46,9 @@ def _patches(
         dim: Window(apart * (size - 1) + 1, step, width, width)
         for dim, size, apart, width, step in zip((2, 3), sizes, dilations, paddings, strides)
     }
-    if x._layout.grid is not None and loop_is_faster(x, 4):
-        result = Layout(windowed(x._layout, windows).blocks, 2)
+    if loop_is_faster(x, 4 if x._layout.grid is not None else 10):
+        sides = {dim: _lengths_of(x, dim) for dim in windows}
+        result = Layout(windowed(layout_of(sides), windows).blocks, 2)
         return on_each_sequence(lambda own: op(own, sizes, dilations, paddings, strides), result, x)
     data, layout = ragged_in(x, (2, 3))
     tiles = tiles_for(layout, windows)
@@ -88,6 +95,13 @@ def _fold(
         ),
         "the number of patches must fit output_size",
     )
+    if loop_is_faster(x, 15):
+        shapes = zip(heights.length_list(), widths.length_list())
+
+        def dense(own: Tensor) -> Tensor:
+            return op(own, next(shapes), sizes, dilations, paddings, strides)
+
+        return on_each_sequence(dense, layout_of({2: heights, 3: widths}), x)
     images, columns = (
         layout_of({2: heights, 3: widths}),
         look_up(steps(1, widths.lengths), patches.ids),

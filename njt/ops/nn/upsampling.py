@@ -65,16 +65,20 @@ def _interpolate(op: Op, x: JaggedTensor, **options: Any) -> Tensor:
         if size is not None and any(isinstance(own, Ragged) for own in sizes):
             raise RuntimeError(_WIDTH_ONE)
         return run_per_sequence(op, (x,), options)
-    if (result := _resized_in_a_loop(op, x, sizes, options)) is not None:
+
+    def dense(image: Tensor, shape: tuple[int, ...]) -> Tensor:
+        return op(image, **options | {"size": None if size is None else shape})
+
+    if (result := _resized_in_a_loop(dense, x, sizes, mode)) is not None:
         return result
     if options["recompute_scale_factor"]:
         factors = [None] * len(factors)
     return _resized(x, sizes, factors, mode, bool(options["align_corners"]), options["antialias"])
 
 
-def _resized_in_a_loop(op: Op, x: JaggedTensor, sizes: list, options: dict) -> Tensor | None:
+def _resized_in_a_loop(dense: Op, x: JaggedTensor, sizes: list, mode: str) -> Tensor | None:
     """The packed route gathers each tap of each dim, so even small images gain from a loop."""
-    excess = 3 if options["mode"] in _NEAREST else 10
+    excess = 4 if mode in _NEAREST else 30 if mode == "bicubic" else 15
     if not loop_is_faster(x, excess * len(sizes), 2 * LIGHT_CALL):
         return None
     raggeds = {dim: size for dim, size in enumerate(sizes, 2) if isinstance(size, Ragged)}
@@ -82,11 +86,8 @@ def _resized_in_a_loop(op: Op, x: JaggedTensor, sizes: list, options: dict) -> T
         return None  # the packed route says what is wrong
     lengths = [n.length_list() if isinstance(n, Ragged) else [n] * len(x) for n in sizes]
     shapes = zip(*lengths)
-
-    def dense(image: Tensor) -> Tensor:
-        return op(image, **options | {"size": None if options["size"] is None else next(shapes)})
-
-    return on_each_sequence(dense, layout_of(raggeds) if raggeds else None, x)
+    layout = layout_of(raggeds) if raggeds else None
+    return on_each_sequence(lambda image: dense(image, next(shapes)), layout, x)
 
 
 def _has_width_one(x: JaggedTensor, width: Size | Ragged) -> bool:
@@ -181,6 +182,12 @@ def _upsample(op: Op, x: Any, output_size: Any, *args: Any, **kwargs: Any) -> Te
     if not isinstance(factors, Sequence):
         factors = [options.get(name) for name in scales]
     sizes = _sizes(x, output_size, factors)
+
+    def dense(image: Tensor, shape: tuple[int, ...]) -> Tensor:
+        return op(image, None if output_size is None else shape, *args, **kwargs)
+
+    if (result := _resized_in_a_loop(dense, x, sizes, mode)) is not None:
+        return result
     return _resized(x, sizes, per_dim(factors, count), mode, options.get("align_corners", False))
 
 
