@@ -56,8 +56,9 @@ def models(device: str, name: str = NAME, kind: str = "AutoModel") -> dict[str, 
 
 
 def embed(model: Any, batch: Batch) -> Tensor:
-    mask = batch["attention_mask"].unsqueeze(-1)
-    return F.normalize((model(**batch).last_hidden_state * mask).sum(1) / mask.sum(1))
+    states = model(**batch).last_hidden_state  # an engine may drop columns that are all padding
+    mask = batch["attention_mask"][:, : states.shape[1], None]
+    return F.normalize((states * mask).sum(1) / mask.sum(1))
 
 
 def compare(

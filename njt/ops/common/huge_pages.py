@@ -26,23 +26,20 @@ def _silu(x: Tensor, *, out: Tensor, inplace: bool = False) -> Tensor:
     return torch.ops.aten.silu.out(x, out=out)
 
 
-# The form with `out=` of each op whose result has the dtype of its floating operands.
-_WITH_OUT: dict[Callable, Callable] = {
-    op: with_out
-    for with_out, *ops in (
-        (torch.add, torch.add, Tensor.add, Tensor.__add__, Tensor.__radd__),
-        (torch.sub, torch.sub, Tensor.sub, Tensor.__sub__),
-        (torch.mul, torch.mul, Tensor.mul, Tensor.__mul__, Tensor.__rmul__),
-        (torch.div, torch.div, Tensor.div, Tensor.__truediv__),
-        (torch.exp, torch.exp, Tensor.exp),
-        (torch.sigmoid, torch.sigmoid, Tensor.sigmoid),
-        (torch.tanh, torch.tanh, Tensor.tanh),
-        (_relu, torch.relu, Tensor.relu, F.relu),
-        (_silu, F.silu),
-        (F.gelu, F.gelu),
-    )
-    for op in ops
-}
+# A function that takes `out=`, then the ops that it computes. They keep a floating dtype.
+_FORMS: list[tuple[Callable, ...]] = [
+    (torch.add, torch.add, Tensor.add, Tensor.__add__, Tensor.__radd__),
+    (torch.sub, torch.sub, Tensor.sub, Tensor.__sub__),
+    (torch.mul, torch.mul, Tensor.mul, Tensor.__mul__, Tensor.__rmul__),
+    (torch.div, torch.div, Tensor.div, Tensor.__truediv__),
+    (torch.exp, torch.exp, Tensor.exp),
+    (torch.sigmoid, torch.sigmoid, Tensor.sigmoid),
+    (torch.tanh, torch.tanh, Tensor.tanh),
+    (_relu, torch.relu, Tensor.relu, F.relu),
+    (_silu, F.silu),
+    (F.gelu, F.gelu),
+]
+_WITH_OUT = {op: with_out for with_out, *ops in _FORMS for op in ops}
 
 
 def in_huge_pages(op: Callable, *args: object) -> Callable:

@@ -76,7 +76,7 @@ def on_each_sequence(dense: Callable, layout: Layout | None, *batches: JaggedTen
     first, count = next(results), len(batches[0])
     if isinstance(first, Tensor):
         return _joined(first, results, layout, count)
-    return tuple(_joined(own, iter(rest), layout, count) for own, *rest in zip(first, *results))  # type: ignore[return-value]
+    return tuple(_joined(own, iter(rest), layout, count) for own, *rest in zip(first, *results))
 
 
 def _results(dense: Callable, batches: tuple[JaggedTensor, ...]) -> Iterator[Tensor]:
