@@ -124,7 +124,8 @@ def _step(scope: Scope, run: Callable[[], Argument], *, is_open: bool) -> Argume
         if thread.active is scope:
             scope.scripts.check()
         if thread.active is not scope or (
-            type(result) is JaggedTensor and not torch.is_grad_enabled() and not scope.totals_in
+            type(result) is JaggedTensor
+            and not (torch.is_grad_enabled() or scope.totals_in or scope.read)
         ):
             return result
         if inspect.isawaitable(result) or inspect.isasyncgen(result):

@@ -82,6 +82,7 @@ def _on_shared_tensors(scope: ScopeState, call: Call) -> Argument:
     if scope.taken_apart:
         with contextlib.suppress(Declined):
             return loops.join(call)
+        scope.note_a_call(None)
     targets = _targets(call)
     if targets:
         return _changing(scope, targets, lambda _: call.op(*call.args, **call.kwargs), call)

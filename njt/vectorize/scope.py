@@ -34,7 +34,15 @@ from njt.vectorize.state import Current, ScopeState
 from njt.vectorize.values.base import ScopedTensor, data_of
 from njt.vectorize.values.batch_total import BatchTotal
 from njt.vectorize.values.count import batch_value
-from njt.vectorize.values.per_sequence import FIRST, PerSequence, for_the_caller, is_tokens, rows
+from njt.vectorize.values.length import is_literally
+from njt.vectorize.values.per_sequence import (
+    FIRST,
+    PerSequence,
+    differs,
+    for_the_caller,
+    is_tokens,
+    rows,
+)
 
 # Their dense results have a row for each sequence.
 _GIVE_ROWS = frozenset("lengths padding_mask to_padded_tensor map reduce".split())
@@ -163,7 +171,11 @@ class Scope(ScopeState, TorchFunctionMode):
     def returned(self, value: Argument) -> Argument:
         """As `ordinary`, for a result. Flattened tokens go on remembering their batch."""
         is_used_inside = type(value) is PerSequence and value.is_read
+        if self.read and differs(value):
+            self.require_no_number_collected()
         result = self.ordinary(value)
+        if self._is_of_one_slice(value) and result.ndim > value.ndim:
+            return result[0]
         if is_used_inside and type(result) is Tensor and value.scope is self and not self.totals_in:
             with self.reopened():
                 dense = value.on_the_gradient_s_path()
@@ -177,6 +189,12 @@ class Scope(ScopeState, TorchFunctionMode):
                 result = flat_tokens(result, lambda: ragged, ragged.count)
             vars(result)["_is_a_side_branch"] = is_used_inside
         return result
+
+    def _is_of_one_slice(self, value: Argument) -> bool:
+        """Such as `x[i : i + 1][0]`. It is no value for each sequence of the caller's batch."""
+        is_of_one = type(value) is PerSequence and value.axis is None
+        is_of_one = is_of_one and is_literally(value.count, 1)
+        return is_of_one and any(type(count) is int and count > 1 for count in self.counts)
 
     def call_njt(self, function: Callable[..., Argument], args: tuple, kwargs: dict) -> Argument:
         """Calls one of njt's own functions or methods, which take ordinary batches."""

@@ -98,6 +98,8 @@ def _returnable(result: Argument) -> Argument:
         for x in leaves_of(result, opens_objects=True):
             if type(x) is BatchTotal and not scope.is_group:
                 x.after_its_call()
+            if scope.read and differs(x):
+                scope.require_no_number_collected()
     scope.require_no_length_lost()
     return result
 

@@ -6,7 +6,7 @@ import collections
 import contextlib
 import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -16,6 +16,7 @@ from njt._torch.autograd import next_node_number, saved_tensors_hooks
 from njt._torch.callers import places_further_out
 from njt.core.scope import thread
 from njt.core.structure.sizes import Size
+from njt.vectorize.readings import Readings
 from njt.vectorize.scripts import ScriptWatch
 
 if TYPE_CHECKING:
@@ -94,7 +95,7 @@ class ScopeState:
         self.reads_as_alone = False  # `x.max()` or `x[0]` gave each sequence its own
         self.has_read_the_first = False  # it was `x[0]`
         self.taken_apart: set[int] = set()  # the sizes of the batches that Python has looped over
-        self.read: dict[int, set[int]] = {}  # by those, the sequences whose lengths it has seen
+        self.read: dict[int, Readings] = {}  # by those
         self.has_unnamed_rows = False  # so a dim of B rows may be the batch dim, or not
         self.counts: list[Size] = []  # of the batches that sequences were taken from or put in
         self.is_reordered = False  # two of those are equally large, so the count tells nothing
@@ -110,10 +111,25 @@ class ScopeState:
     def note_a_question(self, size: Argument, other: Argument) -> None:
         """Python compares a size with `other`, or with None takes its value."""
 
-    def note_a_read(self, owner: Owner) -> None:
-        """Python gets plain numbers from one sequence, which may tell its length."""
+    def note_sizes_read(self, owner: Owner, sizes: Sequence[int]) -> None:
+        """Python gets the shape of a tensor of one sequence, which may tell its length."""
         if any(not _has_equal_lengths(batch) for batch in owner.batches):
-            self.read.setdefault(owner.count, set()).add(owner.index)
+            self.note_a_read(owner, sizes)
+
+    def note_a_read(
+        self, owner: Owner, numbers: Sequence[object], is_a_branch: bool = False
+    ) -> None:
+        readings = self.read.setdefault(owner.count, Readings(owner.count))
+        readings.note_a_read(owner.index, numbers, is_a_branch)
+
+    def note_a_call(self, owner: Owner | None) -> None:
+        for count, readings in self.read.items():
+            readings.note_a_call(owner.index if owner and owner.count == count else None)
+
+    def note_a_batch(self, count: int) -> None:
+        """What a loop has computed is stacked, or is written back."""
+        if count in self.read:
+            self.read[count].note_a_batch()
 
     def size_for_vmap(self, length: Length) -> int:
         """It needs a plain int. This one is no size, so any use of it as one raises."""
@@ -131,13 +147,8 @@ class ScopeState:
 
     def require_no_length_lost(self) -> None:
         """When the code has run. It may have used a length in a way that no call has shown."""
-        for count, read in self.read.items():
-            if len(read) < count:
-                raise RuntimeError(
-                    f"njt.vectorize: Python read the sizes or values of sequence {min(read)}, but "
-                    f"not of sequence {min(set(range(count)) - read)}, so one length could pass "
-                    "for all. Take the length from x.shape, or pass split=True"
-                )
+        for readings in self.read.values():
+            readings.require_all_were_read()
         # A size equals no plain int as a key. That suits a cache, but not a table of cases.
         self.lengths.clear()
         self.just_hashed.clear()
@@ -148,6 +159,11 @@ class ScopeState:
                 "njt.vectorize: a length was looked up in a set or dict, where it equals no int. "
                 "Compare it with ==, or pass split=True"
             )
+
+    def require_no_number_collected(self) -> None:
+        """When something is returned for each sequence."""
+        for readings in self.read.values():
+            readings.require_none_was_collected()
 
     def note_cache_misses(self) -> None:
         """A call that hashes a size and then runs a function is a cache, such as `lru_cache`."""

@@ -112,6 +112,14 @@ def up_to_a_count(x):
         lambda x: torch.stack([x[i] * 2 for i in numpy.arange(len(x))]),
         lambda x: torch.stack([x.select(0, i) for i in range(len(x))]),
         lambda x: x + torch.stack([torch.from_numpy(r.numpy().cumsum(0)) for r in x.detach()]),
+        lambda x: x / torch.tensor([len(row) for row in x])[:, None, None],
+        lambda x: x / x.new_tensor([row.max().item() for row in x.detach()])[:, None, None],
+        lambda x: x * torch.cat([torch.arange(len(row)) for row in x]).view(*x.shape[:2], 1),
+        lambda x: pad_sequence([torch.arange(len(row) * 1.0) for row in x], True).mean(1),
+        lambda x: torch.stack([row[:3] if len(row) > 3 else row for row in x]),
+        lambda x: torch.stack([row if row.sum() > 0 else -row for row in x]),
+        lambda x: torch.stack([x[i : i + 1].mean(1)[0] for i in range(len(x))]),
+        lambda x: x * all(row.isfinite().all() for row in x),
         lambda x: sum(x + x[0] * step for step in range(2)),  # a constant 0 is each sequence
     ],
 )
@@ -158,6 +166,19 @@ def against_the_first(x):
     return torch.stack([row - first for row in x])
 
 
+def with_a_state_that_goes_on(x):
+    state, rows = torch.zeros(4), []
+    for row in x:
+        state = state + row.mean(0)
+        rows.append(state)
+    return torch.stack(rows)
+
+
+def padded_by_hand(x):
+    longest = max(len(row) for row in x)
+    return torch.stack([F.pad(row, (0, 0, 0, longest - len(row))) for row in x]).mean(1)
+
+
 def through_a_buffer_that_is_used_again(x):
     buffer, rows = torch.zeros(4), []
     for row in x:
@@ -183,6 +204,12 @@ def through_a_shared_buffer(x):
         against_the_first,
         through_a_buffer_that_is_used_again,
         through_a_shared_buffer,
+        with_a_state_that_goes_on,
+        padded_by_hand,
+        lambda x: x / max(len(row) for row in x),
+        lambda x: x[:, : min(row.shape[0] for row in x)],
+        lambda x: x / max(row.abs().max().item() for row in x.mean(1)),
+        lambda x: x * any(row.abs().sum() > 0 for row in x.mean(1)),
         lambda x: x / len(x.unbind()[0]),
         lambda x: x / next(iter(x)).shape[0],
         lambda x: x / list(x)[-1].numel(),
@@ -196,6 +223,11 @@ def through_a_shared_buffer(x):
 )
 def test_one_sequence_does_not_reach_another(function):
     assert not is_served(function, sequences())
+
+
+def test_a_number_that_a_loop_collects_is_refused_without_gradients_too():
+    with torch.no_grad(), pytest.raises(RuntimeError, match="collected sizes or values"):
+        njt.vectorize(lambda x: x / max(map(len, x.unbind())))(njt.as_nested_tensor(sequences()))
 
 
 def test_under_split_the_longest_of_the_lengths_in_a_loop_is_each_sequence_s_own():

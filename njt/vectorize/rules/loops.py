@@ -6,6 +6,7 @@ back to their own sequence, become a batch again. Anywhere else they are totals 
 """
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Sequence
 
@@ -20,6 +21,7 @@ from njt.ops.common.fallback import batch_results
 from njt.ops.common.indexing import keys
 from njt.vectorize.call import ALL, Argument, Call, Declined, is_all, run
 from njt.vectorize.containers import mapped
+from njt.vectorize.rules import whole_batch
 from njt.vectorize.rules.pointwise import give_an_axis, make_writable, replace_if_new
 from njt.vectorize.rules.tables import dims_argument
 from njt.vectorize.state import current
@@ -44,6 +46,7 @@ from njt.vectorize.values.per_sequence import (
 TAKE_APART = frozenset("__getitem__ __setitem__ unbind select".split())
 _CONCATENATE = frozenset("cat concat concatenate".split())
 _JOIN = _CONCATENATE | {"stack", "pad_sequence", "tensor", "as_tensor"}
+_ACROSS = "was stacked from a loop over the batch in which one sequence reached another's part"
 
 
 def in_a_loop(call: Call) -> Argument:
@@ -57,9 +60,14 @@ def in_a_loop(call: Call) -> Argument:
         return join(call)
     owners = [owner for x in call.found if (owner := owner_of(x)) is not None]
     if not owners:
+        scope.note_a_call(None)
         raise Declined
     if _are_all_of_a_batch_of_one(owners, call):
         return call.run_again(lambda x: x.unwrap() if owner_of(x) else x)
+    if _joins_across(call, owners):
+        result = whole_batch.with_totals(call)
+        result.traits = dataclasses.replace(result.traits, mixed=_ACROSS)
+        return result
     owner = _one_of(owners, call)
     if call.name == "__setitem__" and _gains_rows(call, owner):
         return _take_apart(call)
@@ -68,6 +76,8 @@ def in_a_loop(call: Call) -> Argument:
         target = owner_of(call.args[0])
         if target is None or target.view_of == "shared":
             raise Declined
+        if target.view_of == "batch":
+            scope.note_a_batch(owner.count)
     return _run_for(owner, call)
 
 
@@ -146,8 +156,20 @@ def _run_for(owner: Owner, call: Call) -> Argument:
         results = list(results)
     is_a_record = hasattr(results, "n_fields")  # such as the values and indices of `max`
     if not (isinstance(results, Tensor) or is_a_record or call.is_in_place):  # it may tell a size
-        current().note_a_read(owner)
+        _note_a_result(owner, results)
+    else:
+        current().note_a_call(owner)
     return iter(mapped(piece, results)) if call.name == "__iter__" else mapped(piece, results)
+
+
+def _note_a_result(owner: Owner, result: Argument) -> None:
+    if type(result) is bool:  # as of `torch.equal`
+        current().note_a_read(owner, [result], is_a_branch=True)
+    elif type(result) in (tuple, list):
+        current().note_a_call(owner)
+        current().note_sizes_read(owner, [len(result)])
+    else:
+        current().note_sizes_read(owner, [result] if type(result) is int else [])
 
 
 def _piece(held: Tensor, owner: Owner) -> Tensor:
@@ -192,6 +214,7 @@ def _take_apart(call: Call) -> Argument:
         return row if all(map(is_all, rest)) else run(call.op, row, rest)
     _one_of([Owner(index, count), *owners], others)
     _note_taken_apart(count)
+    scope.note_a_batch(count)
     _write(
         _without_the_batch_dim(x), index, *mapped(lambda x: _value_for(index, x), others.args[1:])
     )
@@ -282,18 +305,23 @@ def _claim(target: Argument, owner: Owner) -> None:
 
 def join(call: Call) -> Argument:
     """The batch that has, for each sequence, what its own parts give when they are joined."""
-    parts, name = call.args[0], call.name
+    parts, name = call.args[0] if call.args else None, call.name
+    if name in ("tensor", "as_tensor", "new_tensor") and current().read:
+        with contextlib.suppress(Declined):
+            return _numbers_as_rows(call)
     if (
         name not in _JOIN
         or type(parts) not in (list, tuple)
         or not all(map(torch.is_tensor, parts))
     ):
         raise Declined
-    indices, count = _sequences_of(parts, name)
+    indices, count = _sequences_of(parts, call)
     own: list[list[Tensor]] = [[] for _ in range(count)]
     for index, part in zip(indices, parts):
         own[index].append(_value_for(index, part))
     batches = _batches_of([owner for part in parts if (owner := owner_of(part)) is not None])
+    if count > 1 or name not in _CONCATENATE:
+        current().note_a_batch(count)
     if name in ("tensor", "as_tensor"):
         stack = torch.stack([part.detach().reshape(()) for (part,) in own])
         return from_stack(
@@ -313,9 +341,34 @@ def join(call: Call) -> Argument:
     return from_stack(_batch_of([x for (x,) in own], batches).unsqueeze(dim + 1), Axis(dim))
 
 
-def _sequences_of(parts: Sequence[Tensor], name: str) -> tuple[Sequence[int], int]:
+def _numbers_as_rows(call: Call) -> Tensor:
+    """Such as `torch.tensor([len(row) for row in x])`."""
+    numbers = call.argument(int(call.name == "new_tensor"), "data")
+    is_a_list = type(numbers) in (list, tuple) and set(map(type, numbers)) <= {bool, int, float}
+    if not is_a_list or any(map(differs, call.found)) or not _were_read_from_each(numbers):
+        raise Declined
+    current().note_a_batch(len(numbers))
+    return from_stack(call.op(*call.args, **call.kwargs)[:, None], FIRST)
+
+
+def _were_read_from_each(numbers: Sequence[object]) -> bool:
+    readings = current().read.get(len(numbers))
+    return readings is not None and readings.are_their_own(numbers)
+
+
+def _joins_across(call: Call, owners: list[Owner]) -> bool:
+    """Whether a join that is no batch looks like one, with a part for each sequence."""
+    parts, first = call.args[0] if call.args else None, owners[0]
+    if call.name not in _JOIN or type(parts) not in (list, tuple) or len(parts) != first.count:
+        return False
+    is_from_a_loop = first.count > 1 and all(type(x) is BatchTotal for x in parts)
+    return is_from_a_loop and not all(_has_a_value_for(first, x) for x in parts)
+
+
+def _sequences_of(parts: Sequence[Tensor], call: Call) -> tuple[Sequence[int], int]:
     """For each part the sequence that it is for, and their number. Each must have one, in order."""
     owners, count = [owner for x in parts if (owner := owner_of(x)) is not None], len(parts)
+    name = call.name
     if name in _CONCATENATE and len(owners) == count and count > 1:  # several may be one's own
         indices, count = [owner.index for owner in owners], owners[0].count
         is_in_order = indices == sorted(indices) and set(indices) == set(range(count))
@@ -327,7 +380,12 @@ def _sequences_of(parts: Sequence[Tensor], name: str) -> tuple[Sequence[int], in
     # Shared parts may be those of a step within the loop, as in `cat([start, row])`.
     is_across = sum(differs(x) or type(x) is BatchTotal for x in parts) >= min(count, 2)
     is_ragged = name == "stack" and len({_value_for(*pair).shape for pair in enumerate(parts)}) > 1
+    if name in (*_CONCATENATE, "pad_sequence") and all(type(x) is Tensor and x.ndim for x in parts):
+        dim = dims_argument(call)[1] if name in _CONCATENATE else 0  # of `table[: len(row)]`
+        is_ragged = _were_read_from_each([x.size(dim if x.numel() else 0) for x in parts])
     if not ((owners and is_across) or (is_ragged and count in current().taken_apart)):
+        if name == "stack" and not owners:  # a dense batch, which needs no rule
+            current().note_a_batch(count)
         raise Declined
     return range(count), count
 

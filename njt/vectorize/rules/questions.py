@@ -51,7 +51,7 @@ def _answers(names: str) -> Callable[[Rule], Rule]:
 
 def _sizes_for_python(x: Tensor) -> list[Argument]:
     if type(x) is BatchTotal and x.traits.owner is not None:
-        current().note_a_read(x.traits.owner)
+        current().note_sizes_read(x.traits.owner, x.held.shape)
     return shape_of(x)
 
 
@@ -135,8 +135,9 @@ def _as_python(call: Call) -> Argument:
 
 def _of_a_total(call: Call, x: BatchTotal, is_a_number: bool) -> Argument:
     scope, traits, value = current(), x.traits, call.run_on(dense_form)
-    if x.owner is not None and (x.owner.batches or caller_is_in_a_loop()):
-        scope.note_a_read(x.owner)
+    if x.owner is not None and (x.owner.batches or type(value) is bool or caller_is_in_a_loop()):
+        # A list or an array counts as unlike any other.
+        scope.note_a_read(x.owner, [value if is_a_number else object()], type(value) is bool)
         return value
     if traits.is_positions and not traits.is_arange:
         return value

@@ -127,7 +127,7 @@ class BatchTotal(ScopedTensor):
 
     def size(self, dim: int | None = None) -> Argument:
         if thread.active is self.scope and self.traits.owner is not None:
-            self.scope.note_a_read(self.traits.owner)
+            self.scope.note_sizes_read(self.traits.owner, self.held.shape)
         if thread.scope is not self.scope:
             with self.scope.reopened():
                 return self.size(dim)
