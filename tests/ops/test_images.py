@@ -221,3 +221,25 @@ def test_a_reshape_must_keep_each_image_s_elements():
     x, other = (njt.nested_tensor(images(sides)) for sides in ([(2, 3), (4, 2)], [(4, 2), (2, 3)]))
     with pytest.raises(RuntimeError, match=r"number of elements .* sequence 0"):
         x.flatten(2).view(other.shape)
+
+
+@pytest.mark.parametrize("changes_the_base", [False, True])
+@pytest.mark.parametrize(
+    "reshape",
+    [
+        lambda x: x[:, :, 1:].flatten(2),
+        lambda x: x[..., 1:].flatten(2),  # a view only where one row or column is left
+        lambda x: x[..., ::2].flatten(2),
+        lambda x: x[:, :1, 1:].flatten(1),
+        lambda x: x[:, :, 1:].unsqueeze(-1).flatten(3),
+    ],
+)
+def test_a_reshape_of_a_slice_shares_changes_where_the_dense_one_does(reshape, changes_the_base):
+    def changed(x):
+        base = x.clone()
+        result = reshape(base)
+        (base if changes_the_base else result).mul_(2)
+        return result + 0 if changes_the_base else base
+
+    given = images([(3, 2), (4, 5), (2, 4)], dtype=torch.float64)
+    assert_per_sequence(changed, njt.nested_tensor(given, requires_grad=True))

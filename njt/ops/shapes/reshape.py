@@ -36,6 +36,7 @@ from njt.ops.common.regrouping import (
     reshaped_copy,
     split_ragged_dim,
 )
+from njt.ops.common.sliced_reshapes import reshape_of_a_slice
 
 _NEEDS_A_COPY = "no view has this shape, because the elements would have to move; use reshape"
 _BASE_HAS_CHANGED = (
@@ -179,6 +180,8 @@ def _reshape_sequences(x: JaggedTensor, sizes: list[Size], dim: int, may_copy: b
         rows = _in_sequence_order(base).reshape(new_leading * ragged.total, prod(sizes[dim + 1 :]))
         return wrap(rows.index_select(0, _sequence_order(ragged, new_leading)).view(sizes), result)
 
+    if layout.grid is not None and layout.gaps is not None:
+        return _of_a_slice(x, take)
     if layout.grid is not None and _may_be_contiguous(x):
         return _frozen_copy(x, take)
     if not _is_a_view_when_dense(x, sizes, dim):
@@ -209,6 +212,11 @@ def _frozen_copy(x: JaggedTensor, take: Callable[[JaggedTensor], JaggedTensor]) 
         return copies.pop()
 
     return copied_view(x, take_once)
+
+
+def _of_a_slice(x: JaggedTensor, take: Callable[[JaggedTensor], JaggedTensor]) -> JaggedTensor:
+    """A graph does not know each image's strides."""
+    return _frozen_copy(x, take) if x._layout.ragged.traced else reshape_of_a_slice(x, take)
 
 
 def _size_between(x: JaggedTensor) -> Size:
@@ -548,6 +556,8 @@ def _split_one_of_two(x: JaggedTensor, dim: int, sizes: list[Size]) -> Tensor:
 
 def _merge_one_of_two(x: JaggedTensor, start: int, dim: int, end: int) -> Tensor:
     before, after = x._data.shape[start:dim], x._data.shape[dim + 1 : end + 1]
+    if x._layout.gaps is not None:
+        return _of_a_slice(x, lambda base: merge_with_ragged_dim(base, start, end))
     if not merges_as_view(x, start, end):
         return merge_with_ragged_dim(x, start, end)
     return copied_view(
