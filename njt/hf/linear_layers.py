@@ -39,7 +39,8 @@ def gain_on(model: Model, tokens: int) -> bool:
         return False
     if not dense.pays_off(tokens, 2 * getattr(model.config, "hidden_size", 0) ** 2):
         return False
-    weight = next(model.parameters())
+    if (weight := next(model.parameters(), None)) is None:  # a replica under DataParallel
+        return False
     return weight.is_cpu and weight.dtype is torch.float32 and dense.is_left_to_njt()
 
 

@@ -132,3 +132,13 @@ def test_a_pointwise_convolution_of_images_matches_dense(stride, is_transposed, 
     wanted, leaves = [layer(image) for image in images], [*images, *conv.parameters()]
     assert calls
     assert_close((found, gradients_of(found, leaves)), (wanted, gradients_of(wanted, leaves)))
+
+
+def test_a_model_whose_weights_are_no_parameters_matches_stock():
+    (stock, model), ids = pair("GPT2LMHeadModel"), random_ids()
+    for part in model.modules():  # as DataParallel leaves a replica
+        for name, weight in list(part.named_parameters(recurse=False)):
+            delattr(part, name)
+            setattr(part, name, weight * 1)
+    found = model(njt.nested_tensor(ids), use_cache=False).logits.unbind()
+    assert_close(list(found), [stock(sequence[None]).logits[0] for sequence in ids])

@@ -77,6 +77,7 @@ ON_SIGNALS = {
     "norm": lambda x: F.group_norm(x.mT.contiguous().mT, 2),
     "pooling": nn.AvgPool2d(2),
     "reduction": lambda x: x.amax(2),
+    "looped reduction": lambda x: x.nansum(2),
     "product": lambda x: x.mT @ torch.ones(4, 300),
 }
 

@@ -67,7 +67,7 @@ def reduce_dims(
         _require_elements(x, ragged_dims)
     if excess and len(ragged_dims) == len(layout.dims) and loop_is_faster(x, excess):
         results = on_each_sequence(lambda own: dense(own, dims), None, x)
-        return _each(results, lambda out: out if keepdim else out.squeeze(dims))
+        return _each(results, lambda out: out if keepdim else unviewed(out.squeeze(dims)))
     if len(ragged_dims) == 2:
         data, layout = to_packed(x)
         rows, segments = packed_to_rows(data, layout.dim), layout.blocks
