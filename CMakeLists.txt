@@ -1,6 +1,9 @@
 cmake_minimum_required(VERSION 3.26)
 project(njt LANGUAGES CXX)
 
+if(WIN32)
+  message(FATAL_ERROR "njt's kernels need POSIX, so they do not build on Windows. Use WSL")
+endif()
 if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
   message(FATAL_ERROR "njt's kernels use the vector extensions of GCC and Clang")
 endif()

@@ -19,7 +19,8 @@ def unpad(model: _M, *, share_prefixes: bool = True) -> _M:
 
     Given padded inputs and an `attention_mask`, it returns outputs of the usual shapes, with zeros
     at the padding. Given jagged inputs, it returns jagged outputs. Each sequence gets the result
-    that it would get alone, or the call raises.
+    that it would get alone, or the call raises. Audio and images work in the same way, with the
+    masks that their processors give.
 
     Args:
         model: A transformers model, or an object that holds such models: a `SentenceTransformer`,
@@ -63,8 +64,8 @@ def restore(model: _M) -> _M:
 def explain(model: Callable[..., object], /, *args: object, **inputs: object) -> Explanation:
     """Call an unpadded model, and say which route the call took and how much padding it skipped.
 
-    Print the result, or read its fields. `route` is "packed", "vectorized" or "padded", and
-    `reason` says why the call could not take a faster route.
+    Print the result, or read its fields. `route` is "packed", "vectorized", "grouped" or "padded",
+    and `reason` says why the call could not take a faster route.
 
     Examples:
         >>> from transformers import BertConfig, BertModel
