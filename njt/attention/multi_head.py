@@ -32,8 +32,8 @@ from njt.kernels.segments import segment_softmax
 
 _HIDING_BIAS = -9984.0  # -1e4, the mildest in common use, as bfloat16 rounds it
 _NOT_CAUSAL = (
-    "is_causal=True says that attn_mask is the fixed causal mask, and it is another. Leave "
-    "is_causal out, and pass a jagged mask, of shape (B, j, j) or (B, H, j, j)"
+    "is_causal=True says that attn_mask is the fixed causal mask, but it is another mask. Leave "
+    "is_causal out, and pass a jagged mask of shape (B, j, j) or (B, H, j, j)"
 )
 
 

@@ -123,7 +123,7 @@ class Decoder:
         return None if isinstance(recipe, str) or recipe.cache_layers is None else recipe
 
     def prefill(self, inputs: dict[str, Tensor], rows: Rows) -> Output:
-        """From prompts that are padded on the left. None if they cannot run packed."""
+        """Reads prompts that are padded on the left. Returns None if they cannot run packed."""
         arguments = {name: rows.pack(name, x) for name, x in inputs.items()}
         self.axes = {models.AXES_ARE_LAST: True} if inputs["position_ids"].ndim == 3 else {}
         if (recipe := self._recipe_for(arguments)) is None:
@@ -149,7 +149,7 @@ class Decoder:
         self.backends: dict[tuple, Backend] = {}
 
     def step(self, inputs: dict[str, Tensor]) -> Output:
-        """From `(B, 1)` inputs. The states of finished rows are 0."""
+        """Runs one step on `(B, 1)` inputs. The states of finished rows are 0."""
         count, layout = len(self.counts), Layout(self.one_each, 1)
         if (inputs["position_ids"].ndim == 3) != bool(self.axes):
             return None

@@ -109,7 +109,7 @@ def note_slots(slots: int, tokens: int) -> None:
 
 
 def note_the_stock_path(model: Model, arguments: Arguments, reason: str | None) -> None:
-    """A model with another inside leaves the matter to that one."""
+    """Reports that the padding stays. A model with another inside leaves that to the inner one."""
     note(model, "padded", reason or _NO_PADDING)
     if reason is None and _thread.listener is None:
         return

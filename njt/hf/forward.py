@@ -273,7 +273,7 @@ def _is_dense(value: object) -> bool:
 
 
 def _from_a_scope(model: Model, arguments: Arguments) -> Output:
-    """A call by a head, or by the user's own vectorized code."""
+    """Runs a call that comes from a head, or from the user's own vectorized code."""
     scope = thread.active
     with scope.reopened():
         outcome = _recipe_in_a_scope(model, arguments)
@@ -309,7 +309,7 @@ def _finish(plan: PackedCall, output: Any) -> Any:
 
 
 def run_jagged(model: Any, **arguments: Any) -> Any:
-    """Inside a scope."""
+    """Runs the model on jagged arguments, inside a scope."""
     scope, config = thread.active, model.config
     if arguments.get("output_attentions", getattr(config, "output_attentions", False)):
         raise models.refusal(model, "output_attentions")

@@ -46,7 +46,10 @@ class Settings:
         return next((value for value in values if value is not None), None)
 
     def has_any(self, names: list[str]) -> bool:
-        """A size of 0 turns an option off, and a token id of 0 does not."""
+        """Whether any of these options is on.
+
+        A size of 0 means off, but a token id of 0 does not.
+        """
         given = [(name, x) for name in names if (x := self[name]) is not None]
         return any(
             name.endswith("_id") or torch.is_tensor(x) or x not in (0, []) for name, x in given
@@ -110,7 +113,7 @@ class Loop:
         self.width, self.may_skip_rows, self.history = 0, False, History()
 
     def takes(self, model: Model) -> bool:
-        """A logits processor may call any other model, too."""
+        """Whether a call belongs to this loop. A logits processor may call another model."""
         if self.model.config.is_encoder_decoder:
             return False
         return model is self.backbone or any(model is part for part in self.model.modules())
@@ -185,7 +188,7 @@ class Loop:
         return Stock("njt does not serve these options of generate()" if is_first else None)
 
     def _inputs_in(self, arguments: Arguments) -> dict[str, Tensor] | None:
-        """None if there are others than those of each token."""
+        """The inputs that each token has, or None if the call has any others."""
         shape, skipped = tokens_in(arguments).shape[:2], (*_OF_THE_LOOP, cache_in(arguments))
         given = {name: x for name, x in arguments.items() if x is not None and name not in skipped}
         given = {name: x for name, x in given.items() if x is not False or "output_" not in name}

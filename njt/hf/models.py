@@ -76,7 +76,7 @@ def has_stock_class_forward(model: Model) -> bool:
 
 
 def has_stock_forward(model: Model) -> bool:
-    """Accelerate's wrappers may lie around it, since they only move and convert tensors."""
+    """Whether `forward` is stock. Accelerate's wrappers are allowed: they only move and convert."""
     state = vars(model)
     if "njt_stock_forward" not in state:
         return has_stock_class_forward(model)
@@ -118,7 +118,10 @@ def autocast_dtype(device: torch.device) -> torch.dtype | None:
 
 
 def position_of_padding(model: Model) -> int | None:
-    """RoBERTa and its kin give padding this position, and count the words on from it."""
+    """The position that RoBERTa and similar models give to padding.
+
+    Words are counted on from it.
+    """
     embeddings: Model = getattr(model.base_model, "embeddings", None)
     counts_words = hasattr(embeddings, "create_position_ids_from_input_ids")
     return embeddings.padding_idx if counts_words else None
@@ -173,14 +176,14 @@ def _masks_by_positions(kind: type, is_causal: bool) -> bool:
 
 
 def follows_the_length(module: nn.Module) -> bool:
-    """Dynamic and long RoPE choose their frequencies by the largest position in the batch."""
+    """Whether RoPE chooses its frequencies by the largest position in the batch."""
     kinds = getattr(module, "rope_type", None) if hasattr(module, "max_seq_len_cached") else None
     kinds = kinds.values() if isinstance(kinds, dict) else [kinds or ""]
     return any("dynamic" in kind or kind == "longrope" for kind in kinds)
 
 
 def has_alora(model: Any) -> bool:
-    """PEFT's activated LoRA counts its offsets from the end of the padded batch."""
+    """Whether it has PEFT's activated LoRA, which counts from the end of the padded batch."""
     if "peft" not in sys.modules:
         return False
     layers = (vars(part).get("lora_variant") for part in model.modules())
@@ -215,7 +218,10 @@ def has_standard_attention(model: Any) -> bool:
 
 
 def labels_whole_sequences(model: Any) -> bool:
-    """Its labels may have a column for each class, and as many classes as tokens."""
+    """Whether labels belong to whole sequences.
+
+    They may have as many classes as there are tokens.
+    """
     return any(_LABEL_SEQUENCES.search(kind.__name__) for kind in type(model).__mro__)
 
 

@@ -56,7 +56,7 @@ class Recipe(NamedTuple):
 
 
 def completed(model: Model, arguments: Arguments) -> Arguments:
-    """With what the model would otherwise work out along its one long row."""
+    """Adds the arguments that the model would otherwise work out wrongly for its one long row."""
     tokens = models.tokens_in(arguments)
     ragged = tokens._layout.ragged
     if "labels" in arguments and "shift_labels" not in arguments and models.shifts_labels(model):

@@ -172,7 +172,7 @@ def _makes_a_cache_by_default(model: Model, given: Arguments) -> bool:
 
 
 def _reads_its_padding(model: Model, given: Arguments, rows: Rows) -> bool:
-    """ColBERT fills a query with masked tokens that are no padding, and uses their outputs."""
+    """Whether the model uses its masked tokens. ColBERT does, for those that fill a query."""
     config = model.config
     if "labels" in given or "input_ids" not in given or rows.starts is not None:
         return False

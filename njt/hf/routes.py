@@ -25,7 +25,7 @@ class _Proof(NamedTuple):
 
 
 class _Proofs(list[_Proof]):
-    """The one that was used last comes first."""
+    """A model's proofs, with the most recently used one first."""
 
     misses = 0  # calls in a row that none has served
 
@@ -38,7 +38,7 @@ def forget(model: Model) -> None:
 
 
 def packed_arguments(model: Model, arguments: Arguments) -> Arguments:
-    """Without the mask, which the caller knows to be all ones."""
+    """The arguments without the mask, which the caller knows to be all ones."""
     has_a_loss = "labels" in model.njt_options.positional  # else a head has passed these on, unread
     dropped = ("attention_mask",) if has_a_loss else ("attention_mask", "shift_labels", _COUNT)
     given = {name: x for name, x in arguments.items() if x is not None and name not in dropped}

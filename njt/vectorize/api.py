@@ -232,7 +232,7 @@ def _has_a_batch(value: Argument) -> bool:
 
 
 def for_a_graph(options: Options, traced: bool) -> Options:
-    """There is no splitting in a graph."""
+    """The options for a compiled call, which cannot be split."""
     return dataclasses.replace(options, split=False) if traced else options
 
 
@@ -258,7 +258,7 @@ class _VectorizedFunction:
         return self._function(*args, **kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Op:
-        """So that it may decorate a method."""
+        """Lets `njt.vectorize` decorate a method."""
         return self if instance is None else functools.partial(self, instance)
 
     def __reduce__(self) -> tuple:

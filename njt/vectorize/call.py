@@ -133,7 +133,7 @@ class Call:
         return self.op(*mapped(change, self.args), **mapped(change, self.kwargs))
 
     def run_again(self, change: Callable[[Argument], Argument]) -> Argument:
-        """The same, but by the rules."""
+        """As `run_on`, but the call goes through the rules."""
         return run(self.op, *mapped(change, self.args), **mapped(change, self.kwargs))
 
 

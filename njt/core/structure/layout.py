@@ -49,7 +49,7 @@ class Gaps:
         lines: Lines | None = None,
         from_slice: bool = False,
     ) -> None:
-        """Give `offsets` (each start, then an end) if each sequence is one run, else `rows`.
+        """Give `offsets` (each start, then the last end) if each sequence is one run, else `rows`.
 
         In eager mode on the CPU, `lines` may stand for the rows, and are quicker to make.
         Offsets that are given on the host stay there too, so that `unbind` need not wait.
@@ -96,7 +96,7 @@ class Gaps:
 
     @derived_on_host
     def host_rows(self) -> Tensor:
-        """The same for `rows`, which off the CPU cost one read-back."""
+        """`rows` on the CPU. If they are on a device, that costs one read-back."""
         return self.rows if self.traced else self.rows.cpu()
 
     @property

@@ -42,7 +42,11 @@ def as_column(vector: Tensor, like: Tensor) -> Tensor:
 
 
 def offsets_of(lengths: Tensor) -> Tensor:
-    """The zero goes first: tracing a cumsum guards on two elements, which bars a batch of one."""
+    """Offsets from lengths.
+
+    The zero is added first, because tracing a cumsum guards on two elements, which would rule out a
+    batch of one.
+    """
     return torch.cat([lengths.new_zeros(1), lengths]).cumsum(0)
 
 

@@ -80,7 +80,7 @@ def _in_a_loop(x1: Tensor, x2: Tensor, p: float, mode: str) -> Tensor | None:
 
 
 def _by_products(x1: Tensor, x2: Tensor) -> Tensor:
-    """In double precision, since the terms cancel for near points."""
+    """Distances by matrix products, in double precision since the terms cancel for near points."""
     a, b = upcast_to_widest(x1), upcast_to_widest(x2)
     squares = a.square().sum(-1).unsqueeze(-1) + b.square().sum(-1).unsqueeze(-2) - 2 * (a @ b.mT)
     is_zero = squares <= 0

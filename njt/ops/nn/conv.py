@@ -244,7 +244,7 @@ def _convolve_directly(
     dilations: list[int],
     transposed: bool,
 ) -> Tensor | None:
-    """By njt's CPU kernel, or None. With many channels the copies into tiles no longer matter."""
+    """Convolves with njt's CPU kernel, or gives None. With many channels, tiles cost little."""
     channels = weight.shape[:2]
     if not may_use_cpu_kernels(data, weight, bias) or not 0 < weight.numel() <= MOST_DIRECT_WEIGHTS:
         return None

@@ -54,7 +54,7 @@ def _standardised(x: Tensor, first_dim: int, eps: float) -> tuple[Tensor, Tensor
 
 
 def _inverse_root(statistic: Tensor, x: Any) -> Tensor:
-    """That of an empty sequence is NaN, which would stop backward in anomaly mode."""
+    """The inverse square root, kept finite for empty sequences. NaN would stop anomaly mode."""
     is_empty = as_column(x._layout.blocks.lengths == 0, statistic)
     return statistic.masked_fill(is_empty, 1).rsqrt()
 
@@ -66,7 +66,7 @@ def _per_channel(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tenso
 
 
 def _result_dtype(norm: Op, x: JaggedTensor, argument: Any) -> torch.dtype:
-    """Asked of the dense op, since autocast widens some norms on some devices."""
+    """Asks the dense op for the dtype, since autocast widens some norms on some devices."""
     return norm(torch.zeros((1, 2), dtype=x.dtype, device=x.device), argument).dtype
 
 

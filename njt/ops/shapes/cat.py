@@ -63,7 +63,7 @@ def _cat(op: Op | None, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 def _joined(
     raggeds: list[Ragged], join: Callable[[list[Tensor]], Tensor], join_bounds: Callable
 ) -> Ragged:
-    """On the host if all of them are, so that the result needs no read-back either."""
+    """Joins on the host if all parts are there, so that the result needs no read-back either."""
     total = sum(ragged.total for ragged in raggeds)
     if all(ragged.is_on_host for ragged in raggeds):
         lengths = join([ragged.host_lengths for ragged in raggeds])

@@ -139,7 +139,7 @@ def _reshape(x: Tensor, sizes: list[Size], may_copy: bool) -> Tensor:
 
 
 def _reshape_sequences(x: JaggedTensor, sizes: list[Size], dim: int, may_copy: bool) -> Tensor:
-    """To a shape whose one ragged dim is `dim`."""
+    """Reshapes each sequence to a shape whose one ragged dim is `dim`."""
     layout, shape = x._layout, x._data.shape
     leading = prod(shape[1 : layout.dim])
     width = leading * prod(shape[layout.dim + 1 :])  # elements per unit of length

@@ -165,7 +165,7 @@ def _noting_copies(call: Call, results: Argument) -> Argument:
 
 
 def _is_blank(x: Tensor, name: str) -> bool:
-    """`cat` skips a part of shape (0,), as caches start with."""
+    """Whether a part has the shape (0,). `cat` skips those, and caches start with one."""
     return name in _JOINS and not differs(x) and x.shape == (0,)
 
 

@@ -91,7 +91,7 @@ def _require(condition: object) -> None:
 
 
 def _dtype_after(call: Call) -> torch.dtype:
-    """From the call on tensors without elements, which also checks its other arguments."""
+    """The result's dtype, from a call on empty tensors. That also checks the other arguments."""
 
     def stand_in(x: Argument) -> Argument:
         is_tensor = isinstance(x, Tensor)
@@ -218,7 +218,7 @@ def _is(a: Number, b: Number) -> bool:
 
 
 def _line_of(mask: Tensor, x: LazyScores) -> Tensor | None:
-    """With a row for each head, or one for all. None if the mask is all zeros."""
+    """The mask as a line, with a row for each head or one for all. None if it is all zeros."""
     _require_to_fit(mask, x)
     if found_constant(mask) == 0:
         return None
@@ -313,7 +313,7 @@ def _converted(call: Call, x: LazyScores) -> LazyScores:
 
 @_puts_off("view reshape")
 def _regrouped(call: Call, x: LazyScores) -> LazyScores:
-    """Such as between `(B * H, T, T)` and `(B, H, T, T)`."""
+    """Reshapes the scores, as between `(B * H, T, T)` and `(B, H, T, T)`."""
     _require(call.args[0] is x and not any(isinstance(n, torch.dtype) for n in call.found))
     _require(x.form.dropout is None and len(given := new_shape(call)) > 2)
     _require(sum(is_literally(n, -1) for n in given) <= 1)

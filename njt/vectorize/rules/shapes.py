@@ -63,7 +63,7 @@ def new_shape(call: Call) -> list[Number]:
 
 
 def _quotient(factors: list[Number], divisors: list[Number]) -> Number:
-    """None unless it is whole. Equal lengths cancel first, so that a graph knows it too."""
+    """The quotient, or None if it is not whole. Equal lengths cancel first, for a graph's sake."""
     factors, rest = list(factors), []
     for size in divisors:
         same = [

@@ -26,7 +26,9 @@ from njt.vectorize.values.length import (
 
 
 class Count:
-    """Python sees `batch_value`.
+    """A number of the whole batch.
+
+    Python sees its `batch_value`.
 
     Attributes:
         value_for_one: An int or a length, where `batch_value` is its sum over the sequences. So
@@ -121,7 +123,7 @@ class FloatCount(Count, float):
 
 
 class WatchedCount(Count, ScopedSize):
-    """No true int, so the scope learns when it becomes one. It counts tokens, or a group."""
+    """A count of tokens or of a group. It is not an int, so the scope sees when it becomes one."""
 
     def __init__(self, number: Number) -> None:
         self.is_float = isinstance(number, float)

@@ -111,7 +111,7 @@ class Chain:
         self.used: list[Tensor] = []
 
     def steps_to(self, slot: Slot) -> list[Callable[[Tensor], Tensor]]:
-        """Those that lead from the product to what is now meant for `slot`."""
+        """The steps that lead from the product to the current value of `slot`."""
         found = []
         for step, source, target in reversed(self.steps[1:]):
             if target is slot:

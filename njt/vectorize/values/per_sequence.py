@@ -166,7 +166,7 @@ def len_of(stack: Tensor) -> Size:
 
 
 def sizes_of(stack: Tensor) -> list[Number]:
-    """With a length for each ragged dim."""
+    """The sizes of a stack, with a `Length` for each ragged dim."""
     with without_any_torch_function():
         if not isinstance(stack, JaggedTensor):
             return list(stack.shape)
@@ -206,7 +206,7 @@ def has_length(*values: Argument) -> bool:
 
 
 def differs(value: Argument) -> bool:
-    """Whether each sequence has its own."""
+    """Whether each sequence has its own value."""
     return isinstance(value, (JaggedTensor, PerSequence)) or type(value) is Length
 
 
@@ -367,7 +367,7 @@ def counting(start: Number, length: Length, step: Number, device: torch.device) 
 
 
 def stack_of(value: Tensor) -> Tensor:
-    """If all sequences share it, dim 0 has size 1."""
+    """The stack of a value. If all sequences share the value, dim 0 has size 1."""
     if isinstance(value, PerSequence):
         return value.unwrap()
     return value.unsqueeze(1 if isinstance(value, JaggedTensor) else 0)
