@@ -305,7 +305,8 @@ def _claim(target: Argument, owner: Owner) -> None:
 
 def join(call: Call) -> Argument:
     """The batch that has, for each sequence, what its own parts give when they are joined."""
-    parts, name = call.args[0] if call.args else None, call.name
+    parts: Argument = call.args[0] if call.args else None
+    name = call.name
     if name in ("tensor", "as_tensor", "new_tensor") and current().read:
         with contextlib.suppress(Declined):
             return _numbers_as_rows(call)
@@ -343,7 +344,7 @@ def join(call: Call) -> Argument:
 
 def _numbers_as_rows(call: Call) -> Tensor:
     """Such as `torch.tensor([len(row) for row in x])`."""
-    numbers = call.argument(int(call.name == "new_tensor"), "data")
+    numbers: Argument = call.argument(int(call.name == "new_tensor"), "data")
     is_a_list = type(numbers) in (list, tuple) and set(map(type, numbers)) <= {bool, int, float}
     if not is_a_list or any(map(differs, call.found)) or not _were_read_from_each(numbers):
         raise Declined
@@ -358,7 +359,7 @@ def _were_read_from_each(numbers: Sequence[object]) -> bool:
 
 def _joins_across(call: Call, owners: list[Owner]) -> bool:
     """Whether a join that is no batch looks like one, with a part for each sequence."""
-    parts, first = call.args[0] if call.args else None, owners[0]
+    parts, first = call.argument(0, "tensors", ()), owners[0]
     if call.name not in _JOIN or type(parts) not in (list, tuple) or len(parts) != first.count:
         return False
     is_from_a_loop = first.count > 1 and all(type(x) is BatchTotal for x in parts)
