@@ -243,3 +243,12 @@ def test_a_reshape_of_a_slice_shares_changes_where_the_dense_one_does(reshape, c
 
     given = images([(3, 2), (4, 5), (2, 4)], dtype=torch.float64)
     assert_per_sequence(changed, njt.nested_tensor(given, requires_grad=True))
+
+
+def test_a_write_through_the_channels_and_rows_of_a_crop_raises():
+    images = [torch.randn(2, 3, 4), torch.randn(2, 5, 6)]
+    merged = njt.nested_tensor(images)[..., 1:].flatten(1, 2)
+    wanted = [image[..., 1:].flatten(0, 1) for image in images]
+    torch.testing.assert_close(list(merged.unbind()), wanted)
+    with pytest.raises(RuntimeError, match="in place"):
+        merged.zero_()

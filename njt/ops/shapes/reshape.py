@@ -557,7 +557,10 @@ def _split_one_of_two(x: JaggedTensor, dim: int, sizes: list[Size]) -> Tensor:
 def _merge_one_of_two(x: JaggedTensor, start: int, dim: int, end: int) -> Tensor:
     before, after = x._data.shape[start:dim], x._data.shape[dim + 1 : end + 1]
     if x._layout.gaps is not None:
-        return _of_a_slice(x, lambda base: merge_with_ragged_dim(base, start, end))
+        # The stride from one channel to the next spans the batch here, so it tells nothing.
+        is_across_channels = dim == x._layout.dim and prod(before) > 1
+        kept_in_step = _frozen_copy if is_across_channels else _of_a_slice
+        return kept_in_step(x, lambda base: merge_with_ragged_dim(base, start, end))
     if not merges_as_view(x, start, end):
         return merge_with_ragged_dim(x, start, end)
     return copied_view(
