@@ -7,6 +7,8 @@ from torch import Tensor
 
 from njt.core.structure.sizes import Size, as_sizes, guard_or_false, wrap_dim
 from njt.core.tensor import JaggedTensor
+from njt.core.views.copied_views import copied_view
+from njt.ops.common.regrouping import reshaped_copy
 from njt.vectorize.call import RESHAPES, Argument, Call, Declined, rule, run
 from njt.vectorize.containers import leaves
 from njt.vectorize.copies import note_copy
@@ -209,6 +211,28 @@ def _merges_rows(x: Tensor, sizes: list[Number]) -> bool:
 
 def reshaped(stack: Tensor, sizes: list[Number], is_view: bool = False) -> Tensor:
     """Each sequence in the shape `sizes`. Where that needs a copy, njt keeps it in step."""
+    result = _reshaped(stack, sizes, is_view)
+    if is_view and type(result) is type(stack) is JaggedTensor and not result._is_a_view:
+        return _kept_in_step(result, stack)
+    return result
+
+
+def _kept_in_step(copy: JaggedTensor, stack: JaggedTensor) -> JaggedTensor:
+    """`reshape` goes by the strides, and njt may hold channels last what is contiguous alone."""
+    copies, layout, shape = [copy], copy._layout, copy._data.shape
+
+    def put(base: JaggedTensor, changed: JaggedTensor) -> None:
+        own, own_shape = base._layout.packed, list(base._data.shape)
+        own_shape[own.dim] = own.total
+        base.copy_(reshaped_copy(changed, own, own_shape))
+
+    def take(base: JaggedTensor) -> JaggedTensor:
+        return copies.pop() if copies else reshaped_copy(base, layout, shape)
+
+    return copied_view(stack, take, put)
+
+
+def _reshaped(stack: Tensor, sizes: list[Number], is_view: bool) -> Tensor:
     count, device = len_of(stack), stack.device
     dims = [dim for dim, size in enumerate(sizes) if type(size) is Length]
     free = [dim for dim, size in enumerate(sizes) if is_literally(size, -1)]
@@ -229,14 +253,14 @@ def reshaped(stack: Tensor, sizes: list[Number], is_view: bool = False) -> Tenso
         missing = _quotient(own, given)
         missing = math.prod(own) // math.prod(given) if missing is None else missing
         sizes = [missing if dim in free else size for dim, size in enumerate(sizes)]
-        return reshaped(stack, sizes, is_view)
+        return _reshaped(stack, sizes, is_view)
     if len(dims) < 2:
         result: Argument = stack.reshape(count, *(-1 if type(n) is Length else n for n in sizes))
         for dim in dims:
             result._layout.ragged.require_same(sizes[dim].structure(device))
         return result
     if len(dims) > 2:
-        return reshaped(stack, _with_two_lengths(sizes, dims), is_view)
+        return _reshaped(stack, _with_two_lengths(sizes, dims), is_view)
     return (stack.view if is_view and _is_regrouped(own, sizes) else stack.reshape)(
         count, *for_njt(sizes, device)
     )
