@@ -154,6 +154,7 @@ class ScopeState:
         self.just_hashed.clear()
         is_kept = all(any(size() is not None for size in sizes) for sizes in self.keys.values())
         self.cached.clear()
+        self.keys.clear()  # at a later check, the caches may have let go of them
         if not (is_kept and all(self.looked_for.values())):
             raise RuntimeError(
                 "njt.vectorize: a length was looked up in a set or dict, where it equals no int. "

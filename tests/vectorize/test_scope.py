@@ -111,9 +111,14 @@ def test_a_size_is_a_key_that_no_other_call_shares():
     assert sum(type(length) is not int for length in made) == 2
 
 
-def test_a_cache_may_drop_a_length_that_it_has_held():
+@pytest.mark.parametrize("split", [False, True])
+def test_a_cache_may_drop_a_length_that_it_has_held(split):
     table = functools.lru_cache(maxsize=1)(lambda length: torch.arange(length).cos().sum())
-    assert_as_alone(lambda x: x * table(x.shape[1]) + table(x.shape[1] + 2), sequences())
+
+    def with_tables(x):
+        return x * table(x.shape[1] + 1) + table(x.shape[1] + 2)
+
+    assert_as_alone(with_tables, sequences(), split=split)
 
 
 @pytest.mark.parametrize("find", [lambda n: n in {3, 5}, lambda n: {3: 2}.get(n, 1)])
