@@ -26,6 +26,7 @@ from njt.hf import (
 from njt.vectorize import Options, masking_each_clip, register, same_name_subclass, waiting
 
 _METHODS = ("forward", "generate")
+_MASKED = "njt_masked"  # the configs that `install` has given an attention function
 _WRAPPED = "njt_wrapped"  # the methods that another library wrapped while they were unpadded
 
 
@@ -55,12 +56,18 @@ def install(module: Any) -> None:
             if name in state and name not in state.get(_WRAPPED, ()):
                 state[f"njt_stock_{name}"] = state.pop(name)
     state.pop("njt_is_restored", None)
+    # Fun-ASR's adaptor would attend to the padding. Eager attention is what it computes anyway.
+    for config in models.unmasked_configs(module) if models.is_a_model(module) else ():
+        config._attn_implementation = "eager"
+        state.setdefault(_MASKED, []).append(config)
     register(module)
 
 
 def remove(module: Any) -> None:
     routes.forget(module)
     state, kind = vars(module), type(module)
+    for config in state.pop(_MASKED, ()):
+        config._attn_implementation = None
     if "njt_stock_forward" not in vars(kind):  # FSDP2 has made a subclass in its turn
         state["njt_is_restored"] = True
         return

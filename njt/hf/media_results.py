@@ -1,9 +1,11 @@
 """Pads the results for clips or images to the shapes that the stock model gives.
 
 Each sample's result lies at the start of its row, where the stock code's own masks expect it.
+One with a frame for each frame of a clip lies where the caller's mask says.
 """
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -21,6 +23,8 @@ from njt.vectorize import leaves_of, zipped
 
 # A detector's encoder has a token for each cell of its feature maps, row by row, finest map first.
 _OF_EACH_CELL = ("encoder_last_hidden_state", "encoder_hidden_states", "enc_outputs")
+# With the second, the first takes a tensor of lengths and returns one. Moonshine's takes an int.
+_COUNT_FRAMES = ("_get_feat_extract_output_lengths", "_get_feature_vector_attention_mask")
 _STRIDES = (2, 4, 8, 16, 32, 64, 128)
 
 
@@ -34,12 +38,18 @@ def padded(model: Model, given: Arguments, media: Media, output: Output) -> Outp
         if name.startswith(_OF_EACH_CELL) and len(media.dims) == 2:
             results[name] = zipped(lambda x: _on_grids(x, sizes, room), [results[name]])
     shapes = _stock_shapes(model, given, media, room, results)
+    unpadded = dict(results)
     for name, value in results.items():
         # Layers that were dropped in training have no states, so there may be shapes to spare.
         own = iter(shapes.get(name, ()))
         results[name] = zipped(lambda x, own=own: _padded(x, own), [value])
     if "logits" in results and type(output["logits"]) is JaggedTensor:
         results["logits"] = _with_blanks(model, results["logits"], output["logits"])
+    # A model with a method for the mask of its frames expects them at the start in any case.
+    if len(media.dims) == 1 and not hasattr(model, _COUNT_FRAMES[1]):
+        mask = given[media.mask_name].cpu() != 0  # type: ignore[index]
+        for name in () if mask[:, 0].all() else results:
+            results[name] = zipped(functools.partial(_under, mask), [results[name], unpadded[name]])
     if not isinstance(output, Mapping):
         return results[""]
     for name, value in results.items():
@@ -55,6 +65,17 @@ def _padded(x: Output, shapes: Iterator[Sequence[int]]) -> Output:
     if not any(missing) or len(missing) != dense.ndim:
         return dense
     return F.pad(dense, [n for size in reversed(missing) for n in (0, size)])
+
+
+def _under(mask: Tensor, dense: Output, jagged: Output) -> Output:
+    """Moves the frames of clips that were padded on the left back to their columns."""
+    if not isinstance(jagged, JaggedTensor) or len(jagged._layout.dims) != 1:
+        return dense
+    (dim,) = jagged._layout.dims
+    if dense.shape[dim] != mask.shape[1] or not jagged.lengths(dim).cpu().equal(mask.sum(1)):
+        return dense
+    starts = mask.int().argmax(1).tolist()
+    return torch.stack([row.roll(start, dim - 1) for row, start in zip(dense, starts)])
 
 
 def _with_blanks(model: Model, logits: Tensor, jagged: JaggedTensor) -> Tensor:
@@ -78,7 +99,7 @@ def _stock_shapes(
     hides_a_length = ((least == most) & (most < room)).any()  # equal results may come back dense
     if most.equal(room) or not (jagged or hides_a_length):
         return {}
-    if jagged and hasattr(model, "_get_feat_extract_output_lengths") and len(room) == 1:
+    if jagged and all(hasattr(model, name) for name in _COUNT_FRAMES) and len(room) == 1:
         frames = model._get_feat_extract_output_lengths(torch.cat([room, media.sizes[:, 0]])).long()
         if all(x._layout.dims == (1,) and x.lengths().cpu().equal(frames[1:]) for x in jagged):
             return {

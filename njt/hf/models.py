@@ -29,6 +29,7 @@ _CACHES = ("cache", "past_key_values", "cache_params", "state", "mems")
 _LABEL_SEQUENCES = re.compile(
     r"((Sequence|Entity\w*)Classification|NextSentencePrediction|Choice)$"
 )
+_COUNTS_WORDS = "create_position_ids_from_input_ids"  # from the position of padding on
 _PASSES_POSITIONS = r"\((?:[^()]|\([^()]*\))*position_ids=(?!None)"
 _HAS_THEM_IN_KEYWORDS = r'"position_ids": \w*position'
 
@@ -123,7 +124,7 @@ def position_of_padding(model: Model) -> int | None:
     Words are counted on from it.
     """
     embeddings: Model = getattr(model.base_model, "embeddings", None)
-    counts_words = hasattr(embeddings, "create_position_ids_from_input_ids")
+    counts_words = hasattr(embeddings, _COUNTS_WORDS)
     return embeddings.padding_idx if counts_words else None
 
 
@@ -131,7 +132,9 @@ def counts_columns(model: Model) -> bool:
     """Whether it is a decoder's backbone, whose positions are the columns' numbers unless given."""
     if model.config.is_encoder_decoder or "position_ids" not in model.njt_options.positional:
         return False
-    return backbone_of(model) is None and position_of_padding(model) is None and is_decoder(model)
+    if backbone_of(model) is not None or not is_decoder(model):
+        return False
+    return not any(hasattr(part, _COUNTS_WORDS) for part in model.base_model.children())
 
 
 def innermost(model: Model) -> Model:
@@ -215,6 +218,13 @@ def has_standard_attention(model: Any) -> bool:
     """Whether it calls the function that its config names, and tells that function all it does."""
     kinds = "_supports_sdpa", "_supports_flash_attn", "_supports_flex_attn"
     return any(getattr(model, kind) for kind in kinds) and model._can_set_attn_implementation()
+
+
+def unmasked_configs(model: Model) -> list[Any]:
+    """Those of its own two-way layers that name no attention function, and so get no mask."""
+    parts = (x for child in model.children() if not is_a_model(child) for x in child.modules())
+    configs = [vars(x).get("config") for x in parts if vars(x).get("is_causal") is False]
+    return [each for each in configs if getattr(each, "_attn_implementation", "") is None]
 
 
 def labels_whole_sequences(model: Any) -> bool:

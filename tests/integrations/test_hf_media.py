@@ -170,6 +170,18 @@ def test_features_under_a_decoder():
 
 
 @torch.no_grad()
+@torch.no_grad()
+def test_a_model_that_counts_the_frames_of_one_clip_at_a_time():
+    layers = {"num_hidden_layers": 1, "num_attention_heads": 2}
+    sizes = {f"{part}_{name}": n for part in ("encoder", "decoder") for name, n in layers.items()}
+    model = stock("MoonshineModel", hidden_size=32, intermediate_size=8, vocab_size=8, **sizes)
+    samples = clips(lengths=(2000, 3100))
+    inputs = padded(samples, [1], extra=800)
+    states = unpadded(model.encoder)(*inputs)[0]
+    assert states.shape == model.encoder(*inputs)[0].shape
+    assert_rows(states, [model.encoder(x[None])[0] for x in samples])
+
+
 def test_a_codec_has_its_channels_and_its_chunks_first():
     sizes = {"hidden_size": 8, "num_filters": 4, "codebook_size": 16, "upsampling_ratios": [4, 2]}
     model = stock("EncodecModel", **sizes, target_bandwidths=[24.0], use_causal_conv=False)

@@ -4,11 +4,13 @@ import copy
 
 import pytest
 import torch
+import transformers
 from torch.testing import assert_close
 
 import njt
 from tests.integrations import media_models
 from tests.integrations.media_models import IMAGE, padded_prompts
+from tests.integrations.modalities import multimodal, verdicts
 
 CLOSE = {"rtol": 1e-3, "atol": 1e-3}
 ROUTES = dict.fromkeys(["llava", "smolvlm", "qwen2_vl"], "packed")
@@ -92,3 +94,30 @@ def test_a_cache_from_left_padded_prompts_is_continued(case):
 
     expected = torch.cat([second_logits(stock, x, {"input_ids": new[:1]}) for x in samples])
     assert_close(second_logits(model, inputs, step), expected, **CLOSE)
+
+
+def tiny(kind):
+    if kind not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {kind}")
+    return verdicts.first_that_runs(multimodal, kind)[0]
+
+
+def test_positions_that_do_not_start_at_zero_are_left_to_the_model():
+    case = tiny("kosmos-2")
+    expected = case.model(**case.samples[0]).last_hidden_state
+    assert_close(njt.hf.unpad(case.model)(**case.samples[0]).last_hidden_state, expected)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_an_adaptor_sees_only_the_frames_of_its_clip(side):
+    case = tiny("fun_asr_nano")
+    features, mask = case.batch["input_features"], case.batch["input_features_mask"]
+    clips = [(x[None, own.bool()], own[None, own.bool()]) for x, own in zip(features, mask)]
+    expected = torch.cat([case.model.get_audio_features(*x).pooler_output for x in clips])
+    if side == "left":
+        shifts = (mask == 0).sum(1).tolist()
+        features = torch.stack([x.roll(n, 0) for x, n in zip(features, shifts)])
+        mask = mask.flip(1)
+    model = njt.hf.unpad(case.model)
+    assert_close(model.get_audio_features(features, mask).pooler_output, expected, **CLOSE)
+    assert njt.hf.restore(model).config.adaptor_config._attn_implementation is None
