@@ -250,5 +250,5 @@ def test_a_write_through_the_channels_and_rows_of_a_crop_raises():
     merged = njt.nested_tensor(images)[..., 1:].flatten(1, 2)
     wanted = [image[..., 1:].flatten(0, 1) for image in images]
     torch.testing.assert_close(list(merged.unbind()), wanted)
-    with pytest.raises(RuntimeError, match="in place"):
+    with pytest.raises(RuntimeError, match="would not reach its base"):
         merged.zero_()
