@@ -14,20 +14,27 @@ from njt.hf.models import MEDIA_NAMES, Arguments
 _RANKS = {"input_values": 1, "input_features": 2, "pixel_values": 3, "pixel_mask": 2}
 _RANKS |= dict.fromkeys(["input_ids", "attention_mask", "padding_mask", "labels"], 1)
 _RANKS |= dict.fromkeys(["token_type_ids", "mm_token_type_ids"], 1)
+_CLIPS_OR_IMAGES = ("input_values", "input_features", "pixel_values")
+_HOLD_SIZES = ("mask", "sizes", "grid_thw", "lengths")  # how the names of such fields end
 _OF_EACH_OBJECT = ("mask_labels", "class_labels")
 
 
 def take_media(samples: list[Arguments]) -> Arguments:
     """Joins the fields that `njt.data.collate` would get wrong, and takes them out of `samples`."""
-    if not any(name.startswith(MEDIA_NAMES) for sample in samples for name in sample):
+    if not any(kind in name for x in samples for name in x for kind in _CLIPS_OR_IMAGES):
         return {}
     first, batch = samples[0], dict[str, Any]()
+    names = dict.fromkeys(name for sample in samples for name in sample)
+    has_sizes = any(name.startswith(MEDIA_NAMES) and name.endswith(_HOLD_SIZES) for name in names)
     is_a_prompt = "input_ids" in first and "pixel_mask" not in first
     has_channels = "padding_mask" in first  # as a codec's clips do
-    for name in dict.fromkeys(name for sample in samples for name in sample):
+    for name in names:
         values = [sample[name] for sample in samples if name in sample]
-        if is_a_prompt and name.startswith(MEDIA_NAMES):  # some prompts may have none
-            batch[name] = _concatenated(name, list(map(_as_tensor, values)))
+        is_of_media = is_a_prompt and name.startswith(MEDIA_NAMES) and _has_dims(values[0])
+        parts = [_with_a_batch_dim(name, _as_tensor(x)) for x in values] if is_of_media else []
+        # Unless the model is told their sizes, it would take the filling for a part of them.
+        if parts and (has_sizes or name not in _RANKS or _can_be_filled(name, parts)):
+            batch[name] = _concatenated(parts)  # some prompts may have none
         elif len(values) < len(samples):
             continue  # `njt.data.collate` names the sample
         elif name in _OF_EACH_OBJECT:
@@ -38,10 +45,30 @@ def take_media(samples: list[Arguments]) -> Arguments:
         elif name in _RANKS and (name != "labels" or is_a_prompt):
             rank = _RANKS[name] + (name == "input_values" and has_channels)
             batch[name] = _joined(name, [_one_sample(_as_tensor(x), rank) for x in values], rank)
+    if type(batch.get("input_features")) is Tensor and not is_a_prompt:
+        batch |= _masks_of_stacked_features(batch, samples)
     for sample in samples:
         for name in batch:
             sample.pop(name, None)
     return batch
+
+
+def _masks_of_stacked_features(batch: Arguments, samples: list[Arguments]) -> Arguments:
+    """They are stacked too. Beside `input_values`, the usual ones belong to those."""
+    names = ["input_features_mask", "feature_attention_mask"]
+    names += [] if "input_values" in batch else ["attention_mask", "padding_mask"]
+    return {
+        name: torch.stack([_one_sample(_as_tensor(x[name]), 1) for x in samples])
+        for name in names
+        if all(name in x for x in samples)
+    }
+
+
+def _has_dims(value: Any) -> bool:
+    """A number such as `image_id`, or a list of names, is no part of the media."""
+    if isinstance(value, (list, tuple)):
+        return not any(isinstance(x, (str, Mapping)) for x in value)
+    return getattr(value, "ndim", 0) > 0
 
 
 def _only_item(value: Any) -> Any:
@@ -69,10 +96,19 @@ def _joined(name: str, samples: list[Tensor], rank: int) -> Tensor:
     return data.collate([{name: x} for x in samples], jagged_dims=dims and {name: dims})[name]
 
 
-def _concatenated(name: str, parts: list[Tensor]) -> Tensor:
+def _with_a_batch_dim(name: str, x: Tensor) -> Tensor:
+    has_a_rank = name in _RANKS or name.endswith(("mask", "image_sizes", "grid_thw"))
+    return x[None] if has_a_rank and x.ndim == _RANKS.get(name, 1) else x
+
+
+def _can_be_filled(name: str, parts: list[Tensor]) -> bool:
+    """They differ at most in their count of tiles, of which a model skips the empty ones."""
+    first = 2 if name == "pixel_values" and parts[0].ndim > 4 else 1
+    return len({x.shape[first:] for x in parts}) == 1
+
+
+def _concatenated(parts: list[Tensor]) -> Tensor:
     """A processor fills the smaller ones with zeros, and the model knows that."""
-    if name in _RANKS or name.endswith("mask"):
-        parts = [x[None] if x.ndim == _RANKS.get(name, 1) else x for x in parts]
     sizes = [max(each) for each in zip(*(x.shape[1:] for x in parts), strict=True)]
 
     def filled(x: Tensor) -> Tensor:

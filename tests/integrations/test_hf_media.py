@@ -11,7 +11,7 @@ import transformers
 from torch.testing import assert_close
 
 import njt
-from tests.integrations.media_models import SEQ2SEQ, detr, padded, stock, wav2vec2
+from tests.integrations.media_models import LAYERS, SEQ2SEQ, detr, padded, stock, wav2vec2
 
 CLOSE = {"rtol": 1e-3, "atol": 1e-4}
 LABELS = torch.tensor([[5, 6, 7], [8, 9, -100], [4, -100, -100]])
@@ -309,3 +309,26 @@ def test_collate_takes_what_processors_give():
     features = clips(4, lengths=(3, 5))
     batch = njt.hf.collate([{"input_features": x[None]} for x in features])
     assert_close(list(batch["input_features"].unbind()), features)
+
+
+def test_collate_goes_by_more_than_the_start_of_a_name():
+    ids = [[5, 6], [7, 8, 9]]
+    rows = [{"input_ids": x, "feature_ids": x, "image_id": len(x)} for x in ids]
+    batch = njt.hf.collate(rows)
+    assert batch["feature_ids"].tolist() == ids and batch["image_id"].tolist() == [2, 3]
+    rows = [{"input_ids": x, "pixel_values": torch.ones(3, 4, len(x)), "image_id": 1} for x in ids]
+    assert njt.hf.collate(rows)["pixel_values"].lengths(3).tolist() == [2, 3]  # and not filled
+    batch = njt.hf.collate([x | {"image_sizes": x["pixel_values"].shape[1:]} for x in rows])
+    assert batch["image_sizes"].tolist() == [[4, 2], [4, 3]]
+    assert type(batch["pixel_values"]) is torch.Tensor and batch["image_id"].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("lengths", [(10, 9), (10,)])
+@torch.no_grad()
+def test_collated_features_of_one_shape_keep_their_mask(lengths):
+    model = stock("Wav2Vec2BertModel", **LAYERS, feature_projection_input_dim=6)
+    samples = clips(6, lengths=lengths)
+    rows = [{"input_features": x, "attention_mask": y} for x, y in zip(*padded(samples, [1]))]
+    with njt.strict():
+        states = unpadded(model)(**njt.hf.collate(rows))[0]
+    assert_rows(states, [model(x[None])[0] for x in samples])
