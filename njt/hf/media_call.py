@@ -8,9 +8,10 @@ from torch import Tensor
 
 from njt.core.scope import thread
 from njt.core.tensor import JaggedTensor
-from njt.hf import explanation, media, media_results, models
+from njt.hf import explanation, media, media_results, models, stock
 from njt.hf.media import Kept, Media
 from njt.hf.models import Arguments, Model, Output
+from njt.kernels.common.results import in_any_memory_order
 from njt.vectorize import Options, call_vectorized, note_constant
 
 # What njt raises for code that it cannot follow, and what such code then raises itself.
@@ -84,7 +85,8 @@ def _run(
 
     batched = tuple(name for name, value in arguments.items() if _has_rows(name, value))
     options = Options(True, ("num_items_in_batch",), batched)
-    output = call_vectorized(forward, (), arguments, options)
+    with in_any_memory_order(stock.foreign_part(model) is None):
+        output = call_vectorized(forward, (), arguments, options)
     if ran_dense:
         explanation.note(model, "grouped", "njt.vectorize cannot follow its code")
     else:

@@ -8,6 +8,7 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 import njt
+from njt.kernels.common.results import in_any_memory_order
 from njt.ops.common import large
 from opinfo import OPS
 from opinfo.large import as_if_large
@@ -147,3 +148,32 @@ def test_large_pointwise_results_match_dense(is_transposed):
     alone = [calls(sequence[None]) for sequence in sequences]
     for found, *wanted in zip(calls(njt.nested_tensor(sequences)), *alone, strict=True):
         assert_close(list(found.unbind()), [own[0] for own in wanted], equal_nan=True)
+
+
+@pytest.mark.parametrize("count", [3, 300])
+@pytest.mark.parametrize(
+    "layer",
+    [nn.Conv1d(8, 8, 3), nn.GroupNorm(2, 8), nn.ZeroPad1d(2), lambda x: torch.cat([x, x], 2)],
+)
+@torch.no_grad()
+def test_a_write_through_a_flattened_signal_reaches_it(layer, count):
+    signals = [torch.randn(60_000 // count + n, 8) for n in range(count)]
+    results = [layer(njt.nested_tensor(signals).mT), *(layer(x[None].mT) for x in signals)]
+    for result in results:
+        result.flatten(1).mul_(2)
+    assert_close(list(results[0].unbind()), [x[0] for x in results[1:]], rtol=1e-4, atol=1e-4)
+
+
+def test_a_write_through_a_flattened_convolution_of_images_raises():
+    y = nn.Conv2d(3, 4, 3)(njt.nested_tensor([torch.randn(3, 5, 6), torch.randn(3, 7, 4)]))
+    with pytest.raises(RuntimeError, match="would not reach its base"):
+        y.flatten(1).mul_(2)
+
+
+@torch.no_grad()
+def test_signals_in_any_memory_order_match_dense():
+    layers = nn.Sequential(nn.Conv1d(1, 8, 10, 5), nn.GroupNorm(8, 8), nn.Conv1d(8, 4, 3, 2, 2, 2))
+    signals = [torch.randn(1, n) for n in (200_000, 150_001)]
+    with in_any_memory_order():
+        found = layers(njt.nested_tensor(signals)).unbind()
+    assert_close(list(found), [layers(x[None])[0] for x in signals], rtol=1e-4, atol=1e-4)

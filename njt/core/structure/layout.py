@@ -207,7 +207,7 @@ class Layout:
         if self.gaps is None:
             return buffer
         if suits_moves(buffer) and self.gaps.lines is not None:
-            return moved(buffer, self.dim, self.gaps.moves, self.total)
+            return moved(buffer, self.dim, self.gaps.moves, self.total, keeps_order=True)
         return buffer.index_select(self.dim, self.gaps.rows)
 
     def spread(self, packed: Tensor, buffer_rows: Size) -> Tensor:

@@ -12,7 +12,7 @@ from njt.core.rules import Op, name_of, rule
 from njt.core.structure.layout import Layout
 from njt.core.structure.sizes import Size, depends_on_data, guard_or_false
 from njt.core.tensor import JaggedTensor
-from njt.kernels.common.results import unviewed
+from njt.kernels.common.results import memory_order_is_free, unviewed
 from njt.kernels.images import image_conv
 from njt.kernels.products.dense import linear, pays_off
 from njt.ops.common.dims import cells_to_rows, rows_to_cells
@@ -126,7 +126,8 @@ def _convolve(
 
     if _loop_is_faster(x, weight, target.total, 0.5):
         is_tracked = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
-        if count == 1 and groups == 1 and not is_tracked and not isinstance(padding, str):
+        is_plain = count == 1 and groups == 1 and not isinstance(padding, str)
+        if is_plain and not is_tracked and memory_order_is_free():
             dense = _as_channels_last(weight, bias, window, dilations[0])
         return on_each_sequence(dense, Layout(target, dim), x)
     data = packed_values(x)

@@ -81,7 +81,8 @@ def _extended(x: JaggedTensor, dim: int, before: Size, after: Size, value: Any) 
         else:
             targets = targets + before
         moves = moves_of(old.starts, 1, targets, old.lengths)
-        return wrap(moved(data, layout.dim, moves, result.total, value), result)
+        is_image = layout.grid is not None
+        return wrap(moved(data, layout.dim, moves, result.total, value, is_image), result)
     coords, shape = coordinates_of(layout), [*data.shape]
     coords[dim] = coords[dim] + before
     shape[layout.dim] = result.total

@@ -46,7 +46,8 @@ def remapped(
         result = with_affine_lengths(layout, dim, times, extra)
         if breaks is not None and suits_moves(x._data) and (lines := lines_in_buffer(layout)):
             moves = _moves(layout, result, dim, lines, source, breaks)
-            return wrap(moved(buffer_of(x), layout.dim, moves, result.total), result)
+            is_image = layout.grid is not None
+            return wrap(moved(buffer_of(x), layout.dim, moves, result.total, 0, is_image), result)
         coords = coordinates_of(result)
         coords[dim] = source(coords[dim], look_up(layout.ragged_at(dim).lengths, coords[0]))
         return wrap(buffer_of(x).index_select(layout.dim, flat_index(layout, coords)), result)
