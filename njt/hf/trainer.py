@@ -66,12 +66,9 @@ def _padding(step: Callable[..., Any]) -> Callable[..., Any]:
     def prediction_step(trainer: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         name = getattr(trainer.model, "main_input_name", "input_ids")
         tokens = inputs.get(name) if isinstance(inputs, MutableMapping) else None
-        if isinstance(tokens, JaggedTensor) and getattr(
-            trainer.args, "predict_with_generate", False
-        ):
-            inputs.update(
-                _padded_inputs(trainer.model.config, inputs, tokens)
-            )  # it reads their shapes
+        has_a_batch = tokens is not None and JaggedTensor in map(type, inputs.values())
+        if has_a_batch and getattr(trainer.args, "predict_with_generate", False):
+            inputs.update(_padded_inputs(trainer.model, inputs))  # it reads their shapes
         results = zipped(_padded, [step(trainer, model, inputs, *args, **kwargs)])
         if isinstance(tokens, JaggedTensor):
             inputs[name] = _padded(tokens)  # for `include_for_metrics`
@@ -81,15 +78,22 @@ def _padding(step: Callable[..., Any]) -> Callable[..., Any]:
     return prediction_step
 
 
-def _padded_inputs(config: Any, inputs: Mapping[str, Any], tokens: JaggedTensor) -> dict[str, Any]:
+def _padded_inputs(model: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    config, main = model.config, inputs[model.main_input_name]
     if not config.is_encoder_decoder:
         raise NotImplementedError(
             "predict_with_generate on jagged batches needs an encoder-decoder"
         )
-    fills = {"labels": -100, "input_ids": config.pad_token_id or 0}
+    fills = {"labels": -100, "input_ids": getattr(config, "pad_token_id", None) or 0}
     jagged = {name: x for name, x in inputs.items() if isinstance(x, JaggedTensor)}
     padded = {name: to_padded_tensor(x, fills.get(name, 0)) for name, x in jagged.items()}
-    return padded | {"attention_mask": tokens.padding_mask().long()}
+    if not isinstance(main, JaggedTensor) or "attention_mask" in jagged:
+        return padded
+    if model.main_input_name != "pixel_values":
+        return padded | {"attention_mask": main.padding_mask().long()}
+    if padded["pixel_values"].numel() != main.values().numel():  # no mask could tell the model
+        raise NotImplementedError("predict_with_generate needs images of one size in each batch")
+    return padded
 
 
 def _padded(x: Any) -> Any:

@@ -332,3 +332,16 @@ def test_collated_features_of_one_shape_keep_their_mask(lengths):
     with njt.strict():
         states = unpadded(model)(**njt.hf.collate(rows))[0]
     assert_rows(states, [model(x[None])[0] for x in samples])
+
+
+def test_a_trainer_generates_from_features_of_any_lengths(tmp_path):
+    sizes = {"vocab_size": 20, "input_feat_per_channel": 6, "conv_channels": 8, "init_std": 0.3}
+    model = stock("Speech2TextForConditionalGeneration", **SEQ2SEQ, **sizes)
+    samples = clips(6, lengths=(30, 44, 17))  # the last is a batch of its own, which is stacked
+    rows = [{"input_features": x, "labels": y[y >= 0]} for x, y in zip(samples, LABELS)]
+    options = {"predict_with_generate": True, "per_device_eval_batch_size": 2}
+    settings = transformers.Seq2SeqTrainingArguments(tmp_path, use_cpu=True, **options)
+    trainer = transformers.Seq2SeqTrainer(unpadded(model), settings, njt.hf.collate)
+    lengths = {"min_length": 4, "max_length": 4}
+    expected = torch.cat([model.generate(x[None], **lengths) for x in samples])
+    assert trainer.predict(rows, **lengths).predictions[:, :4].tolist() == expected.tolist()
