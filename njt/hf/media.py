@@ -32,6 +32,7 @@ OF_EACH_SAMPLE = OF_EACH_SEQUENCE | frozenset(
 _KNOWN = OF_EACH_SAMPLE.union(_MASKS, *_MASKS.values(), ["num_items_in_batch"])
 # Their processors fill up even a single sample, and their configs do not show it.
 _PAD_A_SAMPLE_ALONE = ("aria", "glmasr_encoder", "qwen3_asr_encoder")
+_MASKS_FRAMES = "_get_feature_vector_attention_mask"
 _MATCHES = "its loss matches objects over the whole batch"
 _LEAST_PADDING = 16  # equal samples at the end of a clip, to suspect padding
 
@@ -221,16 +222,19 @@ def without_padding(model: Model, arguments: Arguments, media: Media) -> Argumen
         )
     elif not isinstance(mask, JaggedTensor) or not mask.all():
         return arguments
-    # wav2vec2 and its kin only use the mask to undo padding, which would be work for nothing.
-    is_unused = hasattr(model, "_get_feature_vector_attention_mask") and hasattr(
-        model.config, "conv_stride"
-    )
-    if is_unused or media.mask_name not in model.njt_options.positional:
+    if _only_undoes_padding(model) or media.mask_name not in model.njt_options.positional:
         del arguments[media.mask_name]
     else:
         dims = media.dims or arguments[media.name]._layout.dims
         arguments[media.mask_name] = Ones(media.name, dims, mask.dtype)
     return arguments
+
+
+def _only_undoes_padding(model: Model) -> bool:
+    """So wav2vec2 and its kin use their mask, and so does a decoder over such an encoder."""
+    if model.config.is_encoder_decoder:
+        return any(hasattr(type(part), _MASKS_FRAMES) for part in model.modules())
+    return hasattr(model, _MASKS_FRAMES) and hasattr(model.config, "conv_stride")
 
 
 class Ones:

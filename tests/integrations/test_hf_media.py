@@ -345,3 +345,15 @@ def test_a_trainer_generates_from_features_of_any_lengths(tmp_path):
     lengths = {"min_length": 4, "max_length": 4}
     expected = torch.cat([model.generate(x[None], **lengths) for x in samples])
     assert trainer.predict(rows, **lengths).predictions[:, :4].tolist() == expected.tolist()
+
+
+def test_collated_features_with_their_masks_give_a_decoder_s_loss():
+    sizes = {"vocab_size": 20, "input_feat_per_channel": 6, "conv_channels": 8, "init_std": 0.3}
+    model = stock("Speech2TextForConditionalGeneration", **SEQ2SEQ, **sizes)
+    rows = [
+        {"input_features": x, "attention_mask": torch.ones(len(x)).long(), "labels": y[y >= 0]}
+        for x, y in zip(clips(6, lengths=(30, 44, 17)), LABELS)
+    ]
+    total = sum(model(**{k: x[None] for k, x in r.items()}).loss * len(r["labels"]) for r in rows)
+    loss = unpadded(model)(**njt.hf.collate(rows)).loss
+    assert_close(loss, total / (LABELS >= 0).sum(), **CLOSE)
