@@ -201,11 +201,17 @@ def _dims_of(name: str, values: Tensor, mask_name: str, mask: Tensor) -> tuple[i
     return next(fits, None)
 
 
+def has_holes(mask: Tensor) -> bool:
+    """Whether a row is anything but one run of ones among zeros."""
+    is_real = mask.cpu() != 0
+    return bool(((is_real[:, 1:] & ~is_real[:, :-1]).sum(1) + is_real[:, 0] != 1).any())
+
+
 def _sizes_in(mask: Tensor) -> Tensor | None:
     """`(B, dims)`. None unless each sample's mask is one run, or one rectangle."""
     sides = [mask] if mask.ndim == 2 else [mask.any(2), mask.any(1)]
     sizes = torch.stack([side.sum(1) for side in sides], 1)
-    are_runs = all(((s[:, 1:] & ~s[:, :-1]).sum(1) + s[:, 0] == 1).all() for s in sides)
+    are_runs = not any(map(has_holes, sides))
     return sizes if are_runs and sizes.prod(1).equal(mask.flatten(1).sum(1)) else None
 
 

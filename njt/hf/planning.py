@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from njt.core.tensor import JaggedTensor
-from njt.hf import cache, mixers, models, multimodal
+from njt.hf import cache, media, mixers, models, multimodal
 from njt.hf.arguments import LABELS, OF_DOCUMENTS, OF_EACH_SEQUENCE, OF_EACH_TOKEN, PackedCall
 from njt.hf.models import Arguments, Model, cache_in, tokens_in
 from njt.hf.packing import Rows
@@ -117,6 +117,10 @@ def _why_it_needs_its_padding(model: Model, given: Arguments) -> str | None:
     if not is_stock and models.backbone_of(model) is not None:
         return "its head is not stock"
     if _is_given_prompts(tokens_in(given)) and models.backbone_of(model) is None:
+        if given.get("output_attentions", getattr(model.config, "output_attentions", False)):
+            return "it returns the weights of its attention"
+        if heads.prompt_mask is not None and media.has_holes(heads.prompt_mask):
+            return "`attention_mask` has holes"
         given = {name: x for name, x in given.items() if name not in _OF_MERGED_MEDIA}
         if (positions := given.get("position_ids")) is not None and positions.ndim == 3:
             if positions.shape[2] != tokens_in(given).shape[1]:

@@ -121,3 +121,16 @@ def test_an_adaptor_sees_only_the_frames_of_its_clip(side):
     model = njt.hf.unpad(case.model)
     assert_close(model.get_audio_features(features, mask).pooler_output, expected, **CLOSE)
     assert njt.hf.restore(model).config.adaptor_config._attn_implementation is None
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen2_vl"])
+@pytest.mark.parametrize("reason", ["holes", "the weights of its attention"])
+@torch.no_grad()
+def test_prompts_that_need_their_padding_keep_it(name, reason):
+    stock, samples = getattr(media_models, name)()
+    stock.set_attn_implementation("eager")
+    inputs = padded_prompts(samples, "left") | {"output_attentions": reason != "holes"}
+    inputs["attention_mask"][:, -2] = reason != "holes"
+    model = njt.hf.unpad(copy.deepcopy(stock))
+    assert_close(model(**inputs).logits[:, -1], stock(**inputs).logits[:, -1], **CLOSE)
+    assert reason in str(njt.hf.explain(model, **inputs))
