@@ -49,7 +49,7 @@ def test_every_op_passes_opcheck():
     with Recorder() as recorder:
         for case in CASES:
             with_gradients(case.kernel, leaves(case, [3, 2, 4]))
-    tested_elsewhere = re.compile("attention|image_|_runs|group_norm")
+    tested_elsewhere = re.compile("attention|image_|_runs|_moves|group_norm")
     assert set(recorder.calls) == {
         op for op in DEFINITIONS if not tested_elsewhere.search(op.name())
     }

@@ -177,3 +177,9 @@ def test_signals_in_any_memory_order_match_dense():
     with in_any_memory_order():
         found = layers(njt.nested_tensor(signals)).unbind()
     assert_close(list(found), [layers(x[None])[0] for x in signals], rtol=1e-4, atol=1e-4)
+
+
+def test_the_kernel_ops_pass_opcheck():
+    values, moves = torch.randn(2, 6, 3, requires_grad=True), [[5, -2, 1, 3], [1, 0, 4, 2]]
+    torch.library.opcheck(torch.ops.njt.copy_moves.default, (values, torch.tensor(moves), 7, 1.5))
+    torch.library.opcheck(torch.ops.njt.undo_moves.default, (values, torch.tensor(moves), 8))

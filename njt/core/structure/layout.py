@@ -202,11 +202,17 @@ class Layout:
 
     # Moving data between layouts of the same lengths
 
+    def is_read_by_moves(self, buffer: Tensor) -> bool:
+        """They may first copy a strided buffer whole, so that must not be mostly gaps."""
+        if not suits_moves(buffer):
+            return False
+        return buffer.is_contiguous() or buffer.shape[self.dim] <= 4 * self.total
+
     def pack(self, buffer: Tensor) -> Tensor:
         """The real rows of a buffer in this layout."""
         if self.gaps is None:
             return buffer
-        if suits_moves(buffer) and self.gaps.lines is not None:
+        if self.is_read_by_moves(buffer) and self.gaps.lines is not None:
             return moved(buffer, self.dim, self.gaps.moves, self.total, keeps_order=True)
         return buffer.index_select(self.dim, self.gaps.rows)
 

@@ -13,6 +13,7 @@ from torch.types import Number
 
 from njt._torch.functorch import forward_ad_is_active
 from njt._torch.symbolic import is_traced
+from njt.kernels.common import native
 from njt.kernels.common.results import memory_order_is_free, stays_channels_last, unviewed
 from njt.kernels.common.sizes import require
 from njt.kernels.common.vmap import vmap_by_looping
@@ -26,7 +27,7 @@ def suits_moves(data: Tensor) -> bool:
     """A GPU is as quick with an index, and a graph fuses the making of one."""
     if type(data) is not Tensor or not data.is_cpu or is_traced(data):
         return False
-    return data.numel() >= _LEAST_ELEMENTS and not forward_ad_is_active()
+    return data.numel() >= _LEAST_ELEMENTS and native.available() and not forward_ad_is_active()
 
 
 def moves_of(sources: Tensor, steps: Tensor | int, targets: Tensor, counts: Tensor | int) -> Tensor:

@@ -10,7 +10,7 @@ from njt.core.structure.sizes import Size, guard_or_false, require, wrap_dim
 from njt.core.tensor import JaggedTensor
 from njt.core.views.copied_views import copied_view
 from njt.core.views.mutation import view_of
-from njt.kernels.moves import moved, moves_of, suits_moves
+from njt.kernels.moves import moved, moves_of
 from njt.ops.common.dims import is_feature
 from njt.ops.common.indexing.coordinates import coordinates_of, flat_index
 from njt.ops.common.indexing.lines import lines_in_buffer
@@ -39,7 +39,11 @@ def _unfold(op: Op, x: JaggedTensor, dimension: int, size: Size, step: Size) -> 
 
 def _windows(x: JaggedTensor, dim: int, size: Size, step: Size, result: Layout) -> JaggedTensor:
     layout = x._layout
-    if layout.grid is None and suits_moves(x._data) and (lines := lines_in_buffer(layout)):
+    if (
+        layout.grid is None
+        and layout.is_read_by_moves(x._data)
+        and (lines := lines_in_buffer(layout))
+    ):
         sources = result.ragged.rows_from(lines.starts, step * lines.step)
         moves = moves_of(sources, lines.step, result.ragged.row_numbers * size, size)
         windows = moved(buffer_of(x), dim, moves, result.total * size)

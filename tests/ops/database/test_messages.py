@@ -67,7 +67,7 @@ def test_shapes_that_do_not_fit():
     assert_expected_inline(
         messages("view", "permute", "cat"),
         """\
-RuntimeError: Tensor.view(jagged[4, j1, 6], (4, j1, 5)): the shape has another number of elements
+RuntimeError: Tensor.view(jagged[4, j1, 6], (4, j1, 5)): the shape has a different number of elements
 RuntimeError: Tensor.view(jagged[4, j1, 6], (2, -1, 6)): the batch size cannot change; to merge it away, start the shape with -1
 RuntimeError: torch.permute(jagged[4, j1, 6], (1, 0, 2)): the batch dim must stay first
 RuntimeError: torch.cat([jagged[4, j1, 6], jagged[4, j2, 6]], 2): the lengths differ: sequence 1 has length 1 in one batch and 2 in the other

@@ -10,7 +10,7 @@ from njt.core.autograd.link import buffer_of, wrap
 from njt.core.structure.layout import Layout, Lines
 from njt.core.structure.sizes import Size
 from njt.core.tensor import JaggedTensor
-from njt.kernels.moves import moved, moves_of, suits_moves
+from njt.kernels.moves import moved, moves_of
 from njt.ops.common.dims import on_features
 from njt.ops.common.indexing.advanced_index import pick_sequences
 from njt.ops.common.indexing.coordinates import coordinates_of, flat_index, look_up
@@ -44,7 +44,11 @@ def remapped(
     layout = x._layout
     if dim in layout.dims:
         result = with_affine_lengths(layout, dim, times, extra)
-        if breaks is not None and suits_moves(x._data) and (lines := lines_in_buffer(layout)):
+        if (
+            breaks is not None
+            and layout.is_read_by_moves(x._data)
+            and (lines := lines_in_buffer(layout))
+        ):
             moves = _moves(layout, result, dim, lines, source, breaks)
             is_image = layout.grid is not None
             return wrap(moved(buffer_of(x), layout.dim, moves, result.total, 0, is_image), result)
