@@ -48,7 +48,7 @@ class Case:
         return [*outputs, gradients] if gradients else outputs
 
 
-def attempt(case, expected, **options):
+def attempt(case, expected, may_be_a_tie=True, **options):
     """One of right, refused and WRONG, and the reason."""
     try:
         results = case.together(**options)
@@ -57,7 +57,19 @@ def attempt(case, expected, **options):
         lines = [frame.line for frame in frames if "transformers" in frame.filename]
         return "refused", f"{lines[-1:]} {str(error)[:300]!r}"
     errors = [largest_error(*pair) for pair in zip(results, expected, strict=True)]
-    return ("right", "") if all(error < 1e-3 for error in errors) else ("WRONG", str(errors))
+    if all(error < 1e-3 for error in errors):
+        return "right", ""
+    if may_be_a_tie and case.batch is None and all(error < 1e-3 for error in errors[:-1]):
+        # Where two values of a maximum lie one rounding apart, either may get the gradient.
+        samples = [{key: nudged(x) for key, x in sample.items()} for sample in case.samples]
+        case = dataclasses.replace(case, samples=samples)
+        return attempt(case, case.alone(), may_be_a_tie=False, **options)
+    return "WRONG", str(errors)
+
+
+def nudged(x):
+    is_inexact = isinstance(x, torch.Tensor) and x.is_floating_point()
+    return x * (1 + 0.01 * torch.randn_like(x)) if is_inexact else x
 
 
 def verdict(case, expected):
