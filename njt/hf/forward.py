@@ -16,6 +16,7 @@ from njt.hf import (
     attention,
     cache,
     explanation,
+    linear_layers,
     media,
     media_call,
     models,
@@ -171,7 +172,10 @@ def _tell_unless_settled(model: Model, kept: media.Kept, settled: int) -> None:
 def _run_stock(model: Model, arguments: Arguments, reason: str | None) -> Output:
     cached, outer = _enter_the_stock_path(model, arguments, reason)
     if cached is None and outer is None:
-        return model.njt_stock_forward(**arguments)
+        tokens = tokens_in(arguments)
+        count = tokens.shape[:2].numel() if type(tokens) is Tensor else 0
+        with linear_layers.made_faster(linear_layers.gain_on(model, count)):
+            return model.njt_stock_forward(**arguments)
     if outer is not None and heads.prompt_mask is not None:
         arguments = multimodal.with_padding_unlabelled(arguments)
     try:

@@ -1,21 +1,22 @@
 """Runs a stock model on jagged clips or images: in a scope, or else on each size apart."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Mapping
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from njt.core.scope import thread
 from njt.core.tensor import JaggedTensor
-from njt.hf import explanation, media, media_results, models, stock
+from njt.hf import explanation, linear_layers, media, media_results, models, stock
 from njt.hf.media import Kept, Media
 from njt.hf.models import Arguments, Model, Output
-from njt.kernels.common.results import in_any_memory_order
 from njt.vectorize import Options, call_vectorized, note_constant
 
 # What njt raises for code that it cannot follow, and what such code then raises itself.
 _REFUSALS = (RuntimeError, TypeError, ValueError, AttributeError, IndexError)
+_LARGE_SAMPLE = 1 << 20  # elements
 
 
 def run(
@@ -66,18 +67,21 @@ def _as_decided() -> Iterator[None]:
 def _run(
     model: Model, arguments: Arguments, found: Media, in_a_scope: Callable[..., Output]
 ) -> Output:
-    ran_dense = False
+    ran_dense, is_large = False, _is_faster_apart(model, arguments)
 
     def forward(**given: Output) -> Output:
         nonlocal ran_dense
         scope = thread.active
+        if is_large and scope is not None and not scope.is_group:
+            raise RuntimeError("njt.hf.unpad runs large samples apart")  # `split` then does
         for name in [name for name, x in given.items() if type(x) is media.Ones]:
             given[name] = given[name].for_those_in(given)
             if scope is not None:
                 with scope.reopened():
                     note_constant(given[name], 1)
         ran_dense |= scope is None
-        with _as_decided():
+        is_faster = scope is None and is_large and linear_layers.gain_on(model, _LARGE_SAMPLE)
+        with _as_decided(), linear_layers.made_faster(is_faster):
             output = (
                 model.njt_stock_forward(**given) if scope is None else in_a_scope(model, **given)
             )
@@ -85,13 +89,36 @@ def _run(
 
     batched = tuple(name for name, value in arguments.items() if _has_rows(name, value))
     options = Options(True, ("num_items_in_batch",), batched)
-    with in_any_memory_order(stock.foreign_part(model) is None):
+    try:
+        output = call_vectorized(forward, (), arguments, options)
+    except _REFUSALS:
+        if not is_large:
+            raise
+        ran_dense = is_large = False  # the results of the groups could not be joined
         output = call_vectorized(forward, (), arguments, options)
     if ran_dense:
-        explanation.note(model, "grouped", "njt.vectorize cannot follow its code")
+        reason = "its samples are large" if is_large else "njt.vectorize cannot follow its code"
+        explanation.note(model, "grouped", reason)
     else:
         explanation.note(model, "vectorized", "its input is not text")
     return output
+
+
+def _is_faster_apart(model: Model, arguments: Arguments) -> bool:
+    """Whether the first convolution gives each sample so much that a batch outgrows a CPU's caches.
+
+    Only for stock inference: hooks would see each run, and training may mix the samples.
+    """
+    batch = arguments.get(media.name_in(arguments) or "")
+    if type(batch) is not JaggedTensor or not batch.is_cpu or batch._layout.ragged.traced:
+        return False
+    first = next((x for x in model.modules() if isinstance(x, (nn.Conv1d, nn.Conv2d))), None)
+    if first is None or arguments.get("labels") is not None:
+        return False
+    results = batch.numel() // first.in_channels // math.prod(first.stride) * first.out_channels
+    if results < _LARGE_SAMPLE * max(len(batch), 1) or any(x.training for x in model.modules()):
+        return False
+    return not (stock.has_a_global_hook() or stock.foreign_part(model, may_need_sequences=True))
 
 
 def _with_codes_transposed(output: Output) -> Output:

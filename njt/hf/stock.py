@@ -50,8 +50,11 @@ def has_a_global_hook() -> bool:
     return any(_home(getattr(x, "__func__", x)) != "torch.utils.module_tracker" for x in hooks)
 
 
-def foreign_part(model: nn.Module) -> str | None:
-    """What the user or another library has put into a model, if anything."""
+def foreign_part(model: nn.Module, may_need_sequences: bool = False) -> str | None:
+    """What the user or another library has put into a model, if anything.
+
+    Without `may_need_sequences`, a stock part that must know the lengths counts too.
+    """
     if "njt_stock_forward" in vars(model):
         return "its forward was replaced"
     for name, module in model.named_modules():
@@ -67,7 +70,8 @@ def foreign_part(model: nn.Module) -> str | None:
             if key := next(replaced, None):
                 return f"`{key}` was replaced"
             continue
-        if follows_the_length(module) or (is_a_model(module) and module.config is not model.config):
+        has_its_own_config = is_a_model(module) and module.config is not model.config
+        if not may_need_sequences and (follows_the_length(module) or has_its_own_config):
             return f"`{name}` needs to know the sequences"
         if is_sharded(module):  # a rank that made a proof alone would be out of step
             return f"`{name}` is sharded over several ranks"

@@ -11,6 +11,7 @@ import transformers
 from torch.testing import assert_close
 
 import njt
+from njt.hf import media_call
 from tests.integrations.media_models import LAYERS, SEQ2SEQ, detr, padded, stock, wav2vec2
 
 CLOSE = {"rtol": 1e-3, "atol": 1e-4}
@@ -357,3 +358,23 @@ def test_collated_features_with_their_masks_give_a_decoder_s_loss():
     total = sum(model(**{k: x[None] for k, x in r.items()}).loss * len(r["labels"]) for r in rows)
     loss = unpadded(model)(**njt.hf.collate(rows)).loss
     assert_close(loss, total / (LABELS >= 0).sum(), **CLOSE)
+
+
+@pytest.mark.parametrize("is_jagged", [False, True])
+def test_large_clips_run_apart_unless_something_could_tell(monkeypatch, is_jagged):
+    monkeypatch.setattr(media_call, "_LARGE_SAMPLE", 1)
+    model, samples = wav2vec2(), clips()
+    inputs, own = (
+        [njt.nested_tensor(samples)] if is_jagged else padded(samples, [1]),
+        unpadded(model),
+    )
+    assert njt.hf.explain(own, *inputs).route == "grouped"
+    with njt.strict():
+        logits = own(*inputs).logits
+    logits = logits.to_padded_tensor() if is_jagged else logits
+    alone = [model(x[None]).logits for x in samples]
+    assert_rows(logits, alone)
+    losses = logits.sum(), sum(x.sum() for x in alone)
+    assert_close(gradients(losses[0], own), gradients(losses[1], model), rtol=1e-3, atol=1e-3)
+    own.lm_head.register_forward_hook(lambda *_: None)
+    assert njt.hf.explain(own, *inputs).route == "vectorized"

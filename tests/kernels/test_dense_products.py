@@ -142,3 +142,9 @@ def test_a_model_whose_weights_are_no_parameters_matches_stock():
             setattr(part, name, weight * 1)
     found = model(njt.nested_tensor(ids), use_cache=False).logits.unbind()
     assert_close(list(found), [stock(sequence[None]).logits[0] for sequence in ids])
+
+
+def test_a_batch_without_padding_gets_the_faster_layers_too(calls):
+    (stock, model), ids = pair("BertModel"), torch.randint(3, 20, (2, 5))
+    assert_close(model(ids, torch.ones_like(ids))[0], stock(ids)[0], rtol=1e-4, atol=1e-4)
+    assert calls

@@ -8,7 +8,6 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 import njt
-from njt.kernels.common.results import in_any_memory_order
 from njt.ops.common import large
 from opinfo import OPS
 from opinfo.large import as_if_large
@@ -168,15 +167,6 @@ def test_a_write_through_a_flattened_convolution_of_images_raises():
     y = nn.Conv2d(3, 4, 3)(njt.nested_tensor([torch.randn(3, 5, 6), torch.randn(3, 7, 4)]))
     with pytest.raises(RuntimeError, match="would not reach its base"):
         y.flatten(1).mul_(2)
-
-
-@torch.no_grad()
-def test_signals_in_any_memory_order_match_dense():
-    layers = nn.Sequential(nn.Conv1d(1, 8, 10, 5), nn.GroupNorm(8, 8), nn.Conv1d(8, 4, 3, 2, 2, 2))
-    signals = [torch.randn(1, n) for n in (200_000, 150_001)]
-    with in_any_memory_order():
-        found = layers(njt.nested_tensor(signals)).unbind()
-    assert_close(list(found), [layers(x[None])[0] for x in signals], rtol=1e-4, atol=1e-4)
 
 
 def test_the_kernel_ops_pass_opcheck():

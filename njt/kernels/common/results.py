@@ -1,32 +1,9 @@
 """What callers may expect of a result that the dense op gives as a new, contiguous tensor."""
 
-import contextlib
-import contextvars
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
 
 from njt._torch.functorch import forward_ad_is_active
-
-_order_is_free = contextvars.ContextVar("njt_order_is_free", default=False)
-
-
-@contextlib.contextmanager
-def in_any_memory_order(is_allowed: bool = True) -> Iterator[None]:
-    """For code that is known not to count on whether `flatten` or `contiguous` copies.
-
-    There a signal may stay channels last from layer to layer, where the dense ops would not.
-    """
-    token = _order_is_free.set(is_allowed)
-    try:
-        yield
-    finally:
-        _order_is_free.reset(token)
-
-
-def memory_order_is_free() -> bool:
-    return _order_is_free.get()
 
 
 def unviewed(result: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from torch.types import Number
 from njt._torch.functorch import forward_ad_is_active
 from njt._torch.symbolic import is_traced
 from njt.kernels.common import native
-from njt.kernels.common.results import memory_order_is_free, stays_channels_last, unviewed
+from njt.kernels.common.results import stays_channels_last, unviewed
 from njt.kernels.common.sizes import require
 from njt.kernels.common.vmap import vmap_by_looping
 from njt.kernels.define import TensorSpec, define_op, no_flops
@@ -42,7 +42,6 @@ def moved(
     data: Tensor, dim: int, moves: Tensor, size: int, fill: Number = 0, keeps_order: bool = False
 ) -> Tensor:
     """A copy with `size` rows along `dim`. It is contiguous unless it `keeps_order` in memory."""
-    keeps_order = keeps_order or memory_order_is_free()
     place = 0 if keeps_order and stays_channels_last(data, dim) else dim
     data = data.movedim(dim, place)
     planes, features = data.shape[:place], data.shape[place + 1 :]

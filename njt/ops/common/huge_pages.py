@@ -26,6 +26,13 @@ def _silu(x: Tensor, *, out: Tensor, inplace: bool = False) -> Tensor:
     return torch.ops.aten.silu.out(x, out=out)
 
 
+def _gelu(x: Tensor, *, out: Tensor, approximate: str = "none") -> Tensor:
+    """Its quick kernel takes only contiguous tensors, which these are in the order of memory."""
+    order = sorted(range(x.ndim), key=out.stride, reverse=True)
+    F.gelu(x.permute(order), approximate=approximate, out=out.permute(order))  # type: ignore[call-arg]
+    return out
+
+
 # A function that takes `out=`, then the ops that it computes. They keep a floating dtype.
 _FORMS: list[tuple[Callable, ...]] = [
     (torch.add, torch.add, Tensor.add, Tensor.__add__, Tensor.__radd__),
@@ -37,7 +44,7 @@ _FORMS: list[tuple[Callable, ...]] = [
     (torch.tanh, torch.tanh, Tensor.tanh),
     (_relu, torch.relu, Tensor.relu, F.relu),
     (_silu, F.silu),
-    (F.gelu, F.gelu),
+    (_gelu, F.gelu),
 ]
 _WITH_OUT = {op: with_out for with_out, *ops in _FORMS for op in ops}
 

@@ -12,7 +12,7 @@ from njt.core.rules import Op, name_of, rule
 from njt.core.structure.layout import Layout
 from njt.core.structure.sizes import Size, depends_on_data, guard_or_false
 from njt.core.tensor import JaggedTensor
-from njt.kernels.common.results import memory_order_is_free, unviewed
+from njt.kernels.common.results import unviewed
 from njt.kernels.images import image_conv
 from njt.kernels.products.dense import linear, pays_off
 from njt.ops.common.dims import cells_to_rows, rows_to_cells
@@ -125,10 +125,6 @@ def _convolve(
         return op(batch, weight, bias, strides, padding, dilations, groups)
 
     if _loop_is_faster(x, weight, target.total, 0.5):
-        is_tracked = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
-        is_plain = count == 1 and groups == 1 and not isinstance(padding, str)
-        if is_plain and not is_tracked and memory_order_is_free():
-            dense = _as_channels_last(weight, bias, window, dilations[0])
         return on_each_sequence(dense, Layout(target, dim), x)
     data = packed_values(x)
     if window.is_too_wide(source, target):
@@ -137,18 +133,6 @@ def _convolve(
         padding[axis] = 0
     apart, firsts = window.set_apart(data, dim, source, 0)
     return wrap(picked(dense(apart), dim, target, firsts + unused), Layout(target, dim))
-
-
-def _as_channels_last(weight: Tensor, bias: Tensor | None, window: Window, dilation: int) -> Op:
-    """`conv1d` always goes channels first, and oneDNN then reorders both input and result."""
-    weight = weight.unsqueeze(2).to(memory_format=torch.channels_last)
-    options = (1, window.stride), (0, window.before), (1, dilation)
-
-    def dense(signal: Tensor) -> Tensor:
-        line = signal.unsqueeze(2).to(memory_format=torch.channels_last)
-        return torch.conv2d(line, weight, bias, *options).squeeze(2)
-
-    return dense
 
 
 def _loop_is_faster(x: JaggedTensor, weight: Tensor, outputs: Size, excess: float) -> bool:

@@ -14,7 +14,7 @@ from njt.core.structure.sizes import guard_or_false, require
 from njt.core.tensor import JaggedTensor
 from njt.kernels.common.dtypes import upcast_to_float32
 from njt.kernels.common.indices import as_column
-from njt.kernels.common.results import memory_order_is_free, unviewed
+from njt.kernels.common.results import unviewed
 from njt.kernels.moves import suits_moves
 from njt.kernels.norms import segment_group_norm
 from njt.ops.common.dims import AlongRaggedDim, cells_to_rows, rows_to_cells, with_spare_rows
@@ -160,7 +160,7 @@ def _group_norm_in_one_kernel(
     rows = cells_to_rows(data, layout)
     rows = segment_group_norm(rows, weight, bias, layout.blocks.offsets, groups, eps)
     cells = rows_to_cells(rows, layout)
-    if layout.grid is None and not memory_order_is_free():
+    if layout.grid is None:
         cells = cells.contiguous()  # as the dense result is
     return wrap(unviewed(cells), layout)
 
