@@ -193,7 +193,7 @@ def moves(draw, dtypes):
     for _ in range(draw.size(100) + 1):
         step, source = draw.choice([1, 1, 1, -1, 0, 3]), draw.randrange(max(rows, 1))
         room = 20 if step == 0 else (rows - 1 - source if step > 0 else source) // abs(step) + 1
-        count, target = draw.size(room) * (rows > 0), end + draw.size(5)
+        count, target = draw.size(room) if rows else 0, end + draw.size(5)
         table.append([source, step, target, count])
         end = target + count
     draw.indices.append(draw.strided(torch.tensor(table)))

@@ -115,3 +115,16 @@ def test_the_rules_of_vectorize(idiom):
         expected = [idiom(part.to(DEVICE)[None])[0].cpu() for part in parts]
         got = [part.cpu() for part in njt.vectorize(idiom)(batch(parts)).unbind()]
     assert_close(got, expected, atol=5e-2, rtol=5e-2)
+
+
+def test_grid_sample_keeps_bfloat16_and_rounds_only_its_result():
+    images = [torch.randn(2, height, 4).bfloat16() for height in (3, 9)]
+    grid = (torch.rand(2, 3, 5, 2) * 2 - 1).bfloat16()
+    x = njt.nested_tensor(images, jagged_dim=2).to(DEVICE)
+    with torch.autocast(DEVICE, torch.bfloat16):
+        found = F.grid_sample(x, grid.to(DEVICE), align_corners=False)
+    wanted = [
+        F.grid_sample(image[None].float(), points[None].float(), align_corners=False)
+        for image, points in zip(images, grid)
+    ]
+    assert_close(found.cpu(), torch.cat(wanted).bfloat16())

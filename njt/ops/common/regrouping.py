@@ -133,3 +133,10 @@ def _places(layout: Layout, before: Size, between: Size, after: Size) -> Tensor:
         places = (places * between + middle[:, None]) * lengths + coords[last]
     starts = look_up(layout.blocks.offsets, coords[0]) * (before * between)
     return ((starts + places) * after + inner).flatten()
+
+
+def is_channels_last(x: JaggedTensor) -> bool:
+    """So are the results of njt's kernels for images, where the dense ones are contiguous."""
+    data, layout = x._data, x._layout
+    is_inner = guard_or_false(data.shape[1] > 1) and guard_or_false(data.stride(1) == 1)
+    return layout.dims == (2, 3) and is_inner

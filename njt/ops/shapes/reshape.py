@@ -30,6 +30,7 @@ from njt.ops.common.dtensor import as_rows, require_a_hidden_dtensor, require_wh
 from njt.ops.common.indexing.indices import as_int
 from njt.ops.common.layouts import layout_for, structure_of
 from njt.ops.common.regrouping import (
+    is_channels_last,
     merge_with_ragged_dim,
     merges_as_view,
     require_as_many_elements,
@@ -182,20 +183,13 @@ def _reshape_sequences(x: JaggedTensor, sizes: list[Size], dim: int, may_copy: b
 
     if layout.grid is not None and layout.gaps is not None:
         return _of_a_slice(x, take)
-    if layout.grid is not None and (_may_be_contiguous(x) or _is_channels_last(x)):
+    if layout.grid is not None and (_may_be_contiguous(x) or is_channels_last(x)):
         return _frozen_copy(x, take)
     if not _is_a_view_when_dense(x, sizes, dim):
         return take(x)
     return copied_view(
         x, take, lambda base, copy: base.copy_(_in_the_shape_of(base, copy)), is_reshape=True
     )
-
-
-def _is_channels_last(x: JaggedTensor) -> bool:
-    """So are the results of njt's kernels for images, where the dense ones are contiguous."""
-    data, layout = x._data, x._layout
-    is_inner = guard_or_false(data.shape[1] > 1) and guard_or_false(data.stride(1) == 1)
-    return layout.dims == (2, 3) and is_inner
 
 
 def _may_be_contiguous(x: JaggedTensor) -> bool:

@@ -8,7 +8,7 @@ from torch import Tensor
 from njt.core.structure.sizes import Size, as_sizes, guard_or_false, wrap_dim
 from njt.core.tensor import JaggedTensor
 from njt.core.views.copied_views import copied_view
-from njt.ops.common.regrouping import reshaped_copy
+from njt.ops.common.regrouping import is_channels_last, reshaped_copy
 from njt.vectorize.call import RESHAPES, Argument, Call, Declined, rule, run
 from njt.vectorize.containers import leaves
 from njt.vectorize.copies import note_copy
@@ -212,9 +212,11 @@ def _merges_rows(x: Tensor, sizes: list[Number]) -> bool:
 def reshaped(stack: Tensor, sizes: list[Number], is_view: bool = False) -> Tensor:
     """Each sequence in the shape `sizes`. Where that needs a copy, njt keeps it in step."""
     result = _reshaped(stack, sizes, is_view)
-    if is_view and type(result) is type(stack) is JaggedTensor and not result._is_a_view:
-        return _kept_in_step(result, stack)
-    return result
+    if not (is_view and type(result) is type(stack) is JaggedTensor):
+        return result
+    if result._copied_view is not None and result._layout.grid is None and is_channels_last(stack):
+        result = result.clone()  # `reshape` could not tell whether it is a view, but `view` says so
+    return result if result._is_a_view else _kept_in_step(result, stack)  # type: ignore[attr-defined, arg-type]
 
 
 def _kept_in_step(copy: JaggedTensor, stack: JaggedTensor) -> JaggedTensor:

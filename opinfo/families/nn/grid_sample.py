@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from opinfo.batches import Batch
 from opinfo.common.layers import ON_GRIDS, grids, images
-from opinfo.entry import Op
+from opinfo.entry import Op, Skip
 from opinfo.operands import B, J
 from opinfo.sample import Sample, call
 
@@ -20,4 +20,7 @@ def points(b: Batch) -> Iterator[Sample]:
     yield call(b.dense((B, 2, 3, 4)), b.jagged((B, 3, J, 2)), "bilinear", "reflection", False)
 
 
-OPS = [Op("grid_sample", points, title="F.grid_sample", call=F.grid_sample, **ON_GRIDS)]
+COARSE = Skip("the dense CPU kernel rounds each coordinate to bfloat16", "bfloat16", ("autocast",))
+OPS = [
+    Op("grid_sample", points, title="F.grid_sample", call=F.grid_sample, marks=[COARSE], **ON_GRIDS)
+]
