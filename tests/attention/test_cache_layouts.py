@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import njt
+from njt._torch.versions import TORCH_VERSION
 from tests.attention import dense
 from tests.attention.test_cuda_routes import pretend
 from tests.attention.test_varlen import OpLog, backend  # noqa: F401
@@ -115,6 +116,7 @@ def test_room_costs_nothing_on_the_cuda_routes(monkeypatch, kind, order, kernel)
         assert_room_is_free(lambda room: kind.of(order, room, torch.float16))
 
 
+@pytest.mark.skipif(TORCH_VERSION < (2, 13), reason="flash takes no block_table")
 @pytest.mark.parametrize("order", ["KLPHRD", "PLKRHD"])
 def test_flash_reads_pages_that_lie_apart(monkeypatch, order):
     monkeypatch.setenv("NJT_TRITON", "0")
