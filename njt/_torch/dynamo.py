@@ -11,6 +11,7 @@ import sys
 import threading
 import traceback
 import warnings
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FrameType
 from typing import Any, NoReturn
@@ -163,6 +164,26 @@ def show_fields_to_custom_functions() -> None:
     output = _dynamo_output()
     record = output.current_tx.symbolic_locals["self"]
     record.njt_fields = list(output.side_effects.store_attr_mutations[record].values())
+
+
+def show_input_to_custom_functions(value: object) -> None:
+    """Has each traced `apply` that gets `value` ask for its `__class__`. Call it from there.
+
+    Dynamo asks while it builds its record of an input, but `apply` looks only at the attributes of
+    that record. The record exists as soon as its builder is gone.
+    """
+    output = _dynamo_output()
+
+    def show() -> None:
+        record = output.side_effects.id_to_variable.get(id(value))
+        if record is not None:
+            record.njt_value = value
+
+    build = torch._dynamo.variables.builder.VariableBuilder.__call__.__code__
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    builder = next((frame.f_locals["self"] for frame in frames if frame.f_code is build), None)
+    if builder is not None:
+        weakref.finalize(builder, show)
 
 
 def export_is_taking_a_result() -> bool:

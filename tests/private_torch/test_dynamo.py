@@ -414,6 +414,27 @@ def test_show_fields_to_custom_functions():
     assert "autograd_function_apply" in targets
 
 
+def test_show_input_to_custom_functions():
+    class Input:
+        @property
+        def __class__(self):
+            if dynamo.is_building_a_graph():
+                dynamo.show_input_to_custom_functions(self)
+                asked.append(dynamo.is_tracing_a_custom_function())
+            return Input
+
+    class Probe(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, value, t: t + 1)
+
+    def step(value, t):
+        return t if value is None else Probe.apply(value, t)
+
+    asked = []
+    torch.compile(step, backend="eager", fullgraph=True)(Input(), torch.zeros(()))
+    assert not asked[0]
+    assert any(asked)
+
+
 def test_keep_torch_functions_on():
     def backend(module, inputs):
         dynamo.keep_torch_functions_on()

@@ -41,6 +41,34 @@ def test_a_function_that_hands_its_input_back_raises(runner, before):
         runners()[runner](lambda docs: Reverse.apply(before(docs)).sum())(documents())
 
 
+USES = {
+    "op": lambda docs: docs * 2,
+    "shape": lambda docs: docs.shape[-1],
+    "isinstance": lambda docs: isinstance(docs, int),
+    "is None": lambda docs: docs is None,
+}
+
+
+@pytest.mark.parametrize("use", USES.values(), ids=USES)
+def test_that_function_raises_on_an_input_that_the_graph_has_used(use):
+    def step(docs):
+        return use(docs), Reverse.apply(docs).sum()
+
+    with pytest.raises(RuntimeError, match=r"custom autograd\.Function"):
+        runners()[1](step)(documents())
+
+
+def test_a_graph_with_two_levels_runs_a_function_on_other_tensors():
+    def step(docs, weight):
+        return (docs * Reverse.apply(weight * 1)).sum() + Reverse.apply(docs.values() * 3).sum()
+
+    docs, weight = documents(), torch.ones((), requires_grad=True)
+    torch.compiler.reset()
+    torch.compile(step, backend="aot_eager", fullgraph=True)(docs, weight).backward()
+    assert_close(weight.grad, torch.tensor(-12.0))
+    assert_close(docs.grad.values().values(), torch.full((6, 2), -2.0))
+
+
 class ReverseFirst(torch.autograd.Function):
     forward = staticmethod(lambda x, other=None: x)
     setup_context = staticmethod(lambda ctx, inputs, output: None)

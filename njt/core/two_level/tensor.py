@@ -110,12 +110,9 @@ class TwoLevelTensor(TwoLevelBase):
         """`isinstance(x, Tensor)` reads this, and is all that autograd does with such a batch."""
         asker = sys._getframe(1)
         seeker = callers.looking_for_tensors(asker)
-        if (
-            seeker is None
-            and dynamo.is_building_a_graph()
-            and dynamo.is_tracing_a_custom_function()
-        ):
-            seeker = "function"  # Dynamo looks at an input when it is first used
+        if seeker is None and dynamo.is_building_a_graph():
+            dynamo.show_input_to_custom_functions(self)
+            seeker = "function" if dynamo.is_tracing_a_custom_function() else None
         # Dynamo also makes instances without fields, which stand for those that it traces.
         if torch.is_grad_enabled() and hasattr(self, "_inner"):
             if seeker == "checkpoint":
