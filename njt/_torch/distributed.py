@@ -1,16 +1,42 @@
-"""What DTensor does with a local tensor. It calls no torch function, so only its frames tell."""
+"""What DTensor and the collectives do with a tensor, where only their frames tell."""
 
 import functools
 import sys
+import traceback
 from collections.abc import Iterator
 from types import FrameType, FunctionType
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from njt._torch.source import function_named
+from njt._torch.tensors import tree_leaves
 
+COLLECTIVES = "torch.distributed.distributed_c10d"
 _DTENSOR = "torch.distributed.tensor"
+
+_QUESTIONS = Tensor.is_complex, Tensor.dtype.__get__  # type: ignore[attr-defined]
+_ONLY_READ = "input input_list input_tensor input_tensor_list scatter_list".split()
+_SENDERS = "send isend gather gather_single all_gather".split()  # which only read `tensor`
+
+
+def collective_about_to_write(called: object, x: Tensor) -> str | None:
+    """The name of the collective that makes this call, if it will then write to `x`.
+
+    A collective is a torch function for only one of its arguments, and on torch 2.11 most are none.
+    Of the other arguments it asks only the dtype.
+    """
+    if called not in _QUESTIONS or not (dist.is_available() and dist.is_initialized()):
+        return None
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        code = frame.f_code
+        if frame.f_globals.get("__name__") == COLLECTIVES and code.co_name[0].isalpha():
+            read = [*_ONLY_READ, "tensor"] if code.co_name in _SENDERS else _ONLY_READ
+            names = [name for name in code.co_varnames[: code.co_argcount] if name not in read]
+            if any(each is x for each in tree_leaves([frame.f_locals[name] for name in names])):
+                return code.co_name
+    return None
 
 
 def _library_frames() -> Iterator[FrameType]:

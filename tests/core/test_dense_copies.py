@@ -6,10 +6,12 @@ import weakref
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import njt
+from njt._torch.versions import TORCH_VERSION
 
 VIEWS = [
     lambda x: x[:, 0],
@@ -277,13 +279,42 @@ def test_a_transformed_function_may_return_a_dense_view(view, jacobian):
     assert_close(got, jacobian(lambda x: view(x.sin()))(dense))
 
 
+@pytest.fixture
+def one_rank(tmp_path):
+    dist.init_process_group(
+        "gloo", store=dist.FileStore(str(tmp_path / "s"), 1), rank=0, world_size=1
+    )
+    yield
+    dist.destroy_process_group()
+
+
+TRANSFERS = {
+    "scatter": lambda to, sent, **options: dist.scatter(to, [sent], **options),
+    "gather": lambda to, sent, **options: dist.gather(sent, [to], **options),
+    "all_gather": lambda to, sent, **options: dist.all_gather([to], sent, **options),
+    "all_gather_into_tensor": dist.all_gather_into_tensor,
+    "all_to_all_single": dist.all_to_all_single,
+    "reduce_scatter": lambda to, sent, **options: dist.reduce_scatter(to, [sent], **options),
+}
+
+
 @pytest.mark.parametrize("is_async", [False, True])
-def test_a_collective_writes_through(tmp_path, is_async):
-    store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
-    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
-    try:
-        x = njt.nested_tensor([torch.zeros(3), torch.zeros(2)])
-        torch.distributed.scatter(x[:, 0], [torch.tensor([1.0, 2.0])], async_op=is_async)
-    finally:
-        torch.distributed.destroy_process_group()
-    assert x.tolist() == [[1, 0, 0], [2, 0]]
+@pytest.mark.parametrize("name", TRANSFERS)
+def test_a_collective_writes_through_or_raises(one_rank, name, is_async):
+    x = njt.nested_tensor([torch.zeros(3), torch.zeros(2)])
+    if TORCH_VERSION < (2, 13) or name not in ("scatter", "reduce_scatter"):
+        with pytest.raises(RuntimeError, match=r"dist\.\w+: .* shape \[2\] is a view"):
+            TRANSFERS[name](x[:, 0], torch.tensor([1.0, 2.0]), async_op=is_async)
+        assert x.tolist() == [[0, 0, 0], [0, 0]]
+    else:
+        TRANSFERS[name](x[:, 0], torch.tensor([1.0, 2.0]), async_op=is_async)
+        assert x.tolist() == [[1, 0, 0], [2, 0]]
+
+
+@pytest.mark.parametrize("transfer", TRANSFERS.values(), ids=TRANSFERS)
+def test_a_collective_sends_what_the_batch_holds_now(one_rank, transfer):
+    x, received = njt.nested_tensor([[1.0, 0, 0], [2, 0]]), torch.zeros(2)
+    first = x[:, 0]
+    x.mul_(3)
+    transfer(received, first)
+    assert received.tolist() == [3, 6]

@@ -72,3 +72,17 @@ def test_functional_collectives(mesh):
     x = torch.tensor([1, -2])
     assert distributed.largest_of_all_ranks(x, mesh.get_group().group_name).equal(x)
     assert distributed.wait(x).equal(x)
+
+
+def test_a_collective_is_seen_about_to_write(mesh):
+    class Asked(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, called, types, args=(), kwargs=None):
+            seen.add(distributed.collective_about_to_write(called, args[0]))
+            return super().__torch_function__(called, types, args, kwargs)
+
+    x, seen = torch.zeros(2).as_subclass(Asked), set()
+    dist.scatter(torch.zeros(2), [x])
+    assert seen == {None}
+    dist.gather(torch.zeros(2), [x])
+    assert seen == {None, "gather"}

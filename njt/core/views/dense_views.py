@@ -18,6 +18,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from njt._torch import dynamo
 from njt._torch.autograd import storage_id, version_of
 from njt._torch.dispatch import without_torch_function
+from njt._torch.distributed import COLLECTIVES, collective_about_to_write
 from njt._torch.functorch import below_wrappers
 from njt._torch.symbolic import is_traced
 from njt._torch.tensors import tree_leaves, tree_map
@@ -36,7 +37,6 @@ _Batch = TypeVar("_Batch", bound=JaggedBase)
 _GET_DATA, _SET_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
 _DETACHING = Tensor.detach, torch.detach, _GET_DATA
 _UNCOUNTED_WRITES = Tensor.apply_, Tensor.map_, Tensor.map2_
-_COLLECTIVES = "torch.distributed.distributed_c10d"
 _ENGINE_CALLS = torch.autograd.grad, torch.autograd.backward, Tensor.backward
 
 
@@ -64,6 +64,8 @@ class DenseView(DenseBase):
             with without_torch_function():
                 return called(*args, **kwargs)
         views = [each for each in operands_of(args, kwargs) if isinstance(each, DenseView)]
+        if views and (collective := collective_about_to_write(called, views[0])):
+            _refuse_unseen_write(collective, views[0])
         with kept_in_step(views):
             if called in _ENGINE_CALLS:
                 return _run_engine(called, args, kwargs)
@@ -75,7 +77,7 @@ class DenseView(DenseBase):
                     result = called(*args, **kwargs)
             if called in _UNCOUNTED_WRITES and (copy := copy_behind(result)) is not None:
                 copy._copied_view.write_back_uncounted()
-            if getattr(called, "__module__", None) == _COLLECTIVES:
+            if getattr(called, "__module__", None) == COLLECTIVES:
                 _pass_on_what_arrives(called, views, result)
         if called in _DETACHING and (copy := views[0]._copy) is not None:
             return dense_view(result, copy._copied_view.detached(copy))  # type: ignore[arg-type]
@@ -146,6 +148,15 @@ def _pass_on_what_arrives(called: Callable, views: list[DenseView], work: object
             work.wait()
         for copy in copies:
             copy._copied_view.write_back_uncounted()
+
+
+def _refuse_unseen_write(collective: str, view: DenseView) -> None:
+    if view._copy is not None:
+        raise RuntimeError(
+            f"dist.{collective}: this tensor of shape {list(view.shape)} is a view of a jagged "
+            "batch, which would not get what arrives. Receive into a clone(), and assign that to "
+            "the batch"
+        )
 
 
 def dense_view(view: Tensor, copy: JaggedTensor) -> Tensor:
