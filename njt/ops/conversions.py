@@ -11,6 +11,7 @@ from torch import Tensor
 from njt._torch import dynamo
 from njt._torch.autograd import version_of
 from njt._torch.functorch import outside_transforms
+from njt._torch.symbolic import is_known_contiguous
 from njt._torch.tensors import torch_nested_in_a_graph
 from njt.core.autograd.link import buffer_of, standard_form, to_packed, wrap
 from njt.core.autograd.versions import watch_for_changes
@@ -192,10 +193,22 @@ def _contiguous(op: Op, x: JaggedTensor, memory_format: Any = torch.contiguous_f
     if x._copied_view is not None and x._copied_view.is_expanded:
         return x.clone(memory_format=memory_format)
     if x.is_contiguous(memory_format=memory_format):
-        return x
+        return x.clone() if _undoes_njt_s_order(x) else x
     data, layout = to_packed(x)
     data, layout = layout.with_major(min(layout.dims), data)
     return wrap(data.contiguous(memory_format=memory_format), layout)
+
+
+def _undoes_njt_s_order(x: JaggedTensor) -> bool:
+    """Whether `x` is contiguous only because njt stored its base in another order than dense ops.
+
+    So it is with a convolution's result after a permute. A base that is gone shows no difference.
+    """
+    base = x._views[0]() if x._is_a_view and x._views else None
+    if base is None or base._is_a_view or base._layout.keeps_dense_strides:
+        return False
+    is_moved = x._layout.dims != base._layout.dims and x._layout.keeps_dense_strides
+    return is_moved and not is_known_contiguous(base._data, torch.contiguous_format)
 
 
 @rule("JaggedTensor.packed")

@@ -72,6 +72,7 @@ def _unflatten(
             ragged, offsets=inner.get("_inner_gap_offsets"), rows=rows, from_slice=from_slice
         )
     layout = Layout(ragged, dim, gaps, grid, minor_dim, sequence_first)
+    layout.keeps_dense_strides = True
     x = make_wrapper(data, layout)
     if ragged.traced:
         enter_graph()

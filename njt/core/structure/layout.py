@@ -119,6 +119,7 @@ class Layout:
         "gaps",
         "grid",
         "is_plain",
+        "keeps_dense_strides",
         "minor_dim",
         "plans",
         "ragged",
@@ -142,6 +143,8 @@ class Layout:
         self.plans: dict[Any, Any] = {}  # what follows from this layout and the key alone
         self.recent_slices: tuple[tuple[object, Layout], ...] = ()  # at most two
         self.is_plain = gaps is None and grid is None and not sequence_first
+        # Whether data that is not contiguous is so because of the user's transpose, as when dense.
+        self.keeps_dense_strides = False
 
     @classmethod
     def of_grid(cls, grid: Grid, major_dim: int, minor_dim: int) -> Layout:

@@ -29,6 +29,9 @@ def _transpose(op: Op, x: JaggedTensor, dim0: Any = None, dim1: Any = None, **ax
         layout = layout.moved(lambda dim: b if dim == a else a if dim == b else dim)
     elif layout.dim == a or layout.dim == b:
         layout = Layout(layout.ragged, a + b - layout.dim, layout.gaps)
+    else:
+        return view_of(x, buffer_of(x).transpose(a, b), layout)
+    layout.keeps_dense_strides = True
     return view_of(x, buffer_of(x).transpose(a, b), layout)
 
 
@@ -45,7 +48,9 @@ def _swap_first_dims(x: JaggedTensor) -> JaggedTensor:
 def _permuted(x: JaggedTensor, order: list[int]) -> JaggedTensor:
     if order[0] != 0:
         raise RuntimeError(BATCH_FIRST)
-    return view_of(x, buffer_of(x).permute(order), x._layout.moved(order.index))
+    layout = x._layout.moved(order.index)
+    layout.keeps_dense_strides = True
+    return view_of(x, buffer_of(x).permute(order), layout)
 
 
 @rule("permute")
