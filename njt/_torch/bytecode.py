@@ -3,12 +3,13 @@
 import dis
 import functools
 import traceback
-from types import CodeType
+from types import CodeType, FrameType
 
 from njt._torch.callers import is_outside_torch_and_njt, users_frame
 
 _SUBSCRIPTS = ("BINARY_SUBSCR", "STORE_SUBSCR")
 _COPIES = ("COPY", "DUP_TOP_TWO")  # of the tensor and the key, in `x[i] += y`
+_NAMES = ("LOAD_FAST", "LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
 _CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
 
 
@@ -41,6 +42,19 @@ def index_is_computed(place: int) -> bool:
         if pushed > later:  # one instruction loads two variables
             return True
     return bool(steps) and steps[-1].opname not in _CONSTANTS
+
+
+def numbers_being_searched(frame: FrameType) -> list[int]:
+    """The ints in the container of a running `key in container`, if that is a literal or a name."""
+    if dis.opname[frame.f_code.co_code[frame.f_lasti]] != "CONTAINS_OP":
+        return []
+    load = [step for step in _steps_of(frame.f_code) if step.offset < frame.f_lasti][-1]
+    container = load.argval
+    if load.opname.startswith(_NAMES):
+        name = container[-1] if isinstance(container, tuple) else container  # two loads in one
+        container = frame.f_locals.get(name, frame.f_globals.get(name))
+    is_hashed = isinstance(container, (set, frozenset, dict))
+    return [key for key in container if type(key) is int] if is_hashed else []
 
 
 @functools.lru_cache(maxsize=64)

@@ -95,6 +95,15 @@ def test_a_size_equals_an_int_if_every_length_does(lengths, equal_to):
         assert (size != n) is (size not in {n}) is (n != equal_to)
 
 
+def test_a_lookup_raises_if_only_some_lengths_are_found():
+    x, table = packed(sequences((1, 4))), {4: "long"}
+    for look_up in (lambda: x.size(1) in {1, 2}, lambda: x.size(1) not in table):
+        with pytest.raises(RuntimeError, match="no single answer"):
+            look_up()
+    shapes = {x.shape}
+    assert x.size(1) not in {2, 3} and x.shape in shapes
+
+
 def test_multiples_compare_by_their_lengths():
     x = packed(sequences())
     size, doubled = x.size(1), x.repeat(1, 2, 1).size(1)

@@ -57,3 +57,14 @@ def test_only_a_loop_within_the_vectorized_call_counts():
     for _ in range(1):
         njt.vectorize(forward)(njt.nested_tensor([torch.ones(1)]))
     assert x.answers == [False, True, False, True]
+
+
+def test_the_numbers_that_are_being_searched():
+    class Key:
+        def __hash__(self):
+            seen.append(sorted(bytecode.numbers_being_searched(sys._getframe(1))))
+            return 0
+
+    seen, table = [], {3: None, "other": None}
+    assert Key() not in {1, 2} and Key() not in table and table.get(Key()) is None
+    assert seen == [[1, 2], [3], []]

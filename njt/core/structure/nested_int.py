@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from torch import SymInt, Tensor
 
 from njt._torch import dynamo
+from njt._torch.bytecode import numbers_being_searched
 from njt._torch.callers import is_outside_torch_and_njt
 from njt._torch.distributed import dtensor_is_calling
 from njt._torch.symbolic import constant_bool_node, constant_int_node
@@ -157,6 +158,9 @@ class NestedInt(SymInt):
         is_whole = count and total % count == 0
         if is_whole and (not ragged.can_be_read or self.node.is_always(total // count)):
             return hash(total // count)
+        if is_outside_torch_and_njt(caller := sys._getframe(1)):
+            for number in numbers_being_searched(caller):  # which it will not be compared with
+                self.node.require_never(number)
         return hash((count, total))
 
     def __mul__(self, factor: Any) -> Any:
