@@ -245,6 +245,14 @@ def test_a_reshape_of_a_slice_shares_changes_where_the_dense_one_does(reshape, c
     assert_per_sequence(changed, njt.nested_tensor(given, requires_grad=True))
 
 
+def test_a_write_through_the_channels_of_a_strided_slice_raises():
+    x = njt.nested_tensor([torch.ones(2, 3, 4), torch.ones(2, 5, 6)])
+    with pytest.raises(RuntimeError, match="cannot tell whether it is a view"):
+        x[..., ::2].flatten(1).zero_()
+    x[..., 1:].flatten(1).zero_()  # a copy in dense PyTorch too
+    assert x.sum() == 24 + 60
+
+
 def test_a_write_through_the_channels_and_rows_of_a_crop_raises():
     images = [torch.randn(2, 3, 4), torch.randn(2, 5, 6)]
     merged = njt.nested_tensor(images)[..., 1:].flatten(1, 2)

@@ -12,6 +12,11 @@ from njt.core.views.copied_views import copied_view
 from njt.ops.common.regrouping import reshaped_copy
 from njt.ops.common.sequences import sequences
 
+_MAY_BE_A_VIEW = (
+    "this reshape merges the channels of sliced images, and njt cannot tell whether it is a view "
+    "in dense PyTorch. Call clone() on it before you change it or its base in place"
+)
+
 
 def reshape_of_a_slice(
     x: JaggedTensor, take: Callable[[JaggedTensor], JaggedTensor]
@@ -39,10 +44,17 @@ def reshape_of_a_slice(
 
 
 def _are_views(base: JaggedTensor, copy: JaggedTensor) -> list[bool]:
-    return [_can_view(x, y.shape) for x, y in zip(sequences(base), sequences(copy))]
+    pairs, channels = list(zip(sequences(base), sequences(copy))), min(base._layout.dims) - 1
+    are_views = [_can_view(x, y.shape) for x, y in pairs]
+    for (x, y), is_view in zip(pairs, are_views):
+        # The stride from one channel to the next spans the batch here, so it tells nothing.
+        is_merged = x.numel() and x.shape[:channels] != y.shape[:channels]
+        if is_merged and not is_view and _can_view(x[(0,) * channels], (-1,)):
+            raise RuntimeError(_MAY_BE_A_VIEW)
+    return are_views
 
 
-def _can_view(x: Tensor, shape: torch.Size) -> bool:
+def _can_view(x: Tensor, shape: tuple[int, ...]) -> bool:
     try:
         x.detach().view(shape)
     except RuntimeError:
