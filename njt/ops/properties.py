@@ -8,6 +8,7 @@ from torch import Tensor
 
 from njt._torch import dynamo
 from njt._torch.dispatch import without_torch_function
+from njt._torch.distributed import collective_about_to_write
 from njt._torch.symbolic import is_known_contiguous
 from njt.core.rules import Op, rule
 from njt.core.structure.sizes import Size, wrap_dim
@@ -22,11 +23,21 @@ _OF_THE_DATA = (
 
 @_rule(
     *(f"Tensor.{name}.__get__" for name in _OF_THE_DATA.split()),
-    "is_floating_point is_complex is_signed is_conj is_neg element_size get_device is_shared",
+    "is_floating_point is_signed is_conj is_neg element_size get_device is_shared",
     "Tensor.is_pinned aten.is_pinned dim ndimension dense_dim sparse_dim is_distributed",
 )
 def _of_the_data(op: Op, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
     return op(x._data, *args, **kwargs)
+
+
+@_rule("is_complex")
+def _is_complex(op: Op, x: JaggedTensor) -> bool:
+    if collective := collective_about_to_write(op, x):
+        raise NotImplementedError(
+            f"on torch {torch.__version__}, dist.{collective} cannot write to a jagged tensor. "
+            "Give it x.values()"
+        )
+    return x._data.is_complex()
 
 
 @_rule("is_inference Tensor._is_view Tensor._is_zerotensor Tensor.__dir__ Tensor._cdata.__get__")

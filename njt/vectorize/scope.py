@@ -16,6 +16,7 @@ from njt._torch.dispatch import (
     without_any_torch_function,
     without_mode,
 )
+from njt._torch.distributed import collective_about_to_write
 from njt._torch.dynamo import eager_stance, is_compiling
 from njt._torch.symbolic import is_traced
 from njt.core.scope import open_scopes, thread
@@ -119,6 +120,8 @@ class Scope(ScopeState, TorchFunctionMode):
         if self.mapped_lengths and vmap.maps_over_a_length():
             with self.reopened():
                 return vmap.under_vmap(op, args, kwargs or {})
+        if op is Tensor.is_complex and collective_about_to_write(op, args[0]):
+            distributed.before_an_unseen_write(self, args[0])
         if op in QUESTIONS and type(args[0]) in SHARED:
             return op(*args)
         self.scripts.check()

@@ -3,6 +3,7 @@
 One launch of two gloo ranks runs this file as a script. Each test reports one of its checks.
 """
 
+import contextlib
 import copy
 import functools
 import json
@@ -31,9 +32,11 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, IterableDataset
 
 import njt
+from njt._torch.versions import TORCH_VERSION
 
 BATCHES = [(5, 0, 2, 7), (3,), (1, 1), (2, 4)]
 CHECKS = []
+IS_OLD = TORCH_VERSION < (2, 13)
 
 
 def check(function):
@@ -44,6 +47,12 @@ def check(function):
 @functools.cache
 def mesh():
     return init_device_mesh("cpu", (2,))
+
+
+def refused_if(condition, reason):
+    return (
+        pytest.raises(NotImplementedError, match=reason) if condition else contextlib.nullcontext()
+    )
 
 
 def whole(x):
@@ -75,8 +84,10 @@ def assert_as_alone(model, plan, inputs=features, around=lambda model: model, ba
         got.sin().sum().backward()
         assert_close([x.grad for x in leaves], [x.grad for x in xs])
         assert_same_gradients(model, alone)
+        has_linear = any(isinstance(layer, nn.Linear) for layer in model.modules())
         for mode in torch.no_grad, torch.inference_mode:
-            with mode():
+            is_refused = IS_OLD and has_linear and mode is torch.inference_mode
+            with mode(), refused_if(is_refused, "Use torch.no_grad"):
                 assert_close(run(njt.nested_tensor(leaves)).unbind(), expected)
 
 
@@ -221,7 +232,8 @@ def vectorize_refuses_what_it_cannot_follow():
 @check
 def ranks_with_other_lengths_all_raise():
     model = parallelize_module(mlp().double(), mesh(), column_then_row())
-    collectives = dist.all_reduce, functools.partial(dist.broadcast, src=0), model
+    collectives = [dist.all_reduce, model]
+    collectives += [] if IS_OLD else [functools.partial(dist.broadcast, src=0)]
     for by_rank in ((3, 2), (2, 3)), ((3, 2), (3, 1)), ((3, 2), (3, 2, 0)):
         x = njt.nested_tensor(features(by_rank[dist.get_rank()]))
         for run in *collectives, *map(under_vectorize, collectives):
@@ -235,8 +247,14 @@ def collectives_in_place():
     x = base * (rank + 1)
     dist.all_reduce(x[:, 1:], async_op=True).wait()
     assert x.tolist() == [[1 + rank, 6, 9], [4 + 4 * rank], [5 + 5 * rank, 18]]
-    dist.broadcast(x, src=1)
-    assert x.tolist() == [[2, 6, 9], [8], [10, 18]]
+    with refused_if(IS_OLD, "dist.broadcast cannot write"):
+        dist.broadcast(x, src=1)
+        assert x.tolist() == [[2, 6, 9], [8], [10, 18]]
+    with refused_if(IS_OLD, "only all_reduce"):
+        received = njt.vectorize(lambda x: (y := x.sum(1) + rank, dist.broadcast(y, src=1))[0])(
+            base
+        )
+        assert received.tolist() == [7, 5, 12]
 
     def dense(x):
         pooled = x.sum(1) * (rank + 1)
@@ -278,7 +296,7 @@ def all_gather_fills_only_buffers_that_fit():
     assert [each.tolist() for each in buffers] == [each.tolist() for each in ranks]
     with pytest.raises(RuntimeError, match="lengths of its rank"):
         dist.all_gather([torch.empty_like(x), torch.empty_like(x)], x)
-    with pytest.raises(NotImplementedError, match="no rule"):
+    with pytest.raises(NotImplementedError, match="reduce_" if IS_OLD else "no rule"):
         dist.reduce(x, 0)
 
 
@@ -407,6 +425,8 @@ def accelerate_deals_out_batches_and_gathers_each_sample_once():
     for data, dispatch in (Stream(), True), (SAMPLES, True), (SAMPLES, False):
         loader = DataLoader(data, 2, collate_fn=njt.data.collate)
         loader = prepare_data_loader(loader, put_on_device=True, dispatch_batches=dispatch)
+        if IS_OLD and dispatch:  # which broadcasts each batch
+            continue
         seen = []
         for batch in loader:
             assert batch["ids"].tolist() == [SAMPLES[at]["ids"] for at in batch["at"]]

@@ -14,7 +14,12 @@ import torch
 from torch import Tensor
 
 from njt._torch.dispatch import OpOverload, disabled_torch_function, make_wrapper_subclass
-from njt._torch.distributed import dims_to_be_sharded, dtensor_will_be_handed_out, is_below_autograd
+from njt._torch.distributed import (
+    dims_to_be_sharded,
+    dtensor_is_calling,
+    dtensor_will_be_handed_out,
+    is_below_autograd,
+)
 from njt.core.autograd.link import to_packed, wrap
 from njt.core.scope import thread
 from njt.core.structure.layout import Layout
@@ -130,4 +135,13 @@ def require_a_hidden_dtensor() -> None:
             "a DTensor would show the total of the lengths as its size at the ragged dim. Use "
             "ColwiseParallel and RowwiseParallel with use_local_output=True or under "
             "njt.vectorize, and njt.hf.unpad for the tp_plan of transformers"
+        )
+
+
+def refuse_a_batched_product() -> None:
+    """In inference mode on torch 2.11, DTensor expands its input rather than view it as rows."""
+    if torch.is_inference_mode_enabled() and dtensor_is_calling():
+        raise NotImplementedError(
+            f"on torch {torch.__version__}, a sharded layer cannot take a jagged tensor in "
+            "inference mode. Use torch.no_grad(), or torch 2.13"
         )

@@ -18,6 +18,7 @@ from njt.core.views.copied_views import copied_view
 from njt.core.views.mutation import view_of
 from njt.ops.common.broadcasting import align, broadcast, expand_unit_lengths
 from njt.ops.common.dims import BATCH_FIRST
+from njt.ops.common.dtensor import refuse_a_batched_product
 from njt.ops.common.layouts import layout_for, structure_of
 
 
@@ -31,6 +32,7 @@ def _expand(op: Op, x: Tensor, *args: Any, size: Any = None, implicit: bool = Fa
         kept = [dim for dim in (0, *own.dims) if type(sizes[dim]) is int and sizes[dim] == -1]
         for dim in own.dims:
             if dim not in kept and not is_ragged_size(sizes[dim]):
+                refuse_a_batched_product()
                 raise RuntimeError(f"dim {dim} is ragged, so it cannot expand to {sizes[dim]}")
         if not any(is_ragged_size(n) for dim, n in enumerate(sizes) if dim not in own.dims):
             return _expand_features(x, sizes, kept)

@@ -15,8 +15,8 @@ from njt._torch.distributed import (
 )
 from njt.core.tensor import JaggedTensor
 from njt.vectorize.call import CONVERSIONS, Argument, Call
-from njt.vectorize.state import current
-from njt.vectorize.values.base import ScopedTensor
+from njt.vectorize.state import ScopeState, current
+from njt.vectorize.values.base import ScopedTensor, memory_of
 from njt.vectorize.values.per_sequence import PerSequence, per_sequence
 
 _ON_FEATURES = CONVERSIONS | set(
@@ -95,6 +95,16 @@ def collective(call: Call) -> Argument:
     if work is not None:
         work.wait()  # if `x` stands for a view, it is about to be written to its base
     return work
+
+
+def before_an_unseen_write(scope: ScopeState, x: Tensor) -> None:
+    """On torch 2.11 most collectives are no torch functions, so the scope cannot follow them."""
+    if isinstance(x, (ScopedTensor, JaggedTensor)):
+        raise NotImplementedError(
+            f"on torch {torch.__version__}, njt.vectorize runs only all_reduce of the collectives"
+        )
+    with scope.reopened():
+        scope.writes[memory_of(x)] += 1
 
 
 def on_each_token(layer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor | None:
