@@ -40,7 +40,7 @@ def nested_tensor(
 ) -> JaggedTensor:
     """Copy a list of sequences into a new batch, with no autograd history.
 
-    Lists of sequences that differ both in number and in length give a `TwoLevelTensor`.
+    Nested lists that need more than one ragged dim give a `TwoLevelTensor`.
 
     Args:
         tensor_list: Tensors, arrays or lists, or a column of pandas or polars. They may differ in
