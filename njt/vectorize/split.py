@@ -158,8 +158,8 @@ class _Splitter:
             keys.pop(next((at for at, key in enumerate(keys) if min(key[1:], default=0) > 2), -1)),
         )
         groups = [torch.tensor(alike[key], device="cpu") for key in keys]
-        if len(groups) == 1:
-            return self._dense(groups[0])
+        if self.count == 1:
+            return self._dense(everyone)
         with contextlib.suppress(_NeedsScopes):
             return self._in_dense_groups(groups, [sum(key) for key in keys])
         return self._in_scopes(groups, None)

@@ -20,6 +20,15 @@ def sequences():
     return [torch.randn(n, 4, requires_grad=True) for n in LENGTHS]
 
 
+@pytest.mark.parametrize("count", [1, 2, 20])
+@pytest.mark.parametrize(
+    "function", [lambda x: x - x.mean(), lambda x: x * x.detach().numpy().max().item()]
+)
+def test_sequences_of_one_length_stay_apart(function, count):
+    given = [torch.randn(3, 4, requires_grad=True) for _ in range(count)]
+    assert_as_alone(function, given, given, split=True)
+
+
 @pytest.mark.parametrize(
     "function", [branching, lambda x: x * sum(range(x.shape[1])), lambda x: branching(x).sum(1)]
 )
