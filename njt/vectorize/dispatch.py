@@ -197,9 +197,16 @@ def _without_stand_ins(call: Call) -> Call | None:
         return Call(call.op, (*args[:at], like, *args[at + 1 :]), call.kwargs)
     if name not in TAKE_SIZES and any(is_count(x) and not is_a_total(x) for x in call.found):
         return call.with_leaves(lambda x: x if is_a_total(x) else batch_value(x))
-    if any(map(_is_one_position, call.found[1:])) and type(call.found[0]) is not BatchTotal:
+    has_a_position = any(map(_is_one_position, call.found[1:]))
+    if has_a_position and type(call.found[0]) is not BatchTotal and not _is_arithmetic(call):
         return call.with_leaves(lambda x: x.unwrap() if _is_one_position(x) else x)
     return None
+
+
+def _is_arithmetic(call: Call) -> bool:
+    """Whether the call would bring a position's value into the sequences, and not just select."""
+    is_a_match = call.name.strip("_") in ("eq", "ne")
+    return call.is_pointwise and not is_a_match and any(map(differs, call.found))
 
 
 def _is_one_position(x: Argument) -> bool:

@@ -108,7 +108,7 @@ def traits_after(call: Call, result: Tensor) -> Traits:
         mixed = mixed or _IN_EQUAL_PARTS + users_line()
     elif own and any(_spoils_a_sequence(x, call) for x in call.found):
         mixed = mixed or MIXED + users_line()
-    is_positions &= not result.dtype.is_floating_point
+    is_positions &= not (result.dtype.is_floating_point or call.name in REDUCTIONS)
     lists_tokens &= result.ndim > 0
     return Traits(is_pooled, lists_tokens, is_positions, is_arange, mixed, _is_a_sum(call, result))
 
