@@ -89,8 +89,8 @@ OPS = [
                  layouts=NONEMPTY, differentiable=False),
     Op("", reduce_with_default, title="njt.reduce", call=njt.reduce, dtypes=WIDE_FLOATS,
        note="reduces the ragged dim, with a value for empty sequences"),
-    pointwise_op("max", binary(), title="max of two", note="`torch.max(x, y)`"),
-    pointwise_op("min", binary(), title="min of two", note="`torch.min(x, y)`"),
+    pointwise_op("max", binary(), title="the larger of two tensors", note="`torch.max(x, y)`"),
+    pointwise_op("min", binary(), title="the smaller of two tensors", note="`torch.min(x, y)`"),
     *(query_op(name, lambda b: [call(b.mask()).using(real_elements)])
       for name in ("_is_all_true", "_is_any_true")),
 ]  # fmt: skip
