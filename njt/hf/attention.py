@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 import sys
 import threading
 from collections.abc import Iterator
@@ -50,6 +51,8 @@ class Server(Protocol):
 class _Serving(threading.local):
     server: Server | None = None
     config: object = None
+    model: Model = None  # the innermost one that runs in a scope
+    optional_masks: list[tuple[Tensor, float]] | None = None  # for `length_that_needs`
 
 
 serving = _Serving()
@@ -80,6 +83,39 @@ def in_use(config: Any) -> Iterator[None]:
             if not calls:
                 vars(config)[SETTING] = own
                 del _replaced[id(config)]
+
+
+@contextlib.contextmanager
+def in_use_by(model: Model) -> Iterator[None]:
+    """The same, for a call in a scope."""
+    outer, serving.model = serving.model, model
+    try:
+        with in_use(model.config):
+            yield
+    finally:
+        serving.model = outer
+
+
+@contextlib.contextmanager
+def noting_optional_masks(model: Model) -> Iterator[None]:
+    """Notes the causal masks that a head makes for this model only because of the padding.
+
+    A prompt alone has none, and two-way layers then see its later tokens.
+    """
+    if own_setting(model.config) != "sdpa" or not models.has_two_way_layers(model):
+        yield
+        return
+    outer, serving.optional_masks = serving.optional_masks, []
+    try:
+        with in_use(model.config):
+            yield
+    finally:
+        serving.optional_masks = outer
+
+
+def length_that_needs(mask: Tensor) -> float:
+    """From which length on a prompt alone has this mask too."""
+    return next((least for noted, least in serving.optional_masks or () if noted is mask), 0)
 
 
 @contextlib.contextmanager
@@ -132,12 +168,21 @@ class LastQuery(NamedTuple):
 def _mask(*, config: Any, **options: Any) -> Any:
     if serving.server is not None:
         return serving.server.mask(options)
-    if thread.active is None:  # another thread's call on the same config
-        return _tables()[1][own_setting(config)](config=config, **options)
-    return mask_in_a_scope(thread.active, own_setting(config), options)
+    if thread.active is None:
+        return _stock_mask(config, options)
+    return mask_in_a_scope(thread.active, serving.model, own_setting(config), options)
 
 
-def mask_in_a_scope(scope: Any, own: str, options: Arguments) -> Output:
+@torch.compiler.disable
+def _stock_mask(config: Any, options: Arguments) -> Output:
+    """For a head on padded prompts, or another thread's call on the same config."""
+    mask = _tables()[1][own_setting(config)](config=config, **options)
+    if serving.optional_masks is not None and options.get("allow_is_causal_skip"):
+        serving.optional_masks.append((mask, options.get("local_size") or math.inf))
+    return mask
+
+
+def mask_in_a_scope(scope: Any, model: Model, own: str, options: Arguments) -> Output:
     """What the stock function gives, but lazy, and without its questions about the length."""
     from transformers import masking_utils
 
@@ -148,6 +193,9 @@ def mask_in_a_scope(scope: Any, own: str, options: Arguments) -> Output:
             options["attention_mask"] = padding = None
     sees_all = options.get("mask_function") is masking_utils.bidirectional_mask_function
     if sees_all and padding is None and options.get("allow_is_bidirectional_skip"):
+        return None
+    is_in_doubt = padding is None and shows_a_missing_mask(model, own, options)
+    if is_in_doubt and _has_no_mask_alone(model, own, options):
         return None
     make = masking_utils.eager_mask if own == "eager" else masking_utils.sdpa_mask
     options |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
@@ -160,6 +208,26 @@ def mask_in_a_scope(scope: Any, own: str, options: Arguments) -> Output:
         if band is not None:
             return LastQuery(band)
     return make(**options)
+
+
+def shows_a_missing_mask(model: Model, own: str, options: Arguments) -> bool:
+    """Without padding, SDPA and FlashAttention get no causal mask, and go by the layer's flag.
+
+    That gives another result only in two-way layers, so other models may as well have the mask.
+    """
+    may_be_missing = options.get("allow_is_causal_skip") and (own == "sdpa" or "flash" in own)
+    return bool(may_be_missing) and model is not None and models.has_two_way_layers(model)
+
+
+def _has_no_mask_alone(model: Model, own: str, options: Arguments) -> bool:
+    keys, window = options["kv_length"], options.get("local_size")
+    if options["q_length"] != keys:
+        return False
+    if window is None or keys < window:
+        return True
+    if own != "sdpa":
+        raise models.refusal(model, "two-way FlashAttention on texts that fill its sliding window")
+    return False
 
 
 def _attend(

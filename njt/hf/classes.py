@@ -14,6 +14,7 @@ from njt.hf import (
     continuous,
     forward,
     generation,
+    image_positions,
     mixers,
     models,
     parallel,
@@ -114,7 +115,7 @@ def _unpadded_class(stock: Any, serve: Callable[..., Any]) -> type:
             self, kwargs, not traced
         ),
     }
-    members |= masking_each_clip(stock)
+    members |= masking_each_clip(stock) | image_positions.overriding(stock)
     if hasattr(stock, "generate"):
 
         @functools.wraps(stock.generate)

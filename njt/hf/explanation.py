@@ -68,6 +68,7 @@ class Explanation:
 
 class _Thread(threading.local):
     listener: Explanation | None = None
+    settled = 0  # how many calls have skipped the padding of their text, or said why not
 
 
 _thread = _Thread()
@@ -113,20 +114,47 @@ def note_the_stock_path(model: Model, arguments: Arguments, reason: str | None) 
     note(model, "padded", reason or _NO_PADDING)
     if reason is None and _thread.listener is None:
         return
-    tokens, mask = models.tokens_in(arguments), arguments.get("attention_mask")
-    if (models.backbone_of(model) is not None) if tokens is None else models.passes_on_text(model):
-        return
+    has_tokens = models.tokens_in(arguments) is not None
+    if not (models.passes_on_text(model) if has_tokens else models.backbone_of(model) is not None):
+        _tell_of_text(model, arguments, reason)
+
+
+def settled() -> int:
+    return _thread.settled
+
+
+def settle() -> None:
+    _thread.settled += 1
+
+
+def tell_unless_settled(model: Model, arguments: Arguments, reason: str, before: int) -> None:
+    """After a call that was given padded text. A head may run the layers of its backbone itself."""
+    has_padded_text = type(models.tokens_in(arguments)) is Tensor
+    if _thread.settled == before and has_padded_text and _has_padding(arguments):
+        _tell_of_text(model, arguments, reason)
+
+
+def _tell_of_text(model: Model, arguments: Arguments, reason: str | None) -> None:
+    tokens = models.tokens_in(arguments)
     if _thread.listener is not None:
         slots = tokens.shape[:2].numel() if isinstance(tokens, Tensor) else 0
-        return note_slots(slots, slots)
+        note_slots(slots, slots)
+    if reason is not None and _has_padding(arguments):
+        warn_of_padding(model, reason)
+
+
+def _has_padding(arguments: Arguments) -> bool:
+    tokens, mask = models.tokens_in(arguments), arguments.get("attention_mask")
     if not isinstance(mask, Tensor):
-        return
-    if mask.ndim == 2 and (mask if tokens is None else mask[:, -tokens.shape[1] :]).all():
-        return
-    warn_of_padding(model, reason)
+        return False
+    if mask.ndim == 2:
+        return not (mask if tokens is None else mask[:, -tokens.shape[1] :]).all()
+    # Multiple choice has a mask of the shape of its ids. Any other is of pairs, and may hide some.
+    return tokens is None or mask.shape != tokens.shape or not mask.all()
 
 
 def warn_of_padding(model: Model, reason: str | None) -> None:
+    settle()
     if _thread.listener is not None:
         return
     message = f"an unpadded {type(model).__name__} computes its padding, since {reason}"

@@ -30,7 +30,7 @@ from njt.hf.arguments import LABELS, OF_EACH_SEQUENCE, PackedCall, UnknownResult
 from njt.hf.hidden_states import on_the_path
 from njt.hf.models import Arguments, Model, Output, cache_in, tokens_in
 from njt.hf.packing import Rows
-from njt.hf.planning import Stock, heads, plan_for
+from njt.hf.planning import Stock, has_masks_for_prompts, heads, plan_for
 from njt.vectorize import (
     CannotSplit,
     Options,
@@ -50,6 +50,7 @@ from njt.vectorize import (
 generating = threading.local()  # its `step` takes each forward while generate() runs
 # What njt raises for code that it cannot follow, and what that code raises on njt's cache.
 _REFUSALS = (NotImplementedError, RuntimeError, TypeError, AttributeError)
+_TEXT_BESIDE_MEDIA = "its text is padded, and only its images or clips are taken apart"
 
 
 def forward(model: Model, args: tuple, kwargs: Arguments) -> Output:
@@ -106,9 +107,11 @@ def _plan(
     with waiting(None):
         if (plan := _plan_for_media(model, arguments, is_compiling)) is not None:
             return plan
-        if step is not None and step.takes(model):
-            return step(model, arguments)
-        return plan_for(model, arguments)
+        planner = step if step is not None and step.takes(model) else plan_for
+        for_text = planner(model, arguments)
+    if not isinstance(for_text, Stock):
+        explanation.settle()
+    return for_text
 
 
 def _plan_for_media(
@@ -129,7 +132,11 @@ def _plan_for_media(
     if isinstance(found, media.Media):
         if is_compiling and has_jagged_media:  # as one node of the graph
             return None
-        return media_call.run(model, arguments, found, run_jagged)
+        before = explanation.settled()
+        result = media_call.run(model, arguments, found, run_jagged)
+        if not isinstance(result, media.Kept):
+            explanation.tell_unless_settled(model, given, _TEXT_BESIDE_MEDIA, before)
+        return result
     if found is not None or tokens_in(given) is not None:
         return found
     # Beside images, an attention mask is of something that njt does not know.
@@ -170,37 +177,61 @@ def _tell_unless_settled(model: Model, kept: media.Kept, settled: int) -> None:
 
 
 def _run_stock(model: Model, arguments: Arguments, reason: str | None) -> Output:
-    cached, outer = _enter_the_stock_path(model, arguments, reason)
-    if cached is None and outer is None:
+    cached, head = _enter_the_stock_path(model, arguments, reason)
+    if cached is None and head is None:
         tokens = tokens_in(arguments)
         count = tokens.shape[:2].numel() if type(tokens) is Tensor else 0
         with linear_layers.made_faster(linear_layers.gain_on(model, count)):
             return model.njt_stock_forward(**arguments)
-    if outer is not None and heads.prompt_mask is not None:
+    if head is not None and heads.prompt_mask is not None:
         arguments = multimodal.with_padding_unlabelled(arguments)
     try:
         output = model.njt_stock_forward(**(arguments if cached is None else cached.arguments))
     finally:
-        if outer is not None:
-            heads.see_padding, heads.prompt_mask = outer
+        if head is not None:
+            head.leave()
     if cached is not None:
         _note_the_cache(cached, output)
+    if head is not None:
+        head.tell_unless_settled(torch.compiler.is_dynamo_compiling())
     return output
+
+
+class _PaddedHead:
+    """A call of a head that runs its stock code, and leaves the padding to the models inside."""
+
+    def __init__(self, model: Model, arguments: Arguments, reason: str, settled: int) -> None:
+        self.model, self.arguments, self.reason, self.settled = model, arguments, reason, settled
+        self.outer, self.exits = (heads.see_padding, heads.prompt_mask), contextlib.ExitStack()
+        heads.see_padding, mask = True, arguments.get("attention_mask")
+        is_plain = type(mask) is Tensor and mask.ndim == 2
+        if is_plain and (inner := multimodal.language_model_of(model)) is not None:
+            heads.prompt_mask = mask
+            self.exits.enter_context(attention.noting_optional_masks(inner))
+
+    @torch.compiler.disable
+    def leave(self) -> None:
+        heads.see_padding, heads.prompt_mask = self.outer
+        self.exits.close()
+
+    @torch.compiler.disable
+    def tell_unless_settled(self, is_compiling: bool) -> None:
+        # The user's head may make a jagged batch itself, and a graph does not count that call.
+        if not is_compiling or models.has_stock_forward(self.model):
+            explanation.tell_unless_settled(self.model, self.arguments, self.reason, self.settled)
 
 
 @torch.compiler.disable
 def _enter_the_stock_path(
     model: Model, arguments: Arguments, reason: str | None
-) -> tuple[positions.CachedCall | None, tuple[bool, Tensor | None] | None]:
-    """The second result is what a head must put back afterwards."""
-    explanation.note_the_stock_path(model, arguments, reason)
+) -> tuple[positions.CachedCall | None, _PaddedHead | None]:
+    settled, told = explanation.settled(), arguments
+    if reason is not None and has_masks_for_prompts(arguments):
+        told = arguments | {"attention_mask": heads.prompt_mask}
+    explanation.note_the_stock_path(model, told, reason)
     if reason is None or models.backbone_of(model) is None:
         return positions.cached_call(model, arguments), None
-    outer, heads.see_padding = (heads.see_padding, heads.prompt_mask), True
-    mask = arguments.get("attention_mask")
-    if type(mask) is Tensor and mask.ndim == 2 and multimodal.language_model_of(model) is not None:
-        heads.prompt_mask = mask
-    return None, outer
+    return None, _PaddedHead(model, told, reason, settled)
 
 
 @torch.compiler.disable
@@ -279,6 +310,8 @@ def _is_dense(value: object) -> bool:
 def _from_a_scope(model: Model, arguments: Arguments) -> Output:
     """Runs a call that comes from a head, or from the user's own vectorized code."""
     scope = thread.active
+    if type(tokens_in(arguments)) is JaggedTensor:
+        explanation.settle()
     with scope.reopened():
         outcome = _recipe_in_a_scope(model, arguments)
     if isinstance(outcome, str):
@@ -364,7 +397,7 @@ def run_jagged(model: Any, **arguments: Any) -> Any:
 
 @contextlib.contextmanager
 def _set_up(model: Any, is_standard: bool) -> Iterator[None]:
-    with attention.in_use(model.config) if is_standard else contextlib.nullcontext():
+    with attention.in_use_by(model) if is_standard else contextlib.nullcontext():
         # Chunks only save memory, and no length need be a multiple of their size.
         size = getattr(model.config, "chunk_size_feed_forward", 0)
         chunked = [vars(m) for m in model.modules() if _CHUNK in vars(m)] if size else []

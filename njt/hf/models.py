@@ -207,11 +207,21 @@ def has_an_adapter_for_each_row(model: Model) -> bool:
 
 def is_decoder(model: Model) -> bool:
     config = model.config.get_text_config() if model.config.sub_configs else model.config
-    if not hasattr(config, "use_cache") or getattr(config, "is_decoder", True):
-        return bool(getattr(config, "is_decoder", hasattr(config, "use_cache")))
-    # GPT-NeoX and others have that flag too, and leave it False.
+    if not hasattr(config, "use_cache"):
+        return bool(getattr(config, "is_decoder", False))
+    if getattr(config, "is_decoder", getattr(type(config), "use_cache", True)):
+        return True
+    # GPT-NeoX and others leave the first flag False, and some encoders have the second.
     kinds = (vars(part)["is_causal"] for part in model.modules() if "is_causal" in vars(part))
-    return next(kinds, False) is True
+    return next(kinds, not hasattr(config, "is_decoder")) is True
+
+
+def has_two_way_layers(model: Model) -> bool:
+    """Whether some of its layers see later tokens unless a mask hides them."""
+    states = (vars(part) for part in model.modules())
+    kinds = {x.get("is_causal") for x in states if x.get("config", model.config) is model.config}
+    has_cross_attention = True in kinds and "encoder_hidden_states" in model.njt_options.positional
+    return False in kinds and not has_cross_attention
 
 
 def has_standard_attention(model: Any) -> bool:

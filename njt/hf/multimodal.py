@@ -10,11 +10,11 @@ from torch import Tensor
 
 from njt.core.construction import from_padded
 from njt.core.tensor import JaggedTensor
-from njt.hf import models
+from njt.hf import attention, models
 from njt.hf.arguments import LABELS, OF_EACH_TOKEN
 from njt.hf.models import MEDIA_NAMES, Arguments, Model, Output, tokens_in
 from njt.hf.packing import Rows
-from njt.vectorize import zipped
+from njt.vectorize import leaves_of, zipped
 
 MERGES_THE_MEDIA = "it only puts the media into the prompts"
 OF_PROMPTS = OF_EACH_TOKEN | {"mm_token_type_ids", *LABELS}
@@ -53,13 +53,23 @@ def is_prepared(mask: object, tokens: Tensor) -> bool:
     )
 
 
-def without_padding(mask: Output, is_real: Tensor) -> Output:
-    """The rows and columns of a prepared mask that belong to real tokens."""
-    pairs = is_real[:, :, None] & is_real[:, None, :]
-    return zipped(
-        lambda x: from_padded(x.expand(len(pairs), -1, -1, -1), mask=pairs, jagged_dim=(2, 3)),
-        [mask],
-    )
+def is_needed_only_by_some(mask: Output, rows: Rows) -> bool:
+    """Whether some of the prompts would have a prepared mask alone, and others would have none."""
+    lengths = map(attention.length_that_needs, leaves_of(mask))
+    return any(rows.ragged.min_length < least <= rows.ragged.max_length for least in lengths)
+
+
+def without_padding(mask: Output, rows: Rows) -> Output:
+    """The rows and columns of a prepared mask that belong to real tokens, if they need it alone."""
+    pairs = rows.is_real[:, :, None] & rows.is_real[:, None, :]
+
+    def cut(x: Tensor) -> Tensor | None:
+        if rows.ragged.max_length < attention.length_that_needs(x):
+            return None
+        return from_padded(x.expand(len(pairs), -1, -1, -1), mask=pairs, jagged_dim=(2, 3))
+
+    masks = zipped(cut, [mask])
+    return True if masks is None else masks  # which stands for ones
 
 
 def with_padding_unlabelled(arguments: Arguments) -> Arguments:
@@ -87,7 +97,8 @@ def on_padded_prompts(model: Model, arguments: Arguments) -> Output:
     output = model.__class__.forward(model, **padded | {"return_dict": True})
     lengths = tokens._layout.ragged.host_lengths
     for name in filter(output.__contains__, _OF_EACH_TOKEN_IN_RESULTS):
-        output[name] = zipped(lambda x: from_padded(x, lengths), [output[name]])
+        if name != "logits" or not models.labels_whole_sequences(model):
+            output[name] = zipped(lambda x: from_padded(x, lengths), [output[name]])
     is_named = arguments.get("return_dict")
     return (
         output

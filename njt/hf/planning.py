@@ -44,7 +44,7 @@ def plan_for(model: Model, arguments: Arguments) -> PackedCall | Stock:
         return PackedCall(model, arguments, None) if is_jagged else Stock("its input is not text")
     wants_cache, stock_cache = _wants_a_cache(model, given), None
     prepared = None
-    if _is_given_prompts(tokens) and multimodal.is_prepared(mask, tokens):
+    if has_masks_for_prompts(given):
         prepared, mask = mask, heads.prompt_mask
         given["attention_mask"] = mask
     if isinstance(tokens, JaggedTensor):
@@ -73,6 +73,8 @@ def plan_for(model: Model, arguments: Arguments) -> PackedCall | Stock:
             return Stock("its masked tokens are words, whose outputs may be used")
         if rows.starts is not None and heads.see_padding and not models.is_decoder(model):
             return Stock("its head may pool the first column, which is padding")
+    if prepared is not None and multimodal.is_needed_only_by_some(prepared, rows):
+        return Stock("its prompts alone attend both ways only if they are shorter than its window")
     if rows.ragged.total == 0:
         raise ValueError(f"an unpadded {type(model).__name__} needs at least one token")
     if prepared is not None and wants_cache and "position_ids" not in given:
@@ -81,7 +83,7 @@ def plan_for(model: Model, arguments: Arguments) -> PackedCall | Stock:
         arguments = arguments | {"position_ids": columns[None]}
     plan = PackedCall(model, {k: x for k, x in arguments.items() if k != cache_in(given)}, rows)
     if prepared is not None:
-        plan.arguments["attention_mask"] = multimodal.without_padding(prepared, rows.is_real)
+        plan.arguments["attention_mask"] = multimodal.without_padding(prepared, rows)
     elif (
         "position_ids" in given
         and knows_documents
@@ -91,6 +93,12 @@ def plan_for(model: Model, arguments: Arguments) -> PackedCall | Stock:
     if stock_cache is not None:
         plan.keep_keys_in(stock_cache)
     return plan
+
+
+def has_masks_for_prompts(arguments: Arguments) -> bool:
+    """Whether a stock head further out has turned its own mask into masks of four dims."""
+    tokens, mask = tokens_in(arguments), arguments.get("attention_mask")
+    return _is_given_prompts(tokens) and multimodal.is_prepared(mask, tokens)
 
 
 def _is_given_prompts(tokens: Tensor) -> bool:

@@ -96,9 +96,10 @@ def _few_tokens(model: Model, arguments: Arguments) -> Arguments:
 class _WatchedAttention:
     """Attention in the proof's scope, which accepts only what `PackedAttention` can do."""
 
-    def __init__(self, scope: Tokenwise, own: str) -> None:
+    def __init__(self, scope: Tokenwise, model: Model) -> None:
+        self.model = model
         self.scope, self.masks, self.calls = scope, list[Window | None](), 0
-        self.packed = PackedAttention(scope.ragged, (), own)
+        self.packed = PackedAttention(scope.ragged, (), attention.own_setting(model.config))
         self.is_causal, self.inner_calls = True, list[tuple[Model, Arguments, Output]]()
 
     def run_inner(self, backbone: Model, arguments: Arguments) -> Output:
@@ -110,8 +111,11 @@ class _WatchedAttention:
     def mask(self, options: Arguments) -> Window | None:
         if self.calls:  # a checkpoint would ask again, and in another order
             raise Unproven("it makes masks between its layers")
+        has_a_window = options.get("local_size") is not None
+        if has_a_window and attention.shows_a_missing_mask(self.model, self.packed.own, options):
+            raise Unproven("it attends both ways only in texts that are shorter than its window")
         with self.scope.unwatched():
-            mask = attention.mask_in_a_scope(self.scope, self.packed.own, options)
+            mask = attention.mask_in_a_scope(self.scope, self.model, self.packed.own, options)
         self.masks.append(None if mask is None else self._window(mask, options))
         return self.masks[-1]
 
@@ -165,7 +169,7 @@ def _watch(model: Model, arguments: Arguments, insists: bool) -> tuple[Output, T
     tokens = models.tokens_in(arguments)
     state = itertools.chain(model.parameters(), model.buffers())
     scope = Tokenwise(tokens._layout.ragged, state, insists=insists)
-    server = _WatchedAttention(scope, attention.own_setting(model.config))
+    server = _WatchedAttention(scope, model)
     ones = torch.ones_like(tokens if tokens.ndim == 2 else tokens[..., 0], dtype=torch.bool)
     random_state = _random_state(tokens.device)
     with _same_random_numbers(tokens.device), scope, attention.served_by(server, model.config):

@@ -84,8 +84,9 @@ def gemma3():
     return model, _with_square_images(_prompts((4, 4, 4)), token_type_ids=lambda ids: ids == IMAGE)
 
 
-def paligemma():
-    parts = {"text_config": dict(TEXT, model_type="gemma"), "projection_dim": 32, "hidden_size": 32}
+def paligemma(**text):
+    parts = {"text_config": TEXT | {"model_type": "gemma"} | text}
+    parts |= {"projection_dim": 32, "hidden_size": 32}
     parts["vision_config"] = dict(VISION, model_type="siglip_vision_model", projection_dim=32)
     model = stock("PaliGemmaForConditionalGeneration", image_token_index=IMAGE, **parts)
     prompts = _prompts((4, 4, 4), images_first=True)

@@ -20,6 +20,7 @@ from tests.integrations.modalities.verdicts import Case
 _MEDIA = {"pixel_values", "input_features", "input_values"}
 _EMBEDDINGS = ("text_embeds", "text_audio_embeds", "image_embeds", "audio_embeds")
 # It numbers the images through the batch and takes that as a position, also on a dense batch.
+# `unpad` gives it each prompt's own numbers, but `vectorize` runs the stock code.
 _MIX_ON_PURPOSE = {"hunyuan_vl"}
 WORDS, GRIDS = (4, 9, 6), ((1, 4, 4), (1, 4, 8), (1, 8, 6))
 # Words lie below the first of these, so no word passes for a special token.
