@@ -24,7 +24,8 @@ test: $(VENV)/test-$(TORCH).stamp
 
 # What depends most on the version of torch.
 test-core: $(VENV)/test-$(TORCH).stamp
-	$(MAKE) test ARGS="tests/core tests/attention tests/compile tests/private_torch"
+	$(MAKE) test ARGS="tests/core tests/attention tests/compile tests/private_torch \
+	  tests/integrations/test_tensor_parallel.py"
 
 test-compile-all: $(VENV)/test-$(TORCH).stamp
 	$(MAKE) test ARGS="tests/compile/test_database.py --compile-all"

@@ -60,12 +60,13 @@ def load_format_1(
     Two kinds of file need this: one that was saved with `_use_new_zipfile_serialization=False`,
     and one with gaps or two ragged dims that you load to the meta device. The file is read twice,
     first for the indices of its batches and then for everything else. Newer formats open too.
+    On torch 2.16 the first kind needs `weights_only=False`, so open it only if you trust it.
 
     Examples:
         >>> import io
         >>> file = io.BytesIO()
         >>> torch.save(njt.nested_tensor([[1, 2], [3]]), file, _use_new_zipfile_serialization=False)
-        >>> njt.load_format_1(io.BytesIO(file.getvalue())).tolist()
+        >>> njt.load_format_1(io.BytesIO(file.getvalue()), weights_only=False).tolist()
         [[1, 2], [3]]
     """
     indices: list[_State] = []

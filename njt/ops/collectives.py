@@ -93,27 +93,33 @@ def _checked(x: JaggedTensor, group: object) -> tuple[Tensor, Layout]:
 
 
 @rule("_c10d_functional.all_reduce")
-def _functional_all_reduce(op: Op, x: JaggedTensor, reduction: str, group: object) -> Tensor:
+def _functional_all_reduce(
+    op: Op, x: JaggedTensor, reduction: str, group: object, **options: object
+) -> Tensor:
     data, layout = _checked(x, group)
-    return wrap(wait(op(data, reduction, group)), layout)
+    return wrap(wait(op(data, reduction, group, **options)), layout)
 
 
 @rule("_c10d_functional.all_gather_into_tensor")
-def _functional_all_gather(op: Op, x: JaggedTensor, ranks: int, group: object) -> Tensor:
+def _functional_all_gather(
+    op: Op, x: JaggedTensor, ranks: int, group: object, **options: object
+) -> Tensor:
     data, layout = _checked(x, group)
-    return torch.cat([wrap(part, layout) for part in wait(op(data, ranks, group)).split(1)])
+    return torch.cat(
+        [wrap(part, layout) for part in wait(op(data, ranks, group, **options)).split(1)]
+    )
 
 
 @rule("_c10d_functional.reduce_scatter_tensor")
 def _functional_reduce_scatter(
-    op: Op, x: JaggedTensor, reduction: str, ranks: int, group: object
+    op: Op, x: JaggedTensor, reduction: str, ranks: int, group: object, **options: object
 ) -> Tensor:
     parts = x.chunk(ranks)
     first, layout = _checked(parts[0], group)  # type: ignore[arg-type]
     for part in parts[1:]:
         layout.require_same(part._layout)  # type: ignore[attr-defined]
     data = torch.cat([first, *(_in_standard_order(part)[0] for part in parts[1:])])  # type: ignore[arg-type]
-    return wrap(wait(op(data, reduction, ranks, group)), layout)
+    return wrap(wait(op(data, reduction, ranks, group, **options)), layout)
 
 
 @rule("_c10d_functional.wait_tensor _c10d_functional._wrap_tensor_autograd")

@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 import njt
 from njt._torch.dispatch import has_autocast_kernel
+from njt.core.rules import rule_names
 from opinfo import FAMILIES, OPS
 from opinfo.modes import attempt, failure_report, modes_of, run_op
 from opinfo.operands import Dense, Size, find_nested
@@ -32,7 +33,8 @@ def test_the_lists_are_those_of_cuda():
     registered = torch._C._dispatch_get_registrations_for_dispatch_key("AutocastCUDA")
     names = {name.removeprefix("aten::") for name in registered if name.startswith("aten::")}
     missing = {name for name in names if not has_autocast_kernel(name, DEVICE)}
-    assert {name for name in missing if "cudnn" not in name} == {"binary_cross_entropy"}
+    with_a_rule = {name for name in missing if name.partition(".")[0] in rule_names()}
+    assert with_a_rule == {"binary_cross_entropy"}  # which autocast refuses
 
 
 def vectorized(trial):
