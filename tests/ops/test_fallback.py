@@ -62,3 +62,8 @@ def test_map_takes_no_feature_size_for_the_length(width, fn, dims):
     result = njt.map(fn, njt.nested_tensor([part]))
     assert ragged_dims(result) == dims
     assert_close(result[0], fn(part))
+
+
+def test_an_op_that_fits_only_these_lengths_says_so():
+    with pytest.warns(njt.PerformanceWarning), pytest.raises(RuntimeError, match="happen to have"):
+        torch.linalg.det(njt.nested_tensor([torch.eye(3)] * 2, jagged_dim=1))

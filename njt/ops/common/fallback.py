@@ -193,7 +193,15 @@ def run_per_sequence(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
 
     with outside_transforms():
         keywords = {key: lengthened(arg) for key, arg in kwargs.items()}
-        longer = _without_batch_dim(op(*map(lengthened, args), **keywords))
+        try:
+            longer = _without_batch_dim(op(*map(lengthened, args), **keywords))
+        except NotImplementedError:
+            raise
+        except RuntimeError as error:
+            raise RuntimeError(
+                "this op fits only the lengths that these sequences happen to have. To run it on "
+                "each sequence, use njt.map(fn, x)"
+            ) from error
     return _batched_like(results, longer)
 
 
