@@ -170,10 +170,9 @@ def expected_shape(node: Any, place: int) -> list[int]:
     return node._input_metadata[place].shape
 
 
-def has_aliases(tensor: Tensor, known: int = 1) -> bool:
-    """Whether more tensors have this memory than the `known` ones, which include `tensor`."""
-    holders = torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
-    return holders > known + 1  # Python's storage object is one
+def has_aliases(tensor: Tensor) -> bool:
+    """Whether another tensor has the same memory."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2  # with Python's own
 
 
 def node_number(node: Any) -> int:

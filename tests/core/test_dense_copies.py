@@ -49,20 +49,6 @@ def test_a_change_to_either_side_reaches_the_other(view, mode):
         assert_close(list(x), wanted)
 
 
-@pytest.mark.parametrize("view", VIEWS)
-def test_in_inference_mode_a_view_follows_an_earlier_alias(view):
-    with torch.inference_mode():
-        wanted = sequences()
-        x = njt.nested_tensor(wanted)
-        values = x.values()
-        part = view(x)
-        values.mul_(2)
-        assert_close(part + 0, torch.cat([view(2 * each[None]) for each in wanted]))
-        part.zero_()
-        values.add_(1)
-        assert (part == 1).all()
-
-
 @pytest.mark.parametrize("view", VIEWS[:5] + VIEWS[8:])  # autograd refuses a write to a piece
 @pytest.mark.parametrize("compiled", [False, True])
 def test_the_gradient_follows_the_write(view, compiled):

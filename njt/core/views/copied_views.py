@@ -24,13 +24,7 @@ from njt.core.structure.layout import Layout
 from njt.core.structure.ragged import Ragged
 from njt.core.tensor import JaggedTensor, make_wrapper
 from njt.core.views.dense_views import DenseView, copy_behind, dense_view, shares_memory
-from njt.core.views.mutation import (
-    catch_up,
-    change_shared_buffer,
-    count_changes,
-    may_change_uncounted,
-    register_view,
-)
+from njt.core.views.mutation import catch_up, change_shared_buffer, count_changes, register_view
 
 _Base = TypeVar("_Base", bound=Tensor)
 _READ_ONLY = (
@@ -55,12 +49,10 @@ def copied_view(
             if isinstance(base, JaggedTensor) and base._data.is_inference():
                 count_changes(base)
             copy = take(base)
-        is_unwatched = isinstance(base, JaggedTensor) and may_change_uncounted(base)
     else:
-        copy, is_unwatched = take(base), False
+        copy = take(base)
     copy._copied_view, copy._catch_up = _CopiedView(base, copy, take, put), catch_up
     copy._is_a_view, copy._copied_view.is_reshape = True, is_reshape
-    copy._copied_view.is_read_each_time = is_unwatched and put is not None
     return copy
 
 
@@ -99,7 +91,6 @@ class _CopiedView:
     """Shared by the copy and its views."""
 
     is_reshape = False
-    is_read_each_time = False  # since no version counter shows a change to the base
     is_expanded = False  # so the dense view is not contiguous, although this copy is
     original: weakref.ref[_CopiedView] | None = None  # of a detached twin
 
@@ -191,7 +182,7 @@ class _CopiedView:
             self.base._catch_up(self.base)
         was_changed = self.was_changed()
         is_stale = self._base_version() != self.base_version
-        if not (was_changed or is_stale or self.is_read_each_time):
+        if not (was_changed or is_stale):
             return
         if not was_changed and self._is_saved_as_a_dense_view():
             return  # autograd has checked its version already, and needs the values that it saved

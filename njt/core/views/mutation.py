@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, is_grad_enabled
 
-from njt._torch.autograd import base_of, forward_grad_is_enabled, has_aliases
+from njt._torch.autograd import base_of, forward_grad_is_enabled
 from njt._torch.dispatch import without_torch_function
 from njt._torch.functorch import functorch_is_active
 from njt._torch.symbolic import is_functional, is_known_contiguous
@@ -62,25 +62,15 @@ def count_changes(x: JaggedTensor) -> None:
     """Outside inference mode: gives the inference data of `x` and its views a version counter."""
     if functorch_is_active():
         return
-    dtype, family = x._data.dtype, [x, *_other_views(x)]
+    dtype = x._data.dtype
     first: Tensor | None = None
-    for member in family:
+    for member in (x, *_other_views(x)):
         data = member._data
         if type(data) is Tensor and data.dtype is dtype and not (data.is_conj() or data.is_neg()):
             counted = data.new_empty(0) if first is None else first.detach()
             member._data = counted.set_(data)  # type: ignore[call-overload]
             member._forget_inner_tensors()
             first = member._data
-    del data
-    if first is not None and has_aliases(first, len(family)):
-        vars(first.untyped_storage())["_njt_has_uncounted_aliases"] = True
-
-
-def may_change_uncounted(x: JaggedTensor) -> bool:
-    """Whether a dense inference tensor, which counts no changes, has shared the memory of `x`."""
-    data = x._data
-    is_eager = type(data) is Tensor and not functorch_is_active()
-    return is_eager and "_njt_has_uncounted_aliases" in vars(data.untyped_storage())
 
 
 def follow_in_export(copy: JaggedTensor) -> None:

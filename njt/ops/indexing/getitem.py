@@ -262,7 +262,6 @@ def _get(op: Op | None, x: Tensor, key: Any) -> Tensor:
         own = _Target(buffer_of(base), base._layout, items)
         return own.advanced_index().read(own.data)
 
-    del target, data  # in inference mode they would count as aliases that can change the batch
     return copied_dense_view(x, take, lambda base, value: _put(base, tuple(items), value))
 
 

@@ -84,7 +84,6 @@ def _narrow(op: Op, x: JaggedTensor, dim: int, start: Any, length: Any) -> Tenso
     shown = needed if isinstance(needed, int) else "more"
     ragged.require_at_least(needed, f"each sequence needs {shown} elements in dim {dim}")
     positions = torch.arange(length, device=data.device) + start
-    del data  # in inference mode it would count as an alias that can change the batch
     return _at_positions(x, {dim: positions}, {})
 
 
