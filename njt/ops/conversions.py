@@ -185,7 +185,10 @@ def _convert(op: Op, x: Tensor, *args: Any, **options: Any) -> Any:
     result = op(data, *args, **options)
     if result is data:
         return x
-    return result if isinstance(result, str) else wrap(result, layout.to(result.device))
+    if isinstance(result, str):
+        return result
+    layout = layout.to(result.device)
+    return wrap(result, _as_asked(layout, options.get("memory_format")))
 
 
 @rule("contiguous")
@@ -196,7 +199,14 @@ def _contiguous(op: Op, x: JaggedTensor, memory_format: Any = torch.contiguous_f
         return x.clone() if _undoes_njt_s_order(x) else x
     data, layout = to_packed(x)
     data, layout = layout.with_major(min(layout.dims), data)
-    return wrap(data.contiguous(memory_format=memory_format), layout)
+    return wrap(data.contiguous(memory_format=memory_format), _as_asked(layout, memory_format))
+
+
+def _as_asked(layout: Layout, memory_format: object) -> Layout:
+    if memory_format in (torch.channels_last, torch.channels_last_3d):
+        layout = layout.with_gaps(None)  # a copy, since other batches share this one
+        layout.keeps_dense_strides = True
+    return layout
 
 
 def _undoes_njt_s_order(x: JaggedTensor) -> bool:
@@ -206,6 +216,8 @@ def _undoes_njt_s_order(x: JaggedTensor) -> bool:
     """
     base = x._views[0]() if x._is_a_view and x._views else None
     if base is None or base._is_a_view or base._layout.keeps_dense_strides:
+        return False
+    if base.ndim - 1 not in base._layout.dims:  # as in attention, where dense kernels do the same
         return False
     is_moved = x._layout.dims != base._layout.dims and x._layout.keeps_dense_strides
     return is_moved and not is_known_contiguous(base._data, torch.contiguous_format)

@@ -22,6 +22,7 @@ CASES = {
     "sort": (CLIPS, lambda x: x.sort(2).values),
     "the user's transpose": ([(9, 4), (12, 4)], lambda x: x.mT * 2),
     "the user's permute": ([(6, 8, 4), (10, 6, 4)], lambda x: x.permute(0, 3, 1, 2) * 2),
+    "channels last": (IMAGES, lambda x: x.to(memory_format=torch.channels_last)),
 }
 RUNNERS = {
     "eager": lambda fn: fn,
@@ -47,3 +48,10 @@ def test_a_write_to_a_contiguous_permute(case, runner):
     samples = [torch.randn(shape) for shape in shapes]
     for got, sample in zip(RUNNERS[runner](step)(njt.nested_tensor(samples)), samples):
         assert_close(got, step(sample[None])[0])
+
+
+def test_the_result_of_attention_is_not_copied():
+    q = njt.nested_tensor([torch.randn(n, 2, 8) for n in (3, 5)]).transpose(1, 2)
+    y = F.scaled_dot_product_attention(q, q, q)
+    tokens = y.transpose(1, 2)
+    assert tokens.contiguous() is tokens

@@ -143,7 +143,7 @@ class Layout:
         self.plans: dict[Any, Any] = {}  # what follows from this layout and the key alone
         self.recent_slices: tuple[tuple[object, Layout], ...] = ()  # at most two
         self.is_plain = gaps is None and grid is None and not sequence_first
-        # Whether data that is not contiguous is so because of the user's transpose, as when dense.
+        # Whether data that is not contiguous is so by the user's choice, as it is when dense.
         self.keeps_dense_strides = False
 
     @classmethod
