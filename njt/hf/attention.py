@@ -194,8 +194,12 @@ def mask_in_a_scope(scope: Any, model: Model, own: str, options: Arguments) -> O
     sees_all = options.get("mask_function") is masking_utils.bidirectional_mask_function
     if sees_all and padding is None and options.get("allow_is_bidirectional_skip"):
         return None
-    is_in_doubt = padding is None and shows_a_missing_mask(model, own, options)
-    if is_in_doubt and _has_no_mask_alone(model, own, options):
+    is_in_doubt = shows_a_missing_mask(model, own, options)
+    if (
+        is_in_doubt
+        and (padding is None or padding[0].all())
+        and _has_no_mask_alone(model, own, options)
+    ):
         return None
     make = masking_utils.eager_mask if own == "eager" else masking_utils.sdpa_mask
     options |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}

@@ -91,6 +91,13 @@ def test_two_way_layers_under_a_causal_mask(name):
         assert_as_alone(ours, model, texts(), form)
 
 
+def test_two_way_layers_with_a_mask_of_ones_under_vectorize():
+    model, samples = mistral(None), texts()
+    ids, ours = jagged(samples)["input_ids"], unpadded(model)
+    got = njt.vectorize(lambda x, mask: ours(x, attention_mask=mask)[0])(ids, torch.ones_like(ids))
+    assert_close(list(got), [model(**x)[0][0] for x in samples], **CLOSE)
+
+
 def test_eager_attention_always_has_the_causal_mask():
     model = TWO_WAY["gemma"]()
     model.set_attn_implementation("eager")
