@@ -58,6 +58,7 @@ _TAKE_A_SHAPE: dict[str, Op] = {
     "reshape_as": Tensor.reshape,
     "expand_as": Tensor.expand,
 }
+_SELECT = frozenset("__getitem__ select eq ne __eq__ __ne__".split())
 
 
 def dispatch(scope: ScopeState, op: Op, args: tuple, kwargs: dict[str, Argument]) -> Argument:
@@ -197,20 +198,21 @@ def _without_stand_ins(call: Call) -> Call | None:
         return Call(call.op, (*args[:at], like, *args[at + 1 :]), call.kwargs)
     if name not in TAKE_SIZES and any(is_count(x) and not is_a_total(x) for x in call.found):
         return call.with_leaves(lambda x: x if is_a_total(x) else batch_value(x))
-    has_a_position = any(map(_is_one_position, call.found[1:]))
-    if has_a_position and type(call.found[0]) is not BatchTotal and not _is_arithmetic(call):
+    positions = list(filter(_is_one_position, call.found[1:]))
+    if positions and type(call.found[0]) is not BatchTotal and _serve_as_ints(positions, call):
         return call.with_leaves(lambda x: x.unwrap() if _is_one_position(x) else x)
     return None
 
 
-def _is_arithmetic(call: Call) -> bool:
-    """Whether the call would bring a position's value into the sequences, and not just select."""
-    is_a_match = call.name.strip("_") in ("eq", "ne")
-    return call.is_pointwise and not is_a_match and any(map(differs, call.found))
+def _serve_as_ints(positions: list[BatchTotal], call: Call) -> bool:
+    """A position may select. Its value may be used only by a loop that goes through them all."""
+    if call.name == "__setitem__":
+        positions = [x for x in positions if x is call.args[2]]
+    return call.name in _SELECT or all(x.traits.is_in_turn for x in positions)
 
 
 def _is_one_position(x: Argument) -> bool:
-    """Such as the number of an expert that has tokens. It serves as an int does."""
+    """Such as the number of an expert that has tokens."""
     is_a_position = type(x) is BatchTotal and x.traits.is_positions and not x.traits.is_arange
     return is_a_position and x.ndim == 0 and not differs(x.held)
 

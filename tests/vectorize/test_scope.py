@@ -155,6 +155,8 @@ def test_batched_rows_meet_the_length_and_unnamed_ones_are_not_guessed():
         lambda x: x + (x > 0).nonzero()[:, 1].sum(),
         lambda x: x + (x > 0).nonzero()[:, 1].max().item(),
         lambda x: x * x.flatten().argsort()[0],
+        lambda x: x + torch.ones(4) * x.long().unique()[-1],
+        lambda x: torch.full_like(x, x.long().unique()[-1]),
         lambda x: x.flatten(0, 1).cumsum(0).view(x.shape),
         lambda x: (lambda rows: (rows[:, :2].sub_(x.mean()), rows)[1])(x.sum(1)),
         lambda x: (lambda buffer: (buffer[:2].add_(x.mean()), x - buffer)[1])(torch.zeros(4)),
@@ -163,6 +165,18 @@ def test_batched_rows_meet_the_length_and_unnamed_ones_are_not_guessed():
 def test_a_value_of_the_whole_batch_enters_no_sequence_s_result(function):
     with pytest.raises(RuntimeError, match=r"all sequences|all tokens|sequence by sequence"):
         njt.vectorize(function)(njt.nested_tensor(sequences()))
+
+
+def test_a_loop_over_all_groups_may_use_each_one_s_number():
+    def numbered(x):
+        groups, result = x.argmax(-1, keepdim=True), torch.zeros_like(x)
+        for group in groups.unique():
+            result = result + (groups == group) * x * (group + 1)
+        return result
+
+    given = sequences()
+    got = njt.vectorize(numbered)(njt.nested_tensor(given))
+    assert_close(list(got), [numbered(x[None])[0] for x in given])
 
 
 def test_code_that_mixes_on_purpose_mixes_the_real_elements():

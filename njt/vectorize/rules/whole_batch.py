@@ -110,7 +110,11 @@ def traits_after(call: Call, result: Tensor) -> Traits:
         mixed = mixed or MIXED + users_line()
     is_positions &= not (result.dtype.is_floating_point or call.name in REDUCTIONS)
     lists_tokens &= result.ndim > 0
-    return Traits(is_pooled, lists_tokens, is_positions, is_arange, mixed, _is_a_sum(call, result))
+    is_in_turn = is_positions and (
+        call.name in ("unbind", "__iter__") or (bool(totals) and all(t.is_in_turn for t in totals))
+    )
+    is_a_sum = _is_a_sum(call, result)
+    return Traits(is_pooled, lists_tokens, is_positions, is_arange, mixed, is_a_sum, is_in_turn)
 
 
 def _spoils_a_sequence(value: Argument, call: Call) -> bool:

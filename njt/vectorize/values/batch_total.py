@@ -63,6 +63,7 @@ class Traits:
         mixed: It looks like a result for each sequence, and is none. This says why. It may go
             into a loss, but cannot be returned.
         is_a_sum: It is the sum of what each sequence gives alone.
+        is_in_turn: It is one of the positions that a loop goes through, or comes from one.
         owner: It comes from this sequence only.
     """
 
@@ -72,6 +73,7 @@ class Traits:
     is_arange: bool = False
     mixed: str | None = None
     is_a_sum: bool = False
+    is_in_turn: bool = False
     owner: Owner | None = dataclasses.field(default=None, compare=False)
 
 
