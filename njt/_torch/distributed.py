@@ -21,7 +21,7 @@ _ONLY_READ = "input input_list input_tensor input_tensor_list scatter_list".spli
 _SENDERS = "send isend gather gather_single all_gather".split()  # which only read `tensor`
 
 
-def collective_about_to_write(called: object, x: Tensor) -> str | None:
+def collective_about_to_write(called: object, x: Tensor, or_read: bool = False) -> str | None:
     """The name of the collective that makes this call, if it will then write to `x`.
 
     A collective is a torch function for only one of its arguments, and on torch 2.11 most are none.
@@ -33,7 +33,9 @@ def collective_about_to_write(called: object, x: Tensor) -> str | None:
         code = frame.f_code
         if frame.f_globals.get("__name__") == COLLECTIVES and code.co_name[0].isalpha():
             read = [*_ONLY_READ, "tensor"] if code.co_name in _SENDERS else _ONLY_READ
-            names = [name for name in code.co_varnames[: code.co_argcount] if name not in read]
+            names = [
+                name for name in code.co_varnames[: code.co_argcount] if or_read or name not in read
+            ]
             if any(each is x for each in tree_leaves([frame.f_locals[name] for name in names])):
                 return code.co_name
     return None

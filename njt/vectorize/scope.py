@@ -120,8 +120,8 @@ class Scope(ScopeState, TorchFunctionMode):
         if self.mapped_lengths and vmap.maps_over_a_length():
             with self.reopened():
                 return vmap.under_vmap(op, args, kwargs or {})
-        if op is Tensor.is_complex and collective_about_to_write(op, args[0]):
-            distributed.before_an_unseen_write(self, args[0])
+        if op is Tensor.is_complex and collective_about_to_write(op, args[0], or_read=True):
+            distributed.before_an_unseen_collective(self, args[0])
         if op in QUESTIONS and type(args[0]) in SHARED:
             return op(*args)
         self.scripts.check()

@@ -262,6 +262,10 @@ def collectives_in_place():
         return pooled
 
     assert njt.vectorize(dense)(base).tolist() == [18, 12, 33]
+    if IS_OLD:  # where the scope does not see the collective, which would read a null pointer
+        send = njt.vectorize(lambda x: dist.send(x.sum((0, 1)), 1 - dist.get_rank()))
+        with pytest.raises(NotImplementedError, match="only all_reduce"):
+            send(njt.nested_tensor(features((3, 2))))
 
 
 @check

@@ -97,7 +97,7 @@ def collective(call: Call) -> Argument:
     return work
 
 
-def before_an_unseen_write(scope: ScopeState, x: Tensor) -> None:
+def before_an_unseen_collective(scope: ScopeState, x: Tensor) -> None:
     """On torch 2.11 most collectives are no torch functions, so the scope cannot follow them."""
     if isinstance(x, (ScopedTensor, JaggedTensor)):
         raise NotImplementedError(
