@@ -75,13 +75,13 @@ IN_A_SCOPE = [
     ),
     Allowed(
         "A bool mask of keys that is expanded to all pairs, or applied to scores",
-        "If it hides nothing, a fused kernel can do without it",
+        "To learn whether it hides any key",
         "",
         r"at masks\.found_constant",
     ),
     Allowed(
         "A bias for each key that is added to written-out scores, as in BLOOM and MPT",
-        "A fused kernel can take it only if it hides no key",
+        "The same",
         "",
         r"at scores\._biased",
     ),
@@ -104,7 +104,7 @@ IN_A_SCOPE = [
         r"questions\._as_python|length\.read_numbers",
     ),
     Allowed(
-        "The code's own waits, after a split",
+        "Your code's own waits, with `split=True`",
         "They come once for each group of sequences",
         "",
         r"at (dispatch\._on_shared_tensors|whole_batch\.on_the_whole_batch) .*split\._in_scopes",
@@ -169,14 +169,15 @@ WITH_MAX_SEQLEN = [
     ),
     Allowed(
         "`cpu()`",
-        "The offsets go too",
+        "It copies the offsets too",
         "cpu; to",
         r"ragged\.to < layout\.to",
     ),
     Allowed(
         "Products per sequence, `logcumsumexp`, `cumprod`, the gradient of `prod`, and attention "
         "that no varlen kernel takes",
-        "PyTorch's dense op runs on groups of similar length. These read at each call",
+        "PyTorch's dense op runs on groups of similar length. These ops read the lengths at each "
+        "call",
         "attention; linalg.matmul; linalg.einsum; logcumsumexp; cumprod; prod; njt.reduce; "
         "attention within the sequences; attention on the math backend",
         r"host_lengths\.read_lengths",
