@@ -216,6 +216,16 @@ def alone(function, sequences):
     return outcome([function(x[None].clone()) for x in sequences], [TABLE, *sequences])
 
 
+def alone_side_by_side(function, sequences):
+    """The results alone, joined along the first dim that grows with the batch."""
+    together, results = (
+        function(torch.stack(sequences)),
+        [function(x[None].clone()) for x in sequences],
+    )
+    dims = [dim for dim, (a, b) in enumerate(zip(together.shape, results[0].shape)) if a != b]
+    return outcome([torch.cat(results, dims[0])] if dims else results, [TABLE, *sequences])
+
+
 def dense(function, sequences):
     return outcome([function(torch.stack(sequences))], [TABLE, *sequences])
 
@@ -278,7 +288,11 @@ def judge(choices, compiled=False):
     if agree(got, wanted):
         return "right", about
     # A result that has no batch dim gets one, and then each sequence has what it has alone.
-    return "right" if mixes and agree(got, alone(function, sequences)) else "WRONG", (*about, mixes)
+    is_as_alone = mixes and (
+        agree(got, alone(function, sequences))
+        or (split and agree(got, alone_side_by_side(function, sequences)))
+    )
+    return "right" if is_as_alone else "WRONG", (*about, mixes)
 
 
 def tally(seed, count, compiled=False):
