@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 import sys
 import traceback
 from datetime import timedelta
@@ -217,3 +218,4 @@ def run_checks(folder):
 
 if __name__ == "__main__":
     run_checks(Path(sys.argv[1]))
+    os._exit(0)  # a thread of gloo that outlives the interpreter can abort the process

@@ -7,6 +7,7 @@ import contextlib
 import copy
 import functools
 import json
+import os
 import sys
 import tempfile
 import traceback
@@ -467,3 +468,4 @@ def run_checks(folder):
 
 if __name__ == "__main__":
     run_checks(Path(sys.argv[1]))
+    os._exit(0)  # a thread of gloo that outlives the interpreter can abort the process
