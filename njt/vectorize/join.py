@@ -27,6 +27,7 @@ from njt.vectorize.values.per_sequence import (
     from_stack,
     is_regular,
     len_of,
+    sizes_for_one,
     stack_of,
 )
 
@@ -49,6 +50,12 @@ def _are_equal(a: Argument, b: Argument) -> bool:
         return False
     outcome = a is b or a == b
     return outcome if type(outcome) is bool else outcome.all()
+
+
+def _may_be_misplaced(x: Tensor) -> bool:
+    """In a group of one, `reshape(len(x), -1)` looks like a merge of the batch into one row."""
+    axis, is_one = axis_of(x), [is_literally(size, 1) for size in sizes_for_one(x)]
+    return axis is not None and any(is_one[: axis.dim]) and not is_one[axis.dim]
 
 
 class _Results:
@@ -123,7 +130,7 @@ class ScopedResults(_Results):
         axes = [axis_of(x) for x in parts]
         if len({axis and axis.dim for axis in axes}) > 1 or len({x.dtype for x in parts}) > 1:
             raise CannotJoin("a result has another dtype, or has its batch dim in another place")
-        if self.knows_the_count and not all(map(differs, parts)):
+        if self.knows_the_count and (not all(map(differs, parts)) or _may_be_misplaced(parts[0])):
             raise CannotJoin("a tensor may come from the size of a group")
         axis = axes[0] and Axis(axes[0].dim, self._value(*(axis.outer for axis in axes)))  # type: ignore[union-attr]
         if (

@@ -20,6 +20,14 @@ def sequences():
     return [torch.randn(n, 4, requires_grad=True) for n in LENGTHS]
 
 
+def test_the_size_of_a_group_does_not_move_the_batch_dim():
+    def doubled(x):
+        return sum(torch.cat([x, x]).reshape(-1, 4).reshape(len(x), -1, 4).chunk(2))
+
+    with pytest.raises(RuntimeError, match="size of a group"):
+        njt.vectorize(doubled, split=True)(njt.nested_tensor([torch.ones(3, 4)] * 2))
+
+
 @pytest.mark.parametrize("count", [1, 2, 20])
 @pytest.mark.parametrize(
     "function", [lambda x: x - x.mean(), lambda x: x * x.detach().numpy().max().item()]
