@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from njt._torch.autograd import forward_grad_is_enabled
+from njt._torch.bytecode import caller_is_in_a_loop
 from njt.core.errors import explain
 from njt.core.tensor import JaggedTensor, SequenceFirst
 from njt.core.two_level.tensor import TwoLevelTensor
@@ -205,7 +206,9 @@ def _without_stand_ins(call: Call) -> Call | None:
 
 
 def _serve_as_ints(positions: list[BatchTotal], call: Call) -> bool:
-    """A position may select. Its value may be used only by a loop that goes through them all."""
+    """Only in a loop. There any position may select, and the loop's own may give its value."""
+    if not caller_is_in_a_loop():
+        return False
     if call.name == "__setitem__":
         positions = [x for x in positions if x is call.args[2]]
     return call.name in _SELECT or all(x.traits.is_in_turn for x in positions)
