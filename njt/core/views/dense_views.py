@@ -64,8 +64,8 @@ class DenseView(DenseBase):
             with without_torch_function():
                 return called(*args, **kwargs)
         views = [each for each in operands_of(args, kwargs) if isinstance(each, DenseView)]
-        if views and (collective := collective_about_to_write(called, views[0])):
-            _refuse_unseen_write(collective, views[0])
+        if views and views[0]._copy is not None:
+            _refuse_an_unseen_write(called, views[0])
         with kept_in_step(views):
             if called in _ENGINE_CALLS:
                 return _run_engine(called, args, kwargs)
@@ -150,8 +150,8 @@ def _pass_on_what_arrives(called: Callable, views: list[DenseView], work: object
             copy._copied_view.write_back_uncounted()
 
 
-def _refuse_unseen_write(collective: str, view: DenseView) -> None:
-    if view._copy is not None:
+def _refuse_an_unseen_write(called: object, view: DenseView) -> None:
+    if collective := collective_about_to_write(called, view):
         raise RuntimeError(
             f"dist.{collective}: this tensor of shape {list(view.shape)} is a view of a jagged "
             "batch, which would not get what arrives. Receive into a clone(), and assign that to "
